@@ -1,0 +1,1 @@
+repack/cli.py

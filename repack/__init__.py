@@ -1,0 +1,1 @@
+"""Check a quantized checkpoint against vLLM and your GPUs, and repack it exactly."""

@@ -1,0 +1,1 @@
+"""Bytes in and out: folders, Hub ranges, safetensors headers and the streaming writer."""

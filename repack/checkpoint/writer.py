@@ -1,0 +1,101 @@
+"""Streams tensors into safetensors shards.
+
+Every tensor's place is fixed before any value is known, so that tasks on any thread or machine
+can fill their own byte ranges in any order, and the same input gives the same bytes.
+"""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from math import prod
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from repack.checkpoint.checkpoint import INDEX, SINGLE_FILE
+from repack.checkpoint.header import LENGTH_BYTES, METADATA
+from repack.checkpoint.json_file import dump_json
+from repack.checkpoint.tensor import DTYPE_BITS, Array, Shape
+
+DEFAULT_SHARD_BYTES = 5_000_000_000
+
+
+class Entry(NamedTuple):
+    dtype: str
+    shape: Shape
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * DTYPE_BITS[self.dtype] // 8
+
+
+class Place(NamedTuple):
+    path: Path
+    offset: int
+    nbytes: int
+
+
+def create_shards(
+    folder: Path, groups: Iterable[Mapping[str, Entry]], shard_bytes: int = DEFAULT_SHARD_BYTES
+) -> dict[str, Place]:
+    """Write headers and an index for these tensors, keeping each group in one shard."""
+    shards = list(_fill_shards(groups, shard_bytes))
+    places: dict[str, Place] = {}
+    for number, shard in enumerate(shards, 1):
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        places |= _create_shard(folder / (name if len(shards) > 1 else SINGLE_FILE), shard)
+    if len(shards) > 1:
+        index = {
+            "metadata": {"total_size": sum(place.nbytes for place in places.values())},
+            "weight_map": {name: places[name].path.name for name in sorted(places)},
+        }
+        (folder / INDEX).write_bytes(dump_json(index))
+    return places
+
+
+def write_tensor(place: Place, pieces: Iterable[Array]) -> None:
+    """Fill a tensor's place with consecutive pieces of it."""
+    offset = place.offset
+    with place.path.open("r+b", buffering=0) as file:
+        for piece in pieces:
+            data = np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data
+            while data:
+                written = os.pwrite(file.fileno(), data, offset)
+                data, offset = data[written:], offset + written
+    assert offset == place.offset + place.nbytes, "a format wrote other sizes than it declared"
+
+
+def _fill_shards(
+    groups: Iterable[Mapping[str, Entry]], shard_bytes: int
+) -> Iterator[list[tuple[str, Entry]]]:
+    shard: list[tuple[str, Entry]] = []
+    used = 0
+    for group in groups:
+        nbytes = sum(entry.nbytes for entry in group.values())
+        if shard and used + nbytes > shard_bytes:
+            yield shard
+            shard, used = [], 0
+        shard += group.items()
+        used += nbytes
+    yield shard
+
+
+def _create_shard(path: Path, entries: Sequence[tuple[str, Entry]]) -> dict[str, Place]:
+    header: dict[str, object] = {METADATA: {"format": "pt"}}
+    spans: dict[str, tuple[int, int]] = {}
+    end = 0
+    # Widest dtypes first, so that every tensor is aligned.
+    for name, entry in sorted(entries, key=lambda item: -DTYPE_BITS[item[1].dtype]):
+        begin, end = end, end + entry.nbytes
+        header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": (begin, end)}
+        spans[name] = begin, end
+    text = msgspec.json.encode(header)
+    text += b" " * (-len(text) % LENGTH_BYTES)
+    data_start = LENGTH_BYTES + len(text)
+    with path.open("xb") as file:
+        file.write(len(text).to_bytes(LENGTH_BYTES, "little") + text)
+        file.truncate(data_start + end)
+    return {
+        name: Place(path, data_start + begin, end - begin) for name, (begin, end) in spans.items()
+    }

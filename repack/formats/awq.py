@@ -1,0 +1,125 @@
+"""AWQ's gemm layout: 4-bit codes and zero points, transposed and packed along the outputs."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from repack.checkpoint.tensor import NUMPY_DTYPES, Array
+from repack.formats.bits import pack, row_major, unpack
+from repack.formats.format import (
+    Format,
+    Layout,
+    Part,
+    Parts,
+    Pieces,
+    fit_transposed_scales,
+    matrix_shape,
+    scale_dtype,
+    zero_point_grid,
+)
+from repack.formats.spec import Encoding, Matrix, Scheme, WeightSpec, ceil_div
+from repack.formats.weight import Weight
+
+OUTPUT_OF_NIBBLE = [0, 2, 4, 6, 1, 3, 5, 7]
+NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]
+
+
+class Awq(Format):
+    name = "awq"
+    main = "qweight"
+
+    @classmethod
+    def claims(cls, parts: Parts, declared: Encoding) -> bool:
+        # GPTQ has the same names, but its qweight is as wide as its scales, not as its qzeros.
+        width = matrix_shape(parts["qweight"])[1]
+        if "scales" in parts and "qzeros" in parts:
+            scales, zeros = matrix_shape(parts["scales"]), matrix_shape(parts["qzeros"])
+            if (zeros[1] == width) != (scales[1] == width):
+                return zeros[1] == width
+        return declared.format == cls.name
+
+    @classmethod
+    def infer(cls, parts: Parts, declared: Encoding, expected: Matrix | None) -> WeightSpec:
+        columns, width = matrix_shape(parts["qweight"])
+        scheme = declared.weights or Scheme("int", 4, "channel")
+        symmetric = scheme.symmetric and declared.format == cls.name
+        scheme = replace(scheme, type="int", bits=4, symmetric=symmetric, act_order=False)
+        shape = 8 * width, columns
+        encoding = fit_transposed_scales(Encoding(cls.name, scheme), shape, parts.get("scales"))
+        return WeightSpec(shape, encoding, scale_dtype(parts, "scales"))
+
+    @classmethod
+    def layout(cls, spec: WeightSpec) -> Layout:
+        (rows, columns), groups = spec.shape, spec.grid[1]
+        return {
+            "qweight": Part("I32", (columns, rows // 8)),
+            "qzeros": Part("I32", (groups, rows // 8)),
+            "scales": Part(spec.dtype, (groups, rows)),
+        }
+
+    def words(self, rows: slice, columns: slice) -> Array:
+        first = rows.start // 8
+        stored = self.parts["qweight"].array().view(np.uint32)
+        stored = stored[columns, first : ceil_div(rows.stop, 8)]
+        planes = np.zeros((8, ceil_div(len(stored), 8), stored.shape[1]), np.uint32)
+        for column, plane in enumerate(planes):
+            plane[: len(stored[column::8])] = stored[column::8]
+        _transpose_nibbles(planes)
+        words = np.empty((*planes.shape[1:], 8), np.uint32)
+        for plane, output in zip(planes, OUTPUT_OF_NIBBLE, strict=True):
+            words[..., output] = plane
+        return words.reshape(len(words), -1).T[rows.start - 8 * first : rows.stop - 8 * first]
+
+    @cached_property
+    def scales(self) -> Array:
+        return self.read_transposed_grid("scales")
+
+    @cached_property
+    def zero_points(self) -> Array | None:
+        fields = unpack(self.parts["qzeros"].array(), 4, self.spec.shape[0])
+        return self.drop_midpoints(_reorder(fields, NIBBLE_OF_OUTPUT).T)
+
+    @classmethod
+    def objection(cls, spec: WeightSpec) -> str | None:
+        scheme = spec.scheme
+        if (scheme.type, scheme.bits, scheme.block_rows) != ("int", 4, 1) or scheme.act_order:
+            return f"AWQ holds 4-bit integers in ordered groups, not {scheme}"
+        if spec.encoding.activations:
+            return "AWQ cannot quantize activations"
+        if spec.shape[0] % 8:
+            return f"AWQ packs outputs by eight, and there are {spec.shape[0]}"
+        return None
+
+    @classmethod
+    def encode(cls, weight: Weight, spec: WeightSpec) -> Pieces:
+        zeros = _reorder(zero_point_grid(weight).T, OUTPUT_OF_NIBBLE)
+        return {
+            "qweight": (_encode_columns(weight, columns) for columns in weight.column_strips()),
+            "qzeros": [pack(zeros, 4)],
+            "scales": [weight.scales.T.astype(NUMPY_DTYPES[spec.dtype], copy=False)],
+        }
+
+
+def _encode_columns(weight: Weight, columns: slice) -> Array:
+    words = row_major(weight.words(slice(0, weight.spec.shape[0]), columns).T)
+    planes = np.stack([words[:, output::8] for output in OUTPUT_OF_NIBBLE])
+    _transpose_nibbles(planes)
+    return planes.transpose(1, 0, 2).reshape(-1, planes.shape[2])[: columns.stop - columns.start]
+
+
+def _reorder(fields: Array, order: list[int]) -> Array:
+    return fields.reshape(len(fields), -1, 8).take(order, axis=2).reshape(fields.shape)
+
+
+def _transpose_nibbles(planes: Array) -> None:
+    """Swap nibble j of plane i with nibble i of plane j, in place, for eight planes of words."""
+    for distance, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
+        pairs = planes.reshape(4 // distance, 2, -1)
+        first, second = pairs[:, 0], pairs[:, 1]
+        change = first >> 4 * distance
+        change ^= second
+        change &= mask
+        second ^= change
+        change <<= 4 * distance
+        first ^= change

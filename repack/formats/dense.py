@@ -1,0 +1,40 @@
+"""Weights that are not quantized: `weight` in a float dtype."""
+
+from dataclasses import replace
+
+from repack.checkpoint.tensor import FLOAT_DTYPES, NUMPY_DTYPES, Array
+from repack.formats.bits import as_words
+from repack.formats.format import Format, Layout, Part, Parts, Pieces, matrix_shape
+from repack.formats.spec import DENSE, Encoding, Matrix, WeightSpec
+from repack.formats.weight import Weight
+
+
+class Dense(Format):
+    name = "dense"
+    main = "weight"
+
+    @classmethod
+    def claims(cls, parts: Parts, declared: Encoding) -> bool:
+        return True
+
+    @classmethod
+    def infer(cls, parts: Parts, declared: Encoding, expected: Matrix | None) -> WeightSpec:
+        weight = parts["weight"]
+        dtype = weight.dtype if weight.dtype in FLOAT_DTYPES else "BF16"
+        return WeightSpec(matrix_shape(weight), replace(DENSE, sparsity=declared.sparsity), dtype)
+
+    @classmethod
+    def layout(cls, spec: WeightSpec) -> Layout:
+        return {"weight": Part(spec.dtype, spec.shape)}
+
+    def words(self, rows: slice, columns: slice) -> Array:
+        return as_words(self.parts["weight"].array()[rows, columns])
+
+    @classmethod
+    def objection(cls, spec: WeightSpec) -> str | None:
+        return "it is quantized" if spec.encoding.weights else None
+
+    @classmethod
+    def encode(cls, weight: Weight, spec: WeightSpec) -> Pieces:
+        dtype = NUMPY_DTYPES[spec.dtype]
+        return {"weight": (weight.codes(rows).view(dtype) for rows in weight.row_strips())}

@@ -1,0 +1,190 @@
+"""What a format file provides: how to recognise, lay out, read and write a module's tensors."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from math import prod
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from repack.checkpoint.tensor import FLOAT_DTYPES, Array, Shape, Tensor, Values
+from repack.errors import CheckpointError
+from repack.formats.spec import Encoding, Matrix, Quirk, Scheme, WeightSpec, ceil_div
+from repack.formats.weight import Weight
+
+Parts = Mapping[str, Tensor]
+"""A module's tensors, by the last component of their names."""
+
+Pieces = dict[str, Iterable[Array]]
+"""The consecutive pieces of each tensor to write, by suffix."""
+
+COMPANIONS = ("weight_global_scale", "input_scale", "input_zero_point", "input_global_scale")
+USUAL_GROUP_SIZES = (16, 32, 64, 128, 256, 512, 1024)
+
+
+class Part(NamedTuple):
+    """One tensor of a layout. A shape of None cannot be known from headers."""
+
+    dtype: str
+    shape: Shape | None
+
+
+Layout = dict[str, Part]
+
+
+class Format(Weight):
+    """A weight as stored in one format. Class methods work on headers alone."""
+
+    name: ClassVar[str]
+    main: ClassVar[str]
+    """The suffix of the tensor that holds the codes."""
+
+    def __init__(self, module: str, spec: WeightSpec, parts: Parts) -> None:
+        self.module = module
+        self.spec = spec
+        self.parts = parts
+
+    @classmethod
+    @abstractmethod
+    def claims(cls, parts: Parts, declared: Encoding) -> bool:
+        """Whether the tensors are of this format. Their main tensor is known to exist."""
+
+    @classmethod
+    @abstractmethod
+    def infer(cls, parts: Parts, declared: Encoding, expected: Matrix | None) -> WeightSpec:
+        """What the tensors hold. The config decides only what their shapes leave open."""
+
+    @classmethod
+    @abstractmethod
+    def layout(cls, spec: WeightSpec) -> Layout:
+        """The tensors that store `spec`, apart from its companions."""
+
+    @classmethod
+    def objection(cls, spec: WeightSpec) -> str | None:
+        """Why `spec` cannot be written in this format, or None if it can."""
+        return f"no current engine reads {cls.name}"
+
+    @classmethod
+    def encode(cls, weight: Weight, spec: WeightSpec) -> Pieces:
+        """The tensors of `layout(spec)`."""
+        raise NotImplementedError
+
+    @cached_property
+    def companions(self) -> Mapping[str, Values]:
+        wanted = companion_layout(self.spec.encoding)
+        return {suffix: self.parts[suffix] for suffix in wanted if suffix in self.parts}
+
+    def read_grid(self, suffix: str) -> Array:
+        """Scales stored as `[outputs, groups]`, give or take a quirk."""
+        stored = self.parts[suffix].array()
+        if Quirk.TRANSPOSED_SCALES in self.spec.encoding.quirks:
+            return stored.T
+        return stored.reshape(self.spec.grid)
+
+    def read_transposed_grid(self, suffix: str) -> Array:
+        """Scales stored as `[groups, outputs]`, give or take a quirk."""
+        stored = self.parts[suffix].array()
+        if Quirk.TRANSPOSED_SCALES in self.spec.encoding.quirks:
+            return stored
+        return stored.T.reshape(self.spec.grid)
+
+    def read_group_index(self, suffix: str) -> Array | None:
+        if suffix not in self.parts:
+            return None
+        index = self.parts[suffix].array()
+        groups = self.spec.grid[1]
+        if (stray := np.flatnonzero((index < 0) | (index >= groups))).size:
+            raise CheckpointError(
+                f"{self.module}: {suffix} puts input {stray[0]} in group {index[stray[0]]}, "
+                f"and the groups are 0 to {groups - 1}"
+            )
+        in_order = np.arange(len(index)) // self.spec.scheme.tile(self.spec.shape)[1]
+        return None if np.array_equal(index, in_order) else index
+
+    def drop_midpoints(self, zero_points: Array) -> Array | None:
+        return None if (zero_points == self.spec.scheme.midpoint).all() else zero_points
+
+
+def companion_layout(encoding: Encoding) -> Layout:
+    layout = {}
+    weights, activations = encoding.weights, encoding.activations
+    if weights and weights.global_scale:
+        layout["weight_global_scale"] = Part("F32", (1,))
+    if activations and activations.global_scale:
+        layout["input_global_scale"] = Part("F32", (1,))
+    elif activations and not activations.dynamic:
+        layout["input_scale"] = Part("F32", (1,))
+        if not activations.symmetric:
+            layout["input_zero_point"] = Part("I8", (1,))
+    return layout
+
+
+def matrix_shape(tensor: Tensor) -> Matrix:
+    """A tensor's shape as a matrix. Any other rank is then caught as a wrong shape."""
+    return (tensor.shape[0], prod(tensor.shape[1:])) if tensor.shape else (1, 1)
+
+
+def scale_dtype(parts: Parts, suffix: str) -> str:
+    stored = parts[suffix].dtype if suffix in parts else None
+    return stored if stored in FLOAT_DTYPES else "F32"
+
+
+def scale_shape(spec: WeightSpec) -> Shape:
+    return (1,) if spec.scheme.strategy == "tensor" else spec.grid
+
+
+def zero_point_grid(weight: Weight) -> Array:
+    """The zero points, spelled out for a format that always stores them."""
+    if weight.zero_points is not None:
+        return weight.zero_points
+    return np.full(weight.spec.grid, weight.spec.scheme.midpoint, np.uint8)
+
+
+def column_groups(weight: Weight) -> Array:
+    """The group index, spelled out for a format that stores one."""
+    if weight.group_index is not None:
+        return weight.group_index.astype(np.int32)
+    shape = weight.spec.shape
+    return np.arange(shape[1], dtype=np.int32) // weight.spec.scheme.tile(shape)[1]
+
+
+def fit_transposed_scales(encoding: Encoding, shape: Matrix, scales: Tensor | None) -> Encoding:
+    """`fit_scales` for a format that stores `[groups, outputs]`."""
+    stored = scales.shape[::-1] if scales is not None else None
+    return fit_scales(encoding, shape, stored if stored and shape[0] in stored else None)
+
+
+def fit_scales(encoding: Encoding, shape: Matrix, stored: Shape | None) -> Encoding:
+    """`encoding`, with the granularity that scales of the `stored` shape imply."""
+    scheme = encoding.weights
+    assert scheme
+    if stored is None or 0 in stored or len(stored) > 2:
+        return encoding
+    grid = scheme.grid(shape)
+    if prod(stored) == 1 and shape[0] > 1 and grid != (1, 1):
+        scheme = scheme.regrouped("tensor")
+    elif stored in ((shape[0],), (shape[0], 1)) and grid != (shape[0], 1):
+        scheme = scheme.regrouped("channel")
+    elif len(stored) == 2 and stored != grid:
+        if stored == grid[::-1] and scheme.strategy != "block":
+            return encoding.with_quirks(Quirk.TRANSPOSED_SCALES)
+        scheme = _tiled(scheme, shape, stored)
+    encoding = replace(encoding, weights=scheme)
+    usual = ((), (1,)) if scheme.strategy == "tensor" else (scheme.grid(shape),)
+    if stored not in usual and 1 in scheme.grid(shape) and prod(stored) == prod(scheme.grid(shape)):
+        return encoding.with_quirks(Quirk.RESHAPED_SCALES)
+    return encoding
+
+
+def _tiled(scheme: Scheme, shape: Matrix, grid: Shape) -> Scheme:
+    columns = _tile_size(shape[1], grid[1])
+    if columns and grid[0] == shape[0]:
+        return scheme.regrouped("group", columns)
+    rows = _tile_size(shape[0], grid[0])
+    return scheme.regrouped("block", columns, rows) if rows and columns else scheme
+
+
+def _tile_size(length: int, tiles: int) -> int | None:
+    return next((size for size in USUAL_GROUP_SIZES if ceil_div(length, size) == tiles), None)

@@ -1,0 +1,139 @@
+"""GPTQ: `qweight` packed along the inputs and `qzeros` along the outputs, both transposed.
+
+Version 1 stores each zero point less one, so it has no way to store 0, and producers differ:
+GPTQModel subtracts from the whole word and borrows from the next field, while AutoGPTQ sets
+every higher bit of the word and so loses the neighbours.
+"""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from repack.checkpoint.tensor import NUMPY_DTYPES, Array
+from repack.errors import CheckpointError
+from repack.formats.bits import WORD_BITS, pack, row_major, unpack, word_count, word_span
+from repack.formats.format import (
+    Format,
+    Layout,
+    Part,
+    Parts,
+    Pieces,
+    column_groups,
+    fit_transposed_scales,
+    matrix_shape,
+    scale_dtype,
+    zero_point_grid,
+)
+from repack.formats.spec import Encoding, Matrix, Quirk, Scheme, WeightSpec
+from repack.formats.weight import Weight
+
+WIDTHS = (2, 3, 4, 8)
+
+
+class Gptq(Format):
+    name = "gptq"
+    main = "qweight"
+
+    @classmethod
+    def claims(cls, parts: Parts, declared: Encoding) -> bool:
+        return True
+
+    @classmethod
+    def infer(cls, parts: Parts, declared: Encoding, expected: Matrix | None) -> WeightSpec:
+        if declared.format != cls.name or declared.weights is None:
+            scheme = declared.weights or Scheme("int", 4, "channel")
+            scheme = replace(scheme, type="int", symmetric=False, act_order="g_idx" in parts)
+            declared = Encoding(cls.name, scheme, quirks=frozenset({Quirk.UNLABELLED}))
+        assert declared.weights
+        height, rows = matrix_shape(parts["qweight"])
+        zero_words = matrix_shape(parts["qzeros"])[1] if "qzeros" in parts else None
+        fitting = (bits for bits in WIDTHS if word_count(rows, bits) == zero_words)
+        bits = next(fitting, declared.weights.bits)
+        columns = height * WORD_BITS // bits
+        if expected and word_count(expected[1], bits) == height:
+            columns = expected[1]
+        encoding = replace(declared, weights=replace(declared.weights, bits=bits))
+        if "g_idx" not in parts and not declared.weights.act_order:
+            encoding = encoding.with_quirks(Quirk.NO_GROUP_INDEX)
+        encoding = fit_transposed_scales(encoding, (rows, columns), parts.get("scales"))
+        return WeightSpec((rows, columns), encoding, scale_dtype(parts, "scales"))
+
+    @classmethod
+    def layout(cls, spec: WeightSpec) -> Layout:
+        (rows, columns), bits, groups = spec.shape, spec.scheme.bits, spec.grid[1]
+        layout = {
+            "qweight": Part("I32", (word_count(columns, bits), rows)),
+            "qzeros": Part("I32", (groups, word_count(rows, bits))),
+            "scales": Part(spec.dtype, (groups, rows)),
+        }
+        if Quirk.NO_GROUP_INDEX not in spec.encoding.quirks:
+            layout["g_idx"] = Part("I32", (columns,))
+        return layout
+
+    def words(self, rows: slice, columns: slice) -> Array:
+        return self.parts["qweight"].array().view(np.uint32)[word_span(columns, self.bits), rows].T
+
+    @cached_property
+    def scales(self) -> Array:
+        return self.read_transposed_grid("scales")
+
+    @cached_property
+    def stored_zeros(self) -> Array:
+        """The fields of `qzeros` as they are on disk, shaped `[groups, outputs]`."""
+        return unpack(self.parts["qzeros"].array(), self.bits, self.spec.shape[0])
+
+    @cached_property
+    def zero_points(self) -> Array | None:
+        quirks, fields = self.spec.encoding.quirks, self.stored_zeros
+        midpoint = self.spec.scheme.midpoint
+        if Quirk.V2_ZEROS in quirks:
+            return self.drop_midpoints(fields.T)
+        if (fields == midpoint - 1).all():
+            return None
+        if Quirk.UNLABELLED in quirks:
+            if (fields == midpoint).all():
+                return None
+            raise CheckpointError(
+                f"{self.module}: qzeros may follow GPTQ v1 or v2, and no config says which"
+            )
+        by_field = (fields + np.uint8(1)) & np.uint8(2 * midpoint - 1)
+        if self.bits == 3 or Quirk.CLOBBERING_ZEROS in quirks or by_field.all():
+            return by_field.T
+        ones = np.uint32(0xFFFFFFFF // (2 * midpoint - 1))
+        words = self.parts["qzeros"].array().view(np.uint32) + ones
+        by_word = unpack(words, self.bits, self.spec.shape[0])
+        if Quirk.BORROWING_ZEROS in quirks or np.array_equal(by_word, by_field):
+            return by_word.T
+        raise CheckpointError(
+            f"{self.module}: qzeros holds a zero point of 0, which GPTQModel and AutoGPTQ "
+            "store differently, and the config does not say which wrote it"
+        )
+
+    @cached_property
+    def group_index(self) -> Array | None:
+        return self.read_group_index("g_idx")
+
+    @classmethod
+    def objection(cls, spec: WeightSpec) -> str | None:
+        scheme = spec.scheme
+        if scheme.type != "int" or scheme.bits not in WIDTHS or scheme.block_rows > 1:
+            return f"GPTQ holds integers of 2, 3, 4 or 8 bits, not {scheme}"
+        if spec.encoding.activations:
+            return "GPTQ cannot quantize activations"
+        if any(length * scheme.bits % WORD_BITS for length in spec.shape):
+            return f"GPTQ needs both sides of {list(spec.shape)} to fill whole words"
+        return None
+
+    @classmethod
+    def encode(cls, weight: Weight, spec: WeightSpec) -> Pieces:
+        zeros = zero_point_grid(weight).T
+        if Quirk.V2_ZEROS not in spec.encoding.quirks:
+            zeros = zeros - np.uint8(1)
+        rows = slice(0, spec.shape[0])
+        return {
+            "qweight": (row_major(weight.words(rows, c).T) for c in weight.column_strips()),
+            "qzeros": [pack(zeros, weight.bits)],
+            "scales": [weight.scales.T.astype(NUMPY_DTYPES[spec.dtype], copy=False)],
+            "g_idx": [column_groups(weight)],
+        }

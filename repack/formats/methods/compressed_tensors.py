@@ -1,0 +1,262 @@
+"""`quant_method: compressed-tensors`, from 2024 to today."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import msgspec
+
+from repack.checkpoint.json_file import Json
+from repack.errors import CheckpointError, UnsupportedError
+from repack.formats.methods.method import (
+    KEY,
+    LEGACY_KEY,
+    Bits,
+    BlockSide,
+    GroupSize,
+    Method,
+    ModuleClass,
+    is_head,
+    parse_settings,
+)
+from repack.formats.methods.patterns import Patterns
+from repack.formats.reading import FORMATS
+from repack.formats.spec import DENSE, Encoding, Quirk, Scheme, Sparsity
+
+BITMASK_FORMATS = ("sparse-bitmask", "sparse-24-bitmask")
+_DECIDED_BY_SCHEME = (None, "dense", "naive-quantized", "mixed-precision", *BITMASK_FORMATS)
+_CLASS_NAMES: dict[ModuleClass, str] = {"Linear": "Linear", "Embedding": "Embedding"}
+
+
+class _Arguments(msgspec.Struct):
+    num_bits: Bits = 8
+    type: Literal["int", "float", "INT", "FLOAT"] = "int"
+    symmetric: bool = True
+    strategy: str | None = None
+    group_size: GroupSize | None = None
+    block_structure: tuple[BlockSide, BlockSide] | str | None = None
+    dynamic: bool | Literal["local"] = False
+    actorder: bool | str | None = None
+
+
+class _Group(msgspec.Struct):
+    targets: list[str]
+    weights: _Arguments | None = None
+    input_activations: _Arguments | None = None
+    output_activations: _Arguments | None = None
+    format: str | None = None
+
+
+class _Sparsity(msgspec.Struct):
+    format: str = "dense"
+    sparsity_structure: str | None = None
+    targets: list[str] | None = None
+    ignore: list[str] | None = None
+
+
+class _Settings(msgspec.Struct):
+    config_groups: dict[str, _Group] | None = None
+    format: str | None = None
+    ignore: list[str] | None = None
+    kv_cache_scheme: _Arguments | None = None
+    sparsity_config: _Sparsity | None = None
+    transform_config: dict[str, Any] | None = None
+    version: str | None = None
+
+
+class _Targets:
+    """Whole names, `re:` patterns and class names. The most specific match wins."""
+
+    def __init__(self, entries: Sequence[str] | None) -> None:
+        self._entries = set(entries or ())
+        self._pattern_entries = [entry for entry in entries or () if entry.startswith("re:")]
+        self._patterns = Patterns([entry.removeprefix("re:") for entry in self._pattern_entries])
+
+    def match(self, names: Sequence[str], module_class: ModuleClass) -> str | None:
+        for name in names:
+            if name in self._entries:
+                return name
+        for name in names:
+            if (position := self._patterns.first_match(name)) is not None:
+                return self._pattern_entries[position]
+        class_name = _CLASS_NAMES.get(module_class)
+        return class_name if class_name in self._entries else None
+
+
+class CompressedTensors(Method):
+    name = "compressed-tensors"
+    formats = (
+        "pack-quantized",
+        "int-quantized",
+        "float-quantized",
+        "nvfp4-pack-quantized",
+        "mxfp4-pack-quantized",
+    )
+
+    def __init__(self, raw: Json, origin: str = KEY) -> None:
+        super().__init__(raw, origin)
+        self._settings = settings = parse_settings(raw, _Settings)
+        groups = (settings.config_groups or {}).values()
+        self._encodings = {
+            target: encoding
+            for group in groups
+            for encoding in [self._read_group(group)]
+            for target in group.targets
+        }
+        self._targets = _Targets(list(self._encodings))
+        self._ignore = _Targets(settings.ignore)
+        self.kv_scheme = _read_scheme(settings.kv_cache_scheme)
+
+        self._sparsity = sparsity = settings.sparsity_config or _Sparsity()
+        self._sparse_targets = _Targets(sparsity.targets or ["Linear"])
+        self._sparse_ignore = _Targets(sparsity.ignore)
+        if sparsity.format not in ("dense", *BITMASK_FORMATS):
+            self.unsupported = f"the sparsity format {sparsity.format!r}"
+        if settings.transform_config:
+            self.unsupported = "a transform_config (rotations applied at run time)"
+
+    def encoding_of(self, names: Sequence[str], module_class: ModuleClass) -> Encoding:
+        encoding = DENSE
+        target = self._targets.match(names, module_class) if module_class != "Router" else None
+        if target is not None and self._ignore.match(names, module_class) is None:
+            encoding = self._encodings[target]
+        return self._with_sparsity(encoding, names, module_class)
+
+    def _with_sparsity(
+        self, encoding: Encoding, names: Sequence[str], module_class: ModuleClass
+    ) -> Encoding:
+        sparsity = self._sparsity
+        is_bitmask = sparsity.format in BITMASK_FORMATS
+        if not is_bitmask and sparsity.sparsity_structure != "2:4":
+            return encoding
+        structure: Sparsity = "2:4" if sparsity.sparsity_structure == "2:4" else "unstructured"
+        is_target = self._sparse_targets.match(names, module_class) is not None
+        if not is_target or self._sparse_ignore.match(names, module_class) is not None:
+            if not is_bitmask or sparsity.targets is not None:
+                return encoding
+            structure = "unstructured"  # with no targets, the 2024 writer compressed every tensor
+        format = sparsity.format if is_bitmask else encoding.format
+        return replace(encoding, format=format, sparsity=structure)
+
+    def _read_group(self, group: _Group) -> Encoding:
+        weights = _read_scheme(group.weights)
+        if weights is None:
+            return DENSE
+        activations = _read_scheme(group.input_activations)
+        format = group.format or self._settings.format
+        if format in _DECIDED_BY_SCHEME:
+            format = format_for(weights, activations)
+        if format not in FORMATS:
+            self.unsupported = f"the compressed-tensors format {format!r}"
+        if group.output_activations:
+            self.unsupported = "quantized output activations"
+        encoding = Encoding(format, weights, activations)
+        if format == "marlin-24":
+            return replace(encoding, sparsity="2:4").with_quirks(*self._marlin_scale_order())
+        return encoding
+
+    def _marlin_scale_order(self) -> list[Quirk]:
+        """Writers before 0.8.0 left group scales unpermuted. The config's shape dates it."""
+        version = (self._settings.version or "").split(".")[:2]
+        if self.origin == LEGACY_KEY or version in (["0", "5"], ["0", "6"], ["0", "7"]):
+            return [Quirk.PLAIN_SCALE_ORDER]
+        has_targets = bool(
+            self._settings.sparsity_config and self._settings.sparsity_config.targets
+        )
+        return [] if self._settings.version or has_targets else [Quirk.UNKNOWN_SCALE_ORDER]
+
+    @classmethod
+    def describe(cls, linears: Mapping[str, Encoding], kv_scheme: Scheme | None) -> Json:
+        counts = Counter(encoding for encoding in linears.values() if encoding.weights)
+        groups = {}
+        for number, (encoding, _) in enumerate(counts.most_common()):
+            if encoding.format not in cls.formats:
+                raise UnsupportedError(f"compressed-tensors has no format {encoding.format}")
+            names = [name for name, other in linears.items() if other == encoding]
+            # One scheme may cover the class. Several are named, as loaders rank matches unalike.
+            targets = ["Linear", *filter(is_head, names)] if len(counts) == 1 else names
+            groups[f"group_{number}"] = {
+                "targets": targets,
+                "weights": _write_scheme(encoding.weights),
+                "input_activations": _write_scheme(encoding.activations),
+                "output_activations": None,
+                "format": encoding.format,
+            }
+        formats = {encoding.format for encoding in counts} or {"dense"}
+        return {
+            "quant_method": cls.name,
+            "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+            "quantization_status": "compressed",
+            "config_groups": groups,
+            "ignore": [name for name, encoding in linears.items() if not encoding.weights],
+            "kv_cache_scheme": _write_scheme(kv_scheme),
+        }
+
+
+def format_for(weights: Scheme, activations: Scheme | None) -> str:
+    """The format that compressed-tensors saves these schemes in."""
+    if weights.type == "int":
+        is_w8a8 = activations is not None and weights.bits == 8
+        return "int-quantized" if is_w8a8 else "pack-quantized"
+    if weights.bits == 4:
+        return "nvfp4-pack-quantized" if weights.global_scale else "mxfp4-pack-quantized"
+    return "float-quantized"
+
+
+def _read_scheme(arguments: _Arguments | None) -> Scheme | None:
+    if arguments is None:
+        return None
+    size = arguments.group_size
+    implied = "tensor" if size is None else "group" if size > 0 else "channel"
+    strategy = (arguments.strategy or implied).lower()
+    scheme = Scheme(
+        "int" if arguments.type.lower() == "int" else "float",
+        arguments.num_bits,
+        "tensor",
+        symmetric=arguments.symmetric,
+        dynamic=bool(arguments.dynamic),
+    )
+    match strategy:
+        case "tensor" | "attn_head":
+            return scheme
+        case "channel":
+            return scheme.regrouped("channel")
+        case "token":
+            return scheme.regrouped("token")
+        case "group" | "tensor_group" if size and size > 0:
+            return replace(
+                scheme.regrouped("group", size),
+                act_order=arguments.actorder in (True, "group", "dynamic"),
+                global_scale=strategy == "tensor_group",
+            )
+        case "block" if arguments.block_structure:
+            block = arguments.block_structure
+            sides = block.split("x") if isinstance(block, str) else block
+            rows, columns = parse_settings(sides, tuple[BlockSide, BlockSide])
+            return scheme.regrouped("block", columns, rows)
+        case "group" | "tensor_group" | "block":
+            needed = "block_structure" if strategy == "block" else "a positive group_size"
+            raise CheckpointError(f"the strategy {strategy!r} needs {needed}")
+    raise CheckpointError(f"{strategy!r} is not a quantization strategy")
+
+
+def _write_scheme(scheme: Scheme | None) -> Json | None:
+    if scheme is None:
+        return None
+    arguments: Json = {
+        "num_bits": scheme.bits,
+        "type": scheme.type,
+        "symmetric": scheme.symmetric,
+        "strategy": "tensor_group" if scheme.global_scale else scheme.strategy,
+        "dynamic": "local" if scheme.dynamic and scheme.global_scale else scheme.dynamic,
+    }
+    if scheme.strategy == "group":
+        arguments["group_size"] = scheme.group_size
+    if scheme.strategy == "block":
+        arguments["block_structure"] = [scheme.block_rows, scheme.group_size]
+    if scheme.act_order:
+        arguments["actorder"] = "group"
+    if (scheme.type, scheme.bits) == ("float", 4):
+        arguments["scale_dtype"] = "torch.float8_e4m3fn" if scheme.global_scale else "torch.uint8"
+    return arguments

@@ -1,0 +1,135 @@
+"""`quant_method: gptq`, as AutoGPTQ, GPTQModel, Optimum and AutoRound write it."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from repack.checkpoint.json_file import Json
+from repack.errors import UnsupportedError
+from repack.formats.methods.method import (
+    KEY,
+    Bits,
+    GroupSize,
+    Method,
+    ModuleClass,
+    integer_scheme,
+    is_head,
+    parse_settings,
+)
+from repack.formats.methods.patterns import Patterns
+from repack.formats.spec import DENSE, Encoding, Quirk, Scheme
+
+_AUTO_GPTQ_KEYS = {"is_marlin_format", "model_file_base_name", "model_name_or_path"}
+_EXPERT_NUMBER = re.compile(r"(?<=experts\\\.)\d+")
+
+
+class _Settings(msgspec.Struct):
+    bits: Bits
+    group_size: GroupSize = -1
+    sym: bool = True
+    desc_act: bool = False
+    lm_head: bool = False
+    checkpoint_format: str | None = None
+    format: str | None = None
+    pack_dtype: str = "int32"
+    is_marlin_format: bool = False
+    dynamic: dict[str, dict[str, Any] | bool] | None = None
+    modules_in_block_to_quantize: list[list[str] | str] | None = None
+    meta: dict[str, Any] | None = None
+
+
+class GptqMethod(Method):
+    name = "gptq"
+    formats = ("gptq",)
+    skips_float_modules = True
+
+    def __init__(self, raw: Json, origin: str = KEY) -> None:
+        super().__init__(raw, origin)
+        self._settings = settings = parse_settings(raw, _Settings)
+        layout = "marlin" if settings.is_marlin_format else settings.checkpoint_format
+        self.checkpoint_format = (layout or settings.format or "gptq").lower()
+        if self.checkpoint_format not in ("gptq", "gptq_v2"):
+            self.unsupported = f"GPTQ's checkpoint_format {self.checkpoint_format!r}"
+        if settings.pack_dtype != "int32":
+            self.unsupported = f"GPTQ packed into {settings.pack_dtype}"
+
+        self.default = self._encoding(settings)
+        overrides = settings.dynamic or {}
+        self._patterns = Patterns([key.removeprefix("-:").removeprefix("+:") for key in overrides])
+        self._overrides = [
+            DENSE if key.startswith("-:") else self._overridden(override)
+            for key, override in overrides.items()
+        ]
+        blocks = settings.modules_in_block_to_quantize or ()
+        self._listed = [
+            n for block in blocks for n in ([block] if isinstance(block, str) else block)
+        ]
+
+    def encoding_of(self, names: Sequence[str], module_class: ModuleClass) -> Encoding:
+        if module_class == "Head":
+            if not self._settings.lm_head:
+                return DENSE
+        elif module_class != "Linear" or (
+            self._listed and not any(entry in name for entry in self._listed for name in names)
+        ):
+            return DENSE
+        for name in names:
+            if (position := self._patterns.first_match(name)) is not None:
+                return self._overrides[position]
+        return self.default
+
+    def _overridden(self, override: Json | bool) -> Encoding:
+        changes = override if isinstance(override, dict) else {}
+        return self._encoding(parse_settings({**self.raw, **changes, "dynamic": None}, _Settings))
+
+    def _encoding(self, settings: _Settings) -> Encoding:
+        scheme = integer_scheme(
+            settings.bits, settings.group_size, symmetric=settings.sym, act_order=settings.desc_act
+        )
+        return Encoding("gptq", scheme).with_quirks(*self._zero_convention())
+
+    def _zero_convention(self) -> list[Quirk]:
+        if self.checkpoint_format == "gptq_v2":
+            return [Quirk.V2_ZEROS]
+        quantizer = str((self._settings.meta or {}).get("quantizer", "")).lower()
+        if "gptqmodel" in quantizer:
+            return [Quirk.BORROWING_ZEROS]
+        if "auto_gptq" in quantizer.replace("-", "_") or _AUTO_GPTQ_KEYS & self.raw.keys():
+            return [Quirk.CLOBBERING_ZEROS]
+        return []
+
+    @classmethod
+    def describe(cls, linears: Mapping[str, Encoding], kv_scheme: Scheme | None) -> Json:
+        quantized = {name: encoding for name, encoding in linears.items() if encoding.weights}
+        if kv_scheme or not quantized:
+            raise UnsupportedError("GPTQ needs quantized weights, and has no KV-cache scheme")
+        usual = Counter(quantized.values()).most_common(1)[0][0]
+        overrides: Json = {}
+        for name, encoding in linears.items():
+            if encoding.weights and encoding != usual:
+                overrides[f"+:{_pattern(name)}"] = _write_scheme(encoding.weights)
+            elif not encoding.weights and not is_head(name):
+                overrides[f"-:{_pattern(name)}"] = {}
+        assert usual.weights
+        return {
+            "quant_method": cls.name,
+            **_write_scheme(usual.weights),
+            "checkpoint_format": "gptq_v2" if Quirk.V2_ZEROS in usual.quirks else "gptq",
+            "lm_head": any(map(is_head, quantized)),
+        } | ({"dynamic": overrides} if overrides else {})
+
+
+def _pattern(name: str) -> str:
+    return _EXPERT_NUMBER.sub(r"\\d+", re.escape(name)) + "$"
+
+
+def _write_scheme(scheme: Scheme) -> Json:
+    return {
+        "bits": scheme.bits,
+        "group_size": scheme.group_size or -1,
+        "sym": scheme.symmetric,
+        "desc_act": scheme.act_order,
+    }

@@ -1,0 +1,107 @@
+"""Finds which format a module's tensors are in, and where they fall short of it."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Literal, NamedTuple
+
+from repack.checkpoint.tensor import FLOAT_DTYPES, Tensor
+from repack.formats.awq import Awq
+from repack.formats.bitmask import Bitmask, Bitmask24
+from repack.formats.dense import Dense
+from repack.formats.eight_bit import FloatQuantized, Fp8ScaleInv, IntQuantized
+from repack.formats.format import COMPANIONS, Format, Layout, Part, Parts, companion_layout
+from repack.formats.fp4 import Mxfp4, Nvfp4
+from repack.formats.gptq import Gptq
+from repack.formats.marlin24 import Marlin24
+from repack.formats.pack_quantized import PackQuantized
+from repack.formats.spec import Encoding, Matrix, Quirk, WeightSpec
+
+# The first format to claim a module's tensors reads them.
+_BY_PRECEDENCE: tuple[type[Format], ...] = (
+    *(Marlin24, Nvfp4, Mxfp4, PackQuantized),
+    *(Awq, Gptq),
+    *(Bitmask24, Bitmask),
+    *(Fp8ScaleInv, IntQuantized, FloatQuantized, Dense),
+)
+FORMATS = {format.name: format for format in _BY_PRECEDENCE}
+
+SCALE_SUFFIXES = ("weight_scale", "weight_scale_inv", "scales", "scale_packed")
+SUFFIXES = frozenset(
+    {format.main for format in _BY_PRECEDENCE}
+    | {*SCALE_SUFFIXES, *COMPANIONS}
+    | {"weight_zero_point", "weight_shape", "weight_g_idx", "qzeros", "g_idx"}
+    | {"meta", "bitmask", "shape", "row_offsets"}
+)
+"""The last name components of the tensors that belong to a module's weight."""
+
+_INDEX_DTYPES = ("I32", "I64")
+_NOT_NEEDED_TO_DECODE = ("weight_shape", "input_scale", "input_zero_point", "input_global_scale")
+
+
+class Flaw(NamedTuple):
+    """One tensor of a module that does not fit its format."""
+
+    kind: Literal["missing", "shape", "dtype", "stray"]
+    suffix: str
+    expected: Part | None = None
+    found: Part | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    spec: WeightSpec | None
+    """None if the tensor that holds the codes is missing."""
+
+    flaws: tuple[Flaw, ...]
+
+    @property
+    def decodable(self) -> bool:
+        return self.spec is not None and all(
+            flaw.kind == "stray" or flaw.suffix in _NOT_NEEDED_TO_DECODE for flaw in self.flaws
+        )
+
+
+def full_layout(spec: WeightSpec) -> Layout:
+    return FORMATS[spec.encoding.format].layout(spec) | companion_layout(spec.encoding)
+
+
+def read_parts(parts: Parts, declared: Encoding, expected: Matrix | None) -> Reading:
+    """Read a module's headers, given what the config says of its encoding and shape."""
+    for format in _BY_PRECEDENCE:
+        if format.main in parts and format.claims(parts, declared):
+            spec = format.infer(parts, declared, expected)
+            return Reading(spec, find_flaws(spec, parts))
+    return Reading(None, (Flaw("missing", FORMATS.get(declared.format, Dense).main),))
+
+
+def find_flaws(spec: WeightSpec, parts: Parts) -> tuple[Flaw, ...]:
+    layout = full_layout(spec)
+    flaws = []
+    for suffix, wanted in layout.items():
+        if (tensor := parts.get(suffix)) is None:
+            flaws.append(Flaw("missing", suffix, wanted))
+        elif not _dtype_fits(suffix, wanted, tensor):
+            flaws.append(Flaw("dtype", suffix, wanted, _as_part(tensor)))
+        elif not _shape_fits(suffix, wanted, tensor, spec) or 0 in spec.shape:
+            flaws.append(Flaw("shape", suffix, wanted, _as_part(tensor)))
+    strays = (suffix for suffix in parts if suffix not in layout)
+    return (*flaws, *(Flaw("stray", suffix, None, _as_part(parts[suffix])) for suffix in strays))
+
+
+def _as_part(tensor: Tensor) -> Part:
+    return Part(tensor.dtype, tensor.shape)
+
+
+def _dtype_fits(suffix: str, wanted: Part, tensor: Tensor) -> bool:
+    if suffix in COMPANIONS:
+        return wanted.dtype not in FLOAT_DTYPES or tensor.dtype in FLOAT_DTYPES
+    if suffix.endswith(("g_idx", "shape")):
+        return tensor.dtype in _INDEX_DTYPES
+    return tensor.dtype == wanted.dtype
+
+
+def _shape_fits(suffix: str, wanted: Part, tensor: Tensor, spec: WeightSpec) -> bool:
+    if wanted.shape in (None, tensor.shape) or (wanted.shape, tensor.shape) == ((1,), ()):
+        return True
+    excused = spec.encoding.quirks & {Quirk.TRANSPOSED_SCALES, Quirk.RESHAPED_SCALES}
+    return bool(excused) and suffix in SCALE_SUFFIXES and prod(tensor.shape) == prod(spec.grid)

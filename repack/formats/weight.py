@@ -1,0 +1,127 @@
+"""The weight model's second level: the values, read lazily, the same way for every format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+
+import ml_dtypes
+import numpy as np
+
+from repack.checkpoint.tensor import DTYPE_BITS, NUMPY_DTYPES, Array, Values
+from repack.formats.bits import RUN, unpack
+from repack.formats.spec import Quirk, WeightSpec, round_up
+
+STRIP_BYTES = 512 << 10  # with its temporaries, a strip stays in a core's cache
+
+FLOAT_CODES = {
+    4: np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32),
+    8: np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32),
+}
+
+
+def strips(length: int, bytes_each: float, multiple: int = 1) -> Iterator[slice]:
+    """Cut `length` rows or columns into cache-sized ranges."""
+    step = round_up(max(1, int(STRIP_BYTES / max(bytes_each, 1))), multiple)
+    for start in range(0, length, step):
+        yield slice(start, min(start + step, length))
+
+
+class Weight(ABC):
+    """A matrix of `[outputs, inputs]`, quantized or not.
+
+    Integer codes are unsigned, and a value is `(code - zero point) * scale`. Float codes are the
+    bits of an FP4 or FP8 number. A weight that is not quantized has its own bits as codes.
+    """
+
+    spec: WeightSpec
+
+    @abstractmethod
+    def words(self, rows: slice, columns: slice) -> Array:
+        """Packed codes (see `bits`), in any memory order. `columns` starts on a whole `RUN`."""
+
+    @cached_property
+    def scales(self) -> Array:
+        """The scales in their stored dtype, shaped `spec.grid`."""
+        raise NotImplementedError
+
+    @cached_property
+    def zero_points(self) -> Array | None:
+        """Unsigned zero points shaped `spec.grid`, or None if all are the scheme's midpoint."""
+        return None
+
+    @cached_property
+    def group_index(self) -> Array | None:
+        """Each column's group, or None if columns are grouped in order."""
+        return None
+
+    @cached_property
+    def companions(self) -> Mapping[str, Values]:
+        """Tensors that hold for the whole module, by suffix: global and activation scales."""
+        return {}
+
+    def mask(self, rows: slice) -> Array | None:
+        """Which positions a sparse format keeps, or None if it stores them all."""
+        return None
+
+    @property
+    def bits(self) -> int:
+        scheme = self.spec.encoding.weights
+        return scheme.bits if scheme else DTYPE_BITS[self.spec.dtype]
+
+    def row_strips(self, bytes_per_weight: float | None = None) -> Iterator[slice]:
+        rows, columns = self.spec.shape
+        return strips(rows, columns * (bytes_per_weight or self.bits / 8), multiple=8)
+
+    def column_strips(self) -> Iterator[slice]:
+        rows, columns = self.spec.shape
+        return strips(columns, rows * self.bits / 8, multiple=RUN)
+
+    def codes(self, rows: slice, columns: slice | None = None) -> Array:
+        """Codes, one to an element. `columns` may start anywhere."""
+        start, stop = (columns.start, columns.stop) if columns else (0, self.spec.shape[1])
+        first = start - start % RUN
+        words = self.words(rows, slice(first, stop))
+        return unpack(words, self.bits, stop - first)[:, start - first :]
+
+    @cached_property
+    def factors(self) -> Array:
+        """The scales in float32, with any global scale applied."""
+        factors = self.scales.astype(np.float32)
+        if self.spec.scheme.global_scale:
+            with np.errstate(all="ignore"):
+                factors /= self.companions["weight_global_scale"].array().astype(np.float32).item()
+        return factors
+
+    def spread(self, grid: Array, rows: slice) -> Array:
+        """Scales or zero points, repeated so that they broadcast against the codes of `rows`."""
+        tile_rows, tile_columns = self.spec.scheme.tile(self.spec.shape)
+        grid = grid[np.arange(rows.start, rows.stop) // tile_rows]
+        if grid.shape[1] == 1:
+            return grid
+        if self.group_index is not None:
+            return grid.take(self.group_index, axis=1)
+        return grid.repeat(tile_columns, axis=1)[:, : self.spec.shape[1]]
+
+    def values(self, rows: slice) -> Array:
+        """Some rows, decoded to float32."""
+        codes = self.codes(rows)
+        scheme = self.spec.encoding.weights
+        if scheme is None:
+            return codes.view(NUMPY_DTYPES[self.spec.dtype]).astype(np.float32)
+        if scheme.type == "float":
+            values = FLOAT_CODES[scheme.bits].take(codes)
+        else:
+            zeros = self.zero_points
+            values = codes.astype(np.float32)
+            values -= scheme.midpoint if zeros is None else self.spread(zeros, rows)
+        apply = np.divide if Quirk.DIVIDING_SCALES in self.spec.encoding.quirks else np.multiply
+        with np.errstate(all="ignore"):
+            apply(values, self.spread(self.factors, rows), out=values)
+        return values
+
+    def dequantize(self) -> Array:
+        """The whole weight in float32."""
+        values = np.empty(self.spec.shape, np.float32)
+        for rows in self.row_strips(bytes_per_weight=4):
+            values[rows] = self.values(rows)
+        return values

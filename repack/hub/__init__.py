@@ -1,0 +1,1 @@
+"""The gated upload and the webhook."""

@@ -1,0 +1,108 @@
+"""The architectures that repack knows, as data. An entry follows transformers' model class."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from repack.checkpoint.json_file import Json
+
+QKV = ("q", "k", "v")
+MLP = ("gate", "up", "down")
+USUAL_NORMS = ("input_layernorm", "post_attention_layernorm")
+SANDWICH_NORMS = (*USUAL_NORMS, "pre_feedforward_layernorm", "post_feedforward_layernorm")
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
+
+@dataclass(frozen=True)
+class Experts:
+    block: str = "mlp"
+    projections: tuple[str, str, str] = PROJECTIONS
+    """The names of gate, up and down."""
+
+    width_key: str = "moe_intermediate_size"
+    shared: Literal["shared_expert", "shared_experts"] | None = None
+    linear_router: bool = False
+    """Engines build the router as a linear layer, which the quantization config then covers."""
+
+    router_bias: bool = False
+
+
+@dataclass(frozen=True)
+class Family:
+    attention: Literal["split", "fused", "latent"] = "split"
+    fused_mlp: bool = False
+    norms: tuple[str, ...] = USUAL_NORMS
+    qk_norm: Literal["per head", "across heads"] | None = None
+    biased: tuple[str, ...] = ()
+    """The roles that always have a bias."""
+
+    bias_flags: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The roles that have a bias if a config key is true."""
+
+    experts: Experts | None = None
+    reads_head_dim: bool = True
+    """transformers takes the head size from the config, so that heads can be added."""
+
+    defaults: Json = field(default_factory=dict)
+    """What transformers assumes for the keys that real configs leave out."""
+
+
+_ATTENTION_BIAS = {"attention_bias": (*QKV, "o")}
+_SEVEN_B = {
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "vocab_size": 32000,
+}
+_GEMMA = {
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "vocab_size": 256000,
+    "tie_word_embeddings": True,
+}
+
+LLAMA = Family(bias_flags=_ATTENTION_BIAS | {"mlp_bias": MLP}, defaults=_SEVEN_B)
+QWEN2 = Family(biased=QKV)
+QWEN2_VL = replace(QWEN2, reads_head_dim=False)
+QWEN3 = Family(qk_norm="per head", bias_flags=_ATTENTION_BIAS, defaults={"head_dim": 128})
+GEMMA2 = Family(norms=SANDWICH_NORMS, bias_flags=_ATTENTION_BIAS, defaults=_GEMMA)
+GEMMA3 = replace(GEMMA2, qk_norm="per head", defaults=_GEMMA | {"vocab_size": 262208})
+DEEPSEEK_V2 = Family(
+    attention="latent",
+    bias_flags={"attention_bias": ("q_a", "kv_a", "o")},
+    experts=Experts(shared="shared_experts"),
+    reads_head_dim=False,
+)
+MIXTRAL_EXPERTS = Experts("block_sparse_moe", ("w1", "w3", "w2"), "intermediate_size")
+
+FAMILIES: dict[str, Family] = {
+    "llama": LLAMA,
+    "mistral": Family(defaults=_SEVEN_B | {"intermediate_size": 14336, "num_key_value_heads": 8}),
+    "mixtral": Family(experts=MIXTRAL_EXPERTS, defaults={"num_key_value_heads": 8}),
+    "qwen2": QWEN2,
+    "qwen2_vl": QWEN2_VL,
+    "qwen2_vl_text": QWEN2_VL,
+    "qwen2_5_vl": QWEN2_VL,
+    "qwen2_5_vl_text": QWEN2_VL,
+    "qwen2_moe": Family(
+        bias_flags={"qkv_bias": QKV},
+        experts=Experts(shared="shared_expert"),
+        defaults={"qkv_bias": True},
+    ),
+    "qwen3": QWEN3,
+    "qwen3_vl_text": QWEN3,
+    "qwen3_moe": replace(QWEN3, experts=Experts(linear_router=True), defaults={}),
+    "gemma2": GEMMA2,
+    "gemma3_text": GEMMA3,
+    "phi3": Family(attention="fused", fused_mlp=True),
+    "deepseek_v2": DEEPSEEK_V2,
+    "deepseek_v3": replace(DEEPSEEK_V2, experts=Experts(shared="shared_experts", router_bias=True)),
+}
+
+TEXT_MODEL_TYPES = {"gemma3": "gemma3_text", "llava": "llama", "mistral3": "mistral"}
+"""The model type of a wrapper's `text_config`, where it may go unstated."""

@@ -1,0 +1,130 @@
+"""Picks a checkpoint's architecture: a listed family, or the layout that its tensors fit."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+from repack.checkpoint.json_file import Json
+from repack.checkpoint.tensor import Tensor
+from repack.errors import CheckpointError, UnsupportedError
+from repack.model.architecture import Architecture
+from repack.model.families import FAMILIES, MIXTRAL_EXPERTS, TEXT_MODEL_TYPES, Experts, Family
+from repack.model.geometry import EXPERT_COUNT_KEYS, ROLE_AXES, read_count, read_geometry
+from repack.model.names import Naming, find_naming
+
+_STACKED_EXPERTS = re.compile(r"\.experts\.(gate_up_proj|down_proj)")
+_LAYER_NORM = re.compile(r"(\w+norm)\.weight")
+_KV_SCALES = ("k_scale", "v_scale", "q_scale", "kv_scale", "inv_freq")
+
+
+def text_config(config: Json) -> Json:
+    nested = config.get("text_config")
+    return nested if isinstance(nested, dict) else config
+
+
+def identify(config: Json, tensors: Mapping[str, Tensor]) -> Architecture:
+    """Raises UnsupportedError if no layout fits, and CheckpointError if the config is malformed."""
+    text = text_config(config)
+    outer_type = str(config.get("model_type"))
+    model_type = str(text.get("model_type") or TEXT_MODEL_TYPES.get(outer_type, outer_type))
+    naming = find_naming(tensors, multimodal=text is not config or "vision_config" in config)
+    if model_type not in FAMILIES:
+        return _fit_layout(config, model_type, naming, tensors)
+    architecture = _build(config, model_type, FAMILIES[model_type], naming, tensors)
+    if architecture.geometry.experts and any(map(_STACKED_EXPERTS.search, tensors)):
+        raise UnsupportedError(f"{model_type} with its experts stacked in one tensor")
+    return architecture
+
+
+def _build(
+    config: Json, model_type: str, family: Family, naming: Naming, tensors: Mapping[str, Tensor]
+) -> Architecture:
+    settings = family.defaults | text_config(config)
+    geometry = read_geometry(settings, family)
+    tied = bool(config.get("tie_word_embeddings") or settings.get("tie_word_embeddings"))
+    if "tie_word_embeddings" not in config | settings and model_type not in FAMILIES:
+        tied = not any(name.startswith(naming.head) for name in tensors)
+    stored_drafts = sum(
+        f"{naming.text}layers.{geometry.layers + extra}.input_layernorm.weight" in tensors
+        for extra in range(read_count(settings, "num_nextn_predict_layers", 0, most=64))
+    )
+    listed = model_type in FAMILIES
+    return Architecture(model_type, listed, family, geometry, settings, naming, tied, stored_drafts)
+
+
+def _fit_layout(
+    config: Json, model_type: str, naming: Naming, tensors: Mapping[str, Tensor]
+) -> Architecture:
+    unknown = UnsupportedError(f"the architecture {model_type!r}, which fits no known layout")
+    layer = re.compile(re.escape(naming.text) + r"layers\.\d+\.(.+)")
+    members = {match[1]: tensors[name] for name in tensors if (match := layer.fullmatch(name))}
+    if tensors and not members:
+        raise unknown
+    try:
+        family = _family_of(text_config(config), members)
+        architecture = _build(config, model_type, family, naming, tensors)
+        if _norm_spans_heads(members, architecture):
+            family = replace(family, qk_norm="across heads")
+            architecture = replace(architecture, family=family)
+        expected = architecture.matrices.keys() | architecture.vectors.keys()
+    except CheckpointError:
+        raise unknown from None
+    if not tensors:
+        return architecture
+
+    # Each kind of tensor must have a place, and each place a tensor in at least one layer.
+    places = {match[1] for name in expected if (match := layer.fullmatch(name))}
+    found = {name if name in places else name.rpartition(".")[0] for name in members}
+    strangers = {name for name in members if name not in places}
+    strangers = {name for name in strangers if name.rpartition(".")[0] not in places}
+    if any(not name.endswith(_KV_SCALES) for name in strangers) or places - found:
+        raise unknown
+    if not _widths_fit(architecture, tensors):
+        raise unknown
+    return architecture
+
+
+def _family_of(settings: Json, members: Mapping[str, Tensor]) -> Family:
+    def has(start: str) -> bool:
+        return any(name.startswith(start) for name in members)
+
+    experts = None
+    if has("block_sparse_moe."):
+        experts = MIXTRAL_EXPERTS
+    elif any(settings.get(key) for key in EXPERT_COUNT_KEYS):
+        own_width = "moe_intermediate_size" in settings
+        experts = Experts(
+            width_key="moe_intermediate_size" if own_width else "intermediate_size",
+            shared="shared_expert" if has("mlp.shared_expert.") else "shared_experts",
+            router_bias=has("mlp.gate.e_score_correction_bias"),
+        )
+    is_fused = has("self_attn.qkv_proj.")
+    blocks = ("self_attn", "mlp")
+    return Family(
+        attention="latent" if "kv_lora_rank" in settings else "fused" if is_fused else "split",
+        fused_mlp=has("mlp.gate_up_proj."),
+        norms=tuple(match[1] for name in members if (match := _LAYER_NORM.fullmatch(name))),
+        qk_norm="per head" if has("self_attn.q_norm.") else None,
+        biased=tuple(r for r in ROLE_AXES if any(has(f"{b}.{r}_proj.bias") for b in blocks)),
+        experts=experts,
+        reads_head_dim=False,
+    )
+
+
+def _norm_spans_heads(members: Mapping[str, Tensor], architecture: Architecture) -> bool:
+    norm = members.get("self_attn.q_norm.weight")
+    return norm is not None and norm.shape != (architecture.geometry.head_dim,)
+
+
+def _widths_fit(architecture: Architecture, tensors: Mapping[str, Tensor]) -> bool:
+    """Whether every role has a module with the outputs that the config gives it."""
+    geometry = architecture.geometry
+    unconfirmed = {slot.role for slot in architecture.matrices.values()} - {"head"}
+    for name, slot in architecture.matrices.items():
+        if slot.role in unconfirmed:
+            rows = geometry.shape(slot.role)[0]
+            suffixes = ("weight", "weight_packed", "scales", "scale_packed", "bitmask")
+            if any(rows in t.shape for s in suffixes if (t := tensors.get(f"{name}.{s}"))):
+                unconfirmed.remove(slot.role)
+    final_norm = f"{architecture.naming.text}norm.bias"
+    return not unconfirmed and final_norm not in tensors

@@ -1,0 +1,200 @@
+"""A checkpoint read as a model, from its config and headers alone."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+
+from repack.checkpoint.checkpoint import CONFIG, Checkpoint
+from repack.checkpoint.json_file import Json
+from repack.checkpoint.tensor import Array, Tensor, Values
+from repack.errors import CheckpointError, UnsupportedError, UsageError
+from repack.formats.format import Format, Parts
+from repack.formats.methods.detect import describe_origin, find_method, foreign_weights
+from repack.formats.methods.method import Method, ModuleClass, is_head
+from repack.formats.reading import Reading, read_parts
+from repack.formats.spec import DENSE, Encoding, Matrix
+from repack.model.architecture import Architecture, Slot
+from repack.model.evidence import measured_settings
+from repack.model.geometry import ROLE_AXES
+from repack.model.identify import identify, text_config
+from repack.model.module import Module, doubt_lone_relabellings, sort_tensors
+from repack.model.names import Naming
+
+_DTYPES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64"}
+
+
+@dataclass
+class Model:
+    """The model as its tensors show it, with a record of where its labels say otherwise."""
+
+    checkpoint: Checkpoint
+    config: Json
+    """config.json, with `corrections` applied."""
+
+    method: Method = field(default_factory=lambda: Method({}))
+    architecture: Architecture | None = None
+    modules: dict[str, Module] = field(default_factory=dict)
+    """Every matrix that is stored or expected. For a lone config, none has parts or a spec."""
+
+    tensors: dict[str, Values] = field(default_factory=dict)
+    """Every other tensor: norms, biases, KV-cache scales, and whatever repack does not know."""
+
+    renamed: dict[str, str] = field(default_factory=dict)
+    """The right name of each misnamed tensor. `modules` and `tensors` use the right names."""
+
+    corrections: Json = field(default_factory=dict)
+    """The text config's keys that the tensors contradict, with the values that they show."""
+
+    config_errors: list[str] = field(default_factory=list)
+    unknown_format: str | None = None
+    """A format or setting that repack does not model, as a noun phrase."""
+
+    unknown_architecture: str | None = None
+
+    @property
+    def label(self) -> str:
+        return self.checkpoint.store.label
+
+    @property
+    def dtype(self) -> str | None:
+        """The config's dtype, by its safetensors name."""
+        holders = (self.config, text_config(self.config))
+        stated = (holder.get(key) for holder in holders for key in ("dtype", "torch_dtype"))
+        return next((_DTYPES[name] for name in map(str, stated) if name in _DTYPES), None)
+
+    @property
+    def naming(self) -> Naming:
+        return self.architecture.naming if self.architecture else Naming()
+
+    def weight(self, module: str) -> Format:
+        """A lazy reader of a module's codes, scales and zero points."""
+        if self.unknown_format:
+            raise UnsupportedError(f"{self.label}: repack does not read {self.unknown_format}")
+        if self.config_errors:
+            raise CheckpointError(self.config_errors[0])
+        name = module.removesuffix(".weight")
+        if name == self.naming.head and name not in self.modules and self.architecture:
+            name = f"{self.naming.text}embed_tokens"
+        if name not in self.modules or not self.modules[name].parts:
+            for damage in self.checkpoint.unreadable.values():
+                raise CheckpointError(damage)
+        if name not in self.modules:
+            raise UsageError(f"{self.label} has no module named {module!r}")
+        return self.modules[name].weight()
+
+    def dequantize(self, module: str) -> Array:
+        """A module's weight as a float32 array of `[outputs, inputs]`."""
+        return self.weight(module).dequantize()
+
+
+def read_model(checkpoint: Checkpoint) -> Model:
+    """Never raises for damage: it is recorded, for the rules to report."""
+    model = _read_as(checkpoint, checkpoint.config)
+    if model.architecture and (measured := measured_settings(model.architecture, model.modules)):
+        corrected = _read_as(checkpoint, with_text_settings(checkpoint.config, measured))
+        if corrected.architecture and _misfits(corrected) < _misfits(model):
+            corrected.corrections = measured
+            return corrected
+    return model
+
+
+def with_text_settings(config: Json, settings: Json) -> Json:
+    """`config` with new values for its text model, also where a wrapper repeats them on top."""
+    text = text_config(config)
+    if text is config:
+        return config | settings
+    repeated = {k: v for k, v in settings.items() if k in config and config[k] == text.get(k)}
+    return config | repeated | {"text_config": text | settings}
+
+
+def _read_as(checkpoint: Checkpoint, config: Json) -> Model:
+    model = Model(checkpoint, config)
+    try:
+        model.method = find_method(checkpoint)
+    except CheckpointError as error:
+        model.config_errors.append(str(error))
+    model.unknown_format = foreign_weights(checkpoint) or model.method.unsupported
+    try:
+        if CONFIG in checkpoint.store.files and CONFIG not in checkpoint.unreadable:
+            architecture = identify(config, checkpoint.tensors)
+            _ = architecture.matrices  # reads the last of the config's numbers
+            model.architecture = architecture
+    except UnsupportedError as error:
+        model.unknown_architecture = str(error)
+    except CheckpointError as error:
+        model.config_errors.append(str(error))
+
+    try:
+        _read_modules(model)
+    except CheckpointError as error:  # a pattern ran out of time
+        model.config_errors.append(f"{describe_origin(model.method.origin)}: {error}")
+        model.method = Method({})
+        _read_modules(model)
+    return model
+
+
+def _read_modules(model: Model) -> None:
+    architecture, method = model.architecture, model.method
+    matrices = architecture.matrices if architecture else {}
+    stored, model.tensors = sort_tensors(_correctly_named(model), matrices)
+    shapes = {role: architecture.geometry.shape(role) for role in ROLE_AXES} if architecture else {}
+    classes = {role: architecture.module_class(role) for role in ROLE_AXES} if architecture else {}
+    spellings = model.naming.spellings
+    encodings: dict[Encoding, Encoding] = {}
+    readings: dict[Hashable, Reading] = {}
+
+    def read(name: str, slot: Slot | None, parts: Parts) -> Module:
+        module_class = classes[slot.role] if slot else _guess_class(name)
+        declared = method.encoding_of(spellings(name), module_class)
+        if declared.sparsity:  # made anew for each module, so share it
+            declared = encodings.setdefault(declared, declared)
+        if method.skips_float_modules and "weight" in parts and "qweight" not in parts:
+            declared = DENSE
+        expected: Matrix | None = shapes[slot.role] if slot else None
+        key = id(declared), expected, *[(k, t.dtype, t.shape) for k, t in parts.items()]
+        if (reading := readings.get(key)) is None:
+            reading = readings[key] = read_parts(parts, declared, expected)
+        return Module(name, slot, declared, parts, reading)
+
+    model.modules = {
+        name: read(name, slot, stored.get(name, {}))
+        for name, slot in matrices.items()
+        if name in stored or not (slot.role == "head" and architecture and architecture.tied)
+    }
+    model.modules |= {
+        name: read(name, None, stored[name]) for name in sorted(stored.keys() - matrices)
+    }
+    doubt_lone_relabellings(model.modules.values())
+
+
+def _correctly_named(model: Model) -> Mapping[str, Tensor]:
+    tensors = model.checkpoint.tensors
+    if model.architecture is None:
+        return tensors
+    correct, taken = model.naming.correct, set()
+    model.renamed = {}
+    for name in tensors:
+        if (right := correct(name)) != name and right not in tensors and right not in taken:
+            model.renamed[name] = right
+            taken.add(right)
+    if not model.renamed:
+        return tensors
+    return {model.renamed.get(name, name): tensor for name, tensor in tensors.items()}
+
+
+def _guess_class(name: str) -> ModuleClass:
+    last = name.rpartition(".")[2]
+    if "embed" in last or last in ("wte", "wpe"):
+        return "Embedding"
+    if is_head(name) or last == "head":
+        return "Head"
+    return "Router" if last in ("gate", "router", "shared_expert_gate") else "Linear"
+
+
+def _misfits(model: Model) -> int:
+    """How many modules are absent, unexpected, or not of the shape that the config gives."""
+    assert model.architecture
+    shapes = {role: model.architecture.geometry.shape(role) for role in ROLE_AXES}
+    return sum(
+        not (module.slot and module.spec and module.spec.shape == shapes[module.slot.role])
+        for module in model.modules.values()
+    )

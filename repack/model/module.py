@@ -1,0 +1,118 @@
+"""A module: what the config declares for it, beside what its tensors hold."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from repack.checkpoint.tensor import DTYPE_BITS, Tensor, Values
+from repack.errors import CheckpointError
+from repack.formats import bitmask
+from repack.formats.format import Format, Parts
+from repack.formats.reading import FORMATS, SUFFIXES, Reading, find_flaws
+from repack.formats.spec import Encoding, Scheme, WeightSpec
+from repack.model.architecture import Slot
+
+
+@dataclass(slots=True)
+class Module:
+    name: str
+    slot: Slot | None
+    """None for a module that the architecture does not list, such as a vision tower's."""
+
+    declared: Encoding
+    parts: Parts
+    reading: Reading
+    """Shared by all modules with the same headers, so `id` groups them cheaply."""
+
+    @property
+    def spec(self) -> WeightSpec | None:
+        return self.reading.spec
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.parts.values())
+
+    def weight(self) -> Format:
+        """A fresh reader of the values. It caches scales, so let it go after use."""
+        spec = self.reading.spec
+        if spec is None or not self.reading.decodable:
+            flaw = self.reading.flaws[0]
+            fault = "is missing" if flaw.kind == "missing" else f"has the wrong {flaw.kind}"
+            raise CheckpointError(f"{self.name}.{flaw.suffix} {fault}")
+        return FORMATS[spec.encoding.format](self.name, spec, self.parts)
+
+
+def sort_tensors(
+    tensors: Mapping[str, Tensor], matrices: Mapping[str, Slot]
+) -> tuple[dict[str, dict[str, Tensor]], dict[str, Values]]:
+    """The parts of each module with a matrix, and every other tensor."""
+    groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    others: dict[str, Values] = {}
+    for name, tensor in tensors.items():
+        owner, _, suffix = name.rpartition(".")
+        if suffix in SUFFIXES:
+            groups[owner][suffix] = tensor
+        else:
+            others[name] = tensor
+
+    for owner in [owner for owner in groups if owner not in matrices]:
+        parts = groups[owner]
+        if _is_sparse_vector(parts):
+            others[owner] = bitmask.SparseVector(parts["compressed"], parts["bitmask"])
+        elif owner.endswith(".weight") and parts.keys() <= {*bitmask.SUFFIXES}:
+            groups[owner.removesuffix(".weight")] |= parts  # compressed-tensors 0.5's names
+        elif owner and _is_matrix(parts):
+            continue
+        else:
+            others |= {f"{owner}.{suffix}".lstrip("."): part for suffix, part in parts.items()}
+        del groups[owner]
+    return dict(groups), others
+
+
+def doubt_lone_relabellings(modules: Iterable[Module]) -> None:
+    """Mark as misshapen the modules that only fit a coarser scheme than their fellows.
+
+    Half of a scale tensor looks like groups of twice the size. That reading is believed only if
+    it fits every module that the config treats alike.
+    """
+    kinds: dict[tuple[int, int], list[Module]] = defaultdict(list)
+    for module in modules:
+        if module.declared.weights and module.spec and module.spec.encoding.weights:
+            kinds[id(module.declared), id(module.reading)].append(module)
+    for members in kinds.values():
+        declared, spec = members[0].declared, members[0].spec
+        assert spec and declared.weights
+        if spec.encoding.format != declared.format or not _is_coarser(spec, declared.weights):
+            continue
+        fellows = (m[0].spec for m in kinds.values() if m[0].declared == declared)
+        if all(fellow and _fits(spec.scheme, fellow) for fellow in fellows):
+            continue
+        as_declared = replace(spec, encoding=replace(spec.encoding, weights=declared.weights))
+        reading = Reading(as_declared, find_flaws(as_declared, members[0].parts))
+        for module in members:
+            module.reading = reading
+
+
+def _is_coarser(spec: WeightSpec, declared: Scheme) -> bool:
+    (rows, groups), (declared_rows, declared_groups) = spec.grid, declared.grid(spec.shape)
+    return spec.scheme.bits < declared.bits or rows * groups < declared_rows * declared_groups
+
+
+def _fits(scheme: Scheme, spec: WeightSpec) -> bool:
+    return scheme.bits == spec.scheme.bits and scheme.grid(spec.shape) == spec.grid
+
+
+def _is_sparse_vector(parts: Parts) -> bool:
+    return (
+        "compressed" in parts
+        and "bitmask" in parts
+        and len(parts["bitmask"].shape) == 1
+        and DTYPE_BITS[parts["compressed"].dtype] >= 8
+    )
+
+
+def _is_matrix(parts: Parts) -> bool:
+    weight = parts.get("weight")
+    if weight is not None:
+        return len(weight.shape) == 2 and (len(parts) > 1 or "F" in weight.dtype)
+    return any(format.main in parts for format in FORMATS.values())

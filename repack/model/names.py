@@ -1,0 +1,66 @@
+"""The prefixes that tensor names may have, and the ones that a faulty save gives them."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_WRAPPERS = re.compile(r"(?:(?:model|language_model|module|base_model)\.)*")
+_LEFTOVERS = re.compile(r"(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_TEXT_STEMS = ("layers.", "embed_tokens.", "norm.")
+
+
+class Naming(NamedTuple):
+    """The prefix of the text model, the name of the head, and the prefix of other towers."""
+
+    text: str = "model."
+    head: str = "lm_head"
+    towers: str = ""
+    multimodal: bool = False
+
+    def correct(self, name: str) -> str:
+        """The name that loaders look for."""
+        if name.startswith(self.text + "layers.") and "._" not in name:
+            return name
+        prefix, stem = split_wrappers(_LEFTOVERS.sub("", name))
+        if stem.startswith(_TEXT_STEMS):
+            return self.text + stem
+        if stem.startswith("lm_head."):
+            return self.head + stem.removeprefix("lm_head")
+        if self.multimodal and "language_model" in prefix and stem.startswith(("vis", "multi")):
+            return self.towers + stem
+        return prefix + stem
+
+    def spellings(self, module: str) -> tuple[str, ...]:
+        """The names that a config may know a module by, as loaders rename multimodal ones."""
+        if not self.multimodal:
+            return (module,)
+        stem = split_wrappers(module)[1]
+        if stem == "lm_head":
+            others = [naming.head for naming in _MULTIMODAL]
+        elif f"{stem}.".startswith(_TEXT_STEMS):
+            others = [naming.text + stem for naming in _MULTIMODAL]
+        else:
+            others = [stem, f"model.{stem}"]
+        return tuple(dict.fromkeys([module, *others]))
+
+
+_MULTIMODAL = (
+    Naming("model.language_model.", "lm_head", "model.", True),
+    Naming("language_model.model.", "language_model.lm_head", "", True),
+    Naming("model.", "lm_head", "", True),
+)
+
+
+def split_wrappers(name: str) -> tuple[str, str]:
+    """The leading `model.` and the like, and the rest."""
+    match = _WRAPPERS.match(name)
+    assert match
+    return match[0], name[match.end() :]
+
+
+def find_naming(names: Iterable[str], multimodal: bool) -> Naming:
+    if not multimodal:
+        return Naming()
+    prefixes = Counter(name.partition("layers.")[0] for name in names if "layers." in name)
+    return max(_MULTIMODAL, key=lambda naming: prefixes[naming.text])

@@ -1,0 +1,1 @@
+"""Results, and their forms: terminal, JSON, Markdown and HTML."""

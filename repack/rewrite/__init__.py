@@ -1,0 +1,1 @@
+"""The planner, the transforms and the proof."""

@@ -1,0 +1,112 @@
+"""Runs independent tasks on local threads or a Dask cluster, and reports their progress."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from repack.errors import MissingExtraError, UsageError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+Progress = Callable[[str, int, int], None]
+"""Told the name of a piece of long work, how much of it is done, and its total."""
+
+BATCH_BYTES = 64 << 20
+BATCH_ITEMS = 512
+CONNECT_SECONDS = 10
+
+
+def no_progress(label: str, done: int, total: int) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Workers:
+    executor: Executor
+    progress: Progress = no_progress
+    cluster: Any = None
+
+    def run(
+        self,
+        label: str,
+        task: Callable[[Item], Result],
+        items: Iterable[Item],
+        nbytes: Callable[[Item], int],
+    ) -> list[Result]:
+        """`task` of every item, in order. On a cluster both must pickle, and may run twice."""
+        batches = list(_batches(items, nbytes))
+        futures = {self.executor.submit(_run_batch, task, batch): size for batch, size in batches}
+        done, total = 0, sum(futures.values())
+        try:
+            for future in as_completed(futures):
+                future.result()
+                done += futures[future]
+                self.progress(label, done, total)
+        finally:
+            for future in futures:
+                future.cancel()
+        return [result for future in futures for result in future.result()]
+
+    def require_visible(self, path: Path) -> None:
+        """Refuse a cluster that does not share this machine's view of `path`."""
+        if self.cluster is None:
+            return
+        blind = [worker for worker, seen in self.cluster.run(path.exists).items() if not seen]
+        if blind:
+            raise UsageError(
+                f"The Dask worker at {blind[0]} cannot see {path}. "
+                "Every worker needs the same files at the same paths."
+            )
+
+
+@contextmanager
+def start_workers(
+    scheduler: str | None = None, progress: Progress = no_progress
+) -> Iterator[Workers]:
+    if scheduler is None:
+        with ThreadPoolExecutor(_core_count()) as threads:
+            yield Workers(threads, progress)
+    else:
+        with _connect(scheduler) as client:
+            yield Workers(client.get_executor(pure=False), progress, client)
+
+
+def _connect(scheduler: str) -> Any:
+    try:
+        from distributed import Client
+    except ImportError:
+        raise MissingExtraError("--scheduler", "cluster") from None
+    try:
+        client = Client(scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
+        client.wait_for_workers(1, timeout=CONNECT_SECONDS)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"No Dask scheduler with workers at {scheduler}: {error}") from None
+    return client
+
+
+def _core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _batches(
+    items: Iterable[Item], nbytes: Callable[[Item], int]
+) -> Iterator[tuple[list[Item], int]]:
+    batch: list[Item] = []
+    size = 0
+    for item in items:
+        batch.append(item)
+        size += nbytes(item)
+        if size >= BATCH_BYTES or len(batch) >= BATCH_ITEMS:
+            yield batch, size
+            batch, size = [], 0
+    if batch:
+        yield batch, size
+
+
+def _run_batch(task: Callable[[Item], Result], batch: Sequence[Item]) -> list[Result]:
+    return [task(item) for item in batch]
