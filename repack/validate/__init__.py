@@ -1,0 +1,1 @@
+"""The rules, the value scan and the probe."""
