@@ -1,0 +1,68 @@
+"""vLLM's releases as data: which of them have each feature or fault."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from repack.errors import UsageError
+from repack.model.architecture import Architecture
+
+Version = tuple[int, int, int]
+
+OLDEST: Version = (0, 5, 0)
+NEWEST: Version = (0, 36, 0)
+"""The release that `tools/conformance.py` runs. All others are known from their source."""
+
+_ENGINE = re.compile(
+    r"(?:vllm)?\s*(?:(?:==?|@|-)?\s*v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?([.+a-z][\w.+]{0,40})?)?",
+    re.ASCII,
+)
+
+
+class Span(NamedTuple):
+    """The releases from `first` to `last`."""
+
+    first: Version = (0, 0, 0)
+    last: Version = (10_000, 0, 0)
+
+
+@dataclass(frozen=True)
+class Release:
+    version: Version = NEWEST
+    suffix: str = ""
+
+    def has(self, span: Span) -> bool:
+        return span.first <= self.version <= span.last
+
+    @property
+    def number(self) -> str:
+        return dotted(self.version) + self.suffix
+
+    def __str__(self) -> str:
+        return f"vLLM {self.number}"
+
+
+def dotted(version: Version) -> str:
+    return ".".join(map(str, version))
+
+
+def parse_release(engine: str) -> Release:
+    """The release named by `vllm` or `vllm==0.5.4`."""
+    match = _ENGINE.fullmatch(str(engine).strip().lower())
+    if not match or not match[0]:
+        raise UsageError(
+            f"--engine must be vllm, or a release like vllm==0.5.4, not {engine!r:.60}"
+        )
+    if match[1] is None:
+        return Release()
+    release = Release((int(match[1]), int(match[2]), int(match[3] or 0)), match[4] or "")
+    if release.version < OLDEST:
+        raise UsageError(
+            f"--engine: {release} is older than any that repack knows ({dotted(OLDEST)})"
+        )
+    return release
+
+
+def reads_head_dim(architecture: Architecture, release: Release) -> bool:
+    """Whether the release takes the head size from the config, so that heads can be added."""
+    return architecture.family.reads_head_dim

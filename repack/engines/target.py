@@ -1,0 +1,94 @@
+"""Where a checkpoint is to be served: the engine's release, the GPUs and the flags."""
+
+from dataclasses import dataclass, field
+
+from repack import wording
+from repack.checkpoint.json_file import Json
+from repack.engines.gpus import Gpu, find_gpu
+from repack.engines.releases import Release, parse_release
+from repack.errors import UsageError
+
+MOST_RANKS = 1024
+DTYPES = ("auto", "float16", "bfloat16", "float32")
+QUANTIZATIONS = ("fp8", "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors")
+_DTYPE_ALIASES = {
+    **dict.fromkeys(("half", "fp16"), "float16"),
+    **dict.fromkeys(("float", "fp32"), "float32"),
+    "bf16": "bfloat16",
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    tp: int = 1
+    gpu: Gpu | None = None
+    release: Release = field(default_factory=Release)
+    dtype: str = "auto"
+    quantization: str | None = None
+    expert_parallel: bool = False
+    cuda_toolkit: bool = False
+    """The host has nvcc, so vLLM can compile FlashInfer's and DeepGEMM's kernels."""
+
+    def __str__(self) -> str:
+        words = [str(self.release), f"TP {self.tp}"] + [str(self.gpu)] * bool(self.gpu)
+        words += [self.dtype] * (self.dtype != "auto")
+        words += [f"--quantization {self.quantization}"] * bool(self.quantization)
+        words += ["expert parallel"] * self.expert_parallel + ["CUDA toolkit"] * self.cuda_toolkit
+        return ", ".join(words)
+
+    def to_dict(self) -> Json:
+        return {
+            "engine": "vllm",
+            "release": self.release.number,
+            "tp": self.tp,
+            "gpu": self.gpu.name if self.gpu else None,
+            "capability": self.gpu.capability if self.gpu else None,
+            "dtype": self.dtype,
+            "quantization": self.quantization,
+            "expert_parallel": self.expert_parallel,
+            "cuda_toolkit": self.cuda_toolkit,
+        }
+
+    def flags(self) -> list[str]:
+        """The arguments that name this target to repack, less the defaults."""
+        options = {
+            "--tp": self.tp > 1 and str(self.tp),
+            "--gpu": self.gpu and self.gpu.name.lower().replace(" ", "-"),
+            "--engine": self.release != Release() and f"vllm=={self.release.number}",
+            "--dtype": self.dtype != "auto" and self.dtype,
+            "--quantization": self.quantization,
+        }
+        flags = [word for option, value in options.items() if value for word in (option, value)]
+        flags += ["--expert-parallel"] * self.expert_parallel
+        return flags + ["--cuda-toolkit"] * self.cuda_toolkit
+
+
+def parse_target(
+    *,
+    tp: int = 1,
+    gpu: str | None = None,
+    engine: str = "vllm",
+    dtype: str = "auto",
+    quantization: str | None = None,
+    expert_parallel: bool = False,
+    cuda_toolkit: bool = False,
+) -> Target:
+    """The target that the user typed. Raises UsageError."""
+    if not isinstance(tp, int) or isinstance(tp, bool) or not 1 <= tp <= MOST_RANKS:
+        raise UsageError(f"--tp must be a whole number from 1 to {MOST_RANKS:,}, not {tp!r:.40}")
+    dtype = str(dtype).lower().removeprefix("torch.")
+    return Target(
+        tp,
+        None if gpu is None else find_gpu(gpu),
+        parse_release(engine),
+        _choose("--dtype", _DTYPE_ALIASES.get(dtype, dtype), DTYPES),
+        None if quantization is None else _choose("--quantization", quantization, QUANTIZATIONS),
+        bool(expert_parallel),
+        bool(cuda_toolkit),
+    )
+
+
+def _choose(option: str, value: str, choices: tuple[str, ...]) -> str:
+    if (choice := str(value).lower()) not in choices:
+        raise UsageError(f"{option} must be {wording.listing(choices, 'or')}, not {value!r:.40}")
+    return choice
