@@ -1,0 +1,197 @@
+"""What the probe measured. The rules judge it, and reports show it."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from repack.checkpoint.json_file import Json
+
+FLOAT16_MAX = 65504.0
+
+
+@dataclass(frozen=True)
+class Score:
+    """How well some text was predicted. Errors are standard errors, for independent tokens."""
+
+    tokens: int
+    bytes: int
+    loss: float
+    """The mean negative log-likelihood of a token, in nats."""
+
+    loss_error: float
+
+    @property
+    def perplexity(self) -> float:
+        return math.inf if self.loss > 700 else math.exp(self.loss)
+
+    @property
+    def bits_per_byte(self) -> float:
+        return self._per_byte(self.loss)
+
+    @property
+    def bits_per_byte_error(self) -> float:
+        return self._per_byte(self.loss_error)
+
+    def _per_byte(self, nats: float) -> float:
+        return nats / math.log(2) * self.tokens / max(self.bytes, 1)
+
+    def to_dict(self) -> Json:
+        return {
+            "perplexity": self.perplexity,
+            "perplexity_error": self.perplexity * self.loss_error,
+            "bits_per_byte": self.bits_per_byte,
+            "bits_per_byte_error": self.bits_per_byte_error,
+            "tokens": self.tokens,
+            "bytes": self.bytes,
+        }
+
+
+@dataclass(frozen=True)
+class PassageScore:
+    name: str
+    score: Score
+    usual: float
+    """The bits per byte of a small, healthy model that knows this kind of text."""
+
+    @property
+    def excess(self) -> float:
+        return self.score.bits_per_byte / self.usual
+
+
+@dataclass(frozen=True)
+class Guesses:
+    """The model's first choice of next token, over all scored positions."""
+
+    commonest: str
+    share: float
+    opening: str
+    """The first few choices, as text."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: str
+    output: str
+    finished: bool = False
+    """The model ended the output itself."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The model against its base, on the same tokens. KL divergence is in nats."""
+
+    kl_mean: float
+    kl_error: float
+    kl_median: float
+    kl_p99: float
+    kl_max: float
+    top1_agreement: float
+    top1_agreement_error: float
+    perplexity_ratio: float
+    perplexity_ratio_error: float
+    parting_layer: str | None
+    """The layer that adds most to the difference between their hidden states."""
+
+
+@dataclass
+class ProbeResult:
+    score: Score | None = None
+    """None if only an endpoint could be probed."""
+
+    passages: list[PassageScore] = field(default_factory=list)
+    """The passages that quality is judged by."""
+
+    long_input: tuple[PassageScore, PassageScore] | None = None
+    """The start and the end of the long passage."""
+
+    guesses: Guesses | None = None
+    samples: list[Sample] = field(default_factory=list)
+    endpoint_samples: list[Sample] = field(default_factory=list)
+    peaks: dict[str, float] = field(default_factory=dict)
+    """The largest magnitude that entered or left each module, in the order that they ran."""
+
+    comparison: Comparison | None = None
+    divergence: list[float] = field(default_factory=list)
+    """The relative error of each layer's output against the base's."""
+
+    device: str = ""
+    dtype: str = ""
+    """What the probe computed in, which is never float16."""
+
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def highest_peak(self) -> tuple[str, float] | None:
+        finite = (item for item in self.peaks.items() if math.isfinite(item[1]))
+        return max(finite, key=lambda item: item[1], default=None)
+
+    def to_dict(self) -> Json:
+        """Valid JSON: a number that is not finite becomes null."""
+        unscored = {"perplexity": None, "bits_per_byte": None, "tokens": 0}
+        peak = self.highest_peak
+        report: Json = _finite(
+            {
+                **(self.score.to_dict() if self.score else unscored),
+                "passages": {p.name: p.score.to_dict() for p in self.passages},
+                "top_token_share": self.guesses and self.guesses.share,
+                "peak_activation": peak and {"module": peak[0], "value": peak[1]},
+                "samples": [asdict(sample) for sample in self.samples],
+                "endpoint_samples": [asdict(sample) for sample in self.endpoint_samples],
+                "base": self.comparison and asdict(self.comparison) | {"layers": self.divergence},
+                "device": self.device,
+                "dtype": self.dtype,
+                "notes": self.notes,
+            }
+        )
+        return report
+
+    def facts(self) -> list[tuple[str, str]]:
+        """Rows of a label and its text, for reports."""
+        rows = []
+        if score := self.score:
+            perplexity = _figure(score.perplexity, score.perplexity * score.loss_error)
+            scope = f"{score.tokens:,} tokens ({self.device}, {self.dtype})"
+            rows.append(("Perplexity", f"{perplexity} on {scope}"))
+            rows.append(("Bits per byte", _figure(score.bits_per_byte, score.bits_per_byte_error)))
+        if len(self.passages) > 1 and score and math.isfinite(score.loss):
+            each = (f"{p.name} {p.score.bits_per_byte:.2f}" for p in self.passages)
+            rows.append(("By passage", ", ".join(each)))
+        if peak := self.highest_peak:
+            share = f"{peak[1] / FLOAT16_MAX:.0%} of float16's range"
+            rows.append(("Peak activation", f"{_number(peak[1])} in {peak[0]} ({share})"))
+        if self.comparison:
+            rows += _comparison_facts(self.comparison)
+        for label, samples in (("Sample", self.samples), ("Endpoint", self.endpoint_samples)):
+            rows += [(label, f"{quote(s.prompt)} -> {quote(s.output)}") for s in samples[:1]]
+        return rows + [("Note", note) for note in self.notes]
+
+
+def quote(text: str, most: int = 120) -> str:
+    """Model output on one line, with its control characters spelled out."""
+    return repr(text if len(text) <= most else text[:most] + "...")
+
+
+def _comparison_facts(base: Comparison) -> list[tuple[str, str]]:
+    tail = f"median {base.kl_median:.3g}, 99th percentile {base.kl_p99:.3g}, most {base.kl_max:.3g}"
+    rows = [
+        ("KL from base", f"{_figure(base.kl_mean, base.kl_error)} nats ({tail})"),
+        ("Same top token", f"{base.top1_agreement:.1%} ± {base.top1_agreement_error:.1%}"),
+        ("Perplexity ratio", _figure(base.perplexity_ratio, base.perplexity_ratio_error)),
+    ]
+    return rows + ([("Parts most at", base.parting_layer)] if base.parting_layer else [])
+
+
+def _figure(value: float, error: float) -> str:
+    return f"{_number(value)} ± {_number(error, 2)}" if math.isfinite(value) else "not finite"
+
+
+def _number(value: float, digits: int = 4) -> str:
+    return f"{value:,.0f}" if 10 ** (digits - 1) <= value < 1e7 else f"{value:.{digits}g}"
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
