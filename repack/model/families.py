@@ -32,6 +32,9 @@ class Family:
     attention: Literal["split", "fused", "latent"] = "split"
     fused_mlp: bool = False
     norms: tuple[str, ...] = USUAL_NORMS
+    offset_norms: bool = False
+    """A norm multiplies by one plus its weight, or it is not known that it does not."""
+
     qk_norm: Literal["per head", "across heads"] | None = None
     biased: tuple[str, ...] = ()
     """The roles that always have a bias."""
@@ -70,7 +73,9 @@ LLAMA = Family(bias_flags=_ATTENTION_BIAS | {"mlp_bias": MLP}, defaults=_SEVEN_B
 QWEN2 = Family(biased=QKV)
 QWEN2_VL = replace(QWEN2, reads_head_dim=False)
 QWEN3 = Family(qk_norm="per head", bias_flags=_ATTENTION_BIAS, defaults={"head_dim": 128})
-GEMMA2 = Family(norms=SANDWICH_NORMS, bias_flags=_ATTENTION_BIAS, defaults=_GEMMA)
+GEMMA2 = Family(
+    norms=SANDWICH_NORMS, offset_norms=True, bias_flags=_ATTENTION_BIAS, defaults=_GEMMA
+)
 GEMMA3 = replace(GEMMA2, qk_norm="per head", defaults=_GEMMA | {"vocab_size": 262208})
 DEEPSEEK_V2 = Family(
     attention="latent",

@@ -104,6 +104,7 @@ def _family_of(settings: Json, members: Mapping[str, Tensor]) -> Family:
         attention="latent" if "kv_lora_rank" in settings else "fused" if is_fused else "split",
         fused_mlp=has("mlp.gate_up_proj."),
         norms=tuple(match[1] for name in members if (match := _LAYER_NORM.fullmatch(name))),
+        offset_norms=True,
         qk_norm="per head" if has("self_attn.q_norm.") else None,
         biased=tuple(r for r in ROLE_AXES if any(has(f"{b}.{r}_proj.bias") for b in blocks)),
         experts=experts,

@@ -1,7 +1,9 @@
 """A checkpoint read as a model, from its config and headers alone."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from repack.checkpoint.checkpoint import CONFIG, Checkpoint
 from repack.checkpoint.json_file import Json
@@ -64,6 +66,14 @@ class Model:
     @property
     def naming(self) -> Naming:
         return self.architecture.naming if self.architecture else Naming()
+
+    @cached_property
+    def kinds(self) -> list[list[Module]]:
+        """The modules, grouped so that those of a kind have the same role, labels and headers."""
+        kinds: dict[Hashable, list[Module]] = defaultdict(list)
+        for module in self.modules.values():
+            kinds[id(module.reading), module.slot and module.slot.role].append(module)
+        return list(kinds.values())
 
     def weight(self, module: str) -> Format:
         """A lazy reader of a module's codes, scales and zero points."""

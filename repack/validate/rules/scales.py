@@ -1,0 +1,124 @@
+"""Stored scales that cannot be right."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from statistics import median
+
+from repack.model.needs import DropKvScheme
+from repack.validate.rule import Hit
+from repack.validate.scan.scales import UNREMARKABLE_WEIGHT
+from repack.validate.scan.survey import Defect, Fault, Survey, value_rule
+
+REQUANTIZE = "Quantize the model again, or take these modules from a good copy."
+RECALIBRATE = "Calibrate again, with data that reaches every module and expert."
+LARGER_THAN_PEERS = 300
+SMALLER_THAN_PEERS = 1e-3
+SMALLEST_PEAK = 1e-6
+GLOBAL_SCALE_TOLERANCE = 1.01
+
+
+@value_rule(remedy=REQUANTIZE)
+def non_finite_scale(survey: Survey) -> list[Hit]:
+    """A weight scale is NaN or infinite, or it is 0 where scales divide.
+
+    Quantizers save these without a word: after a module was targeted but never calibrated, or when
+    an NVFP4 block scale overflowed FP8. The model then prints `!!!!`.
+    """
+    consequence = "Engines load it without an error, and every output becomes NaN."
+    return survey.hits(Fault.NON_FINITE_SCALE, "such scale", consequence)
+
+
+@value_rule(remedy=REQUANTIZE)
+def zero_scale(survey: Survey) -> Iterator[Hit]:
+    """A weight scale is 0 although its codes are not, or a global scale is not positive.
+
+    A scale of 0 over codes of 0 is padding, and is not reported. A float16 or FP8 scale may
+    round to 0 where the weights were tiny to begin with, so a few of those are only a warning.
+    """
+    yield from survey.hits(Fault.ZERO_SCALE, "such scale", "The weights that it covers are lost.")
+    consequence = "That is harmless only if the weights were too small for the scale's dtype."
+    yield from survey.hits(Fault.UNDERFLOWED_SCALE, "such scale", consequence, (), "warning")
+
+
+@value_rule("warning", remedy="Quantize again with scales that are not negative.")
+def negative_scale(survey: Survey) -> list[Hit]:
+    """A scale is negative in a float format, or beside quantized activations.
+
+    AutoRound's negative scales are valid for integer weights with 16-bit activations, and are not
+    reported. Other kernels read scales as unsigned, or take the largest of several.
+    """
+    consequence = "Kernels for this scheme expect positive scales."
+    return survey.hits(Fault.NEGATIVE_SCALE, "negative scale", consequence)
+
+
+@value_rule("warning", remedy="Run the probe. If it fails, quantize the model again.")
+def implausible_scale(survey: Survey) -> Iterator[Hit]:
+    """A scale is finite, but hundreds of times larger or smaller than its fellows.
+
+    Scales are compared inside each module, and each module's largest weight with the model's
+    median. The outliers of real models trail off into the rest, and are not reported.
+    """
+    judged = {defect.name for defects in survey.defects.values() for defect in defects}
+    peaks = {name: peak for name, peak in survey.peaks.items() if name not in judged and peak}
+    usual = median(peaks.values()) if peaks else 0
+    for name, peak in peaks.items():
+        too_large = peak > max(LARGER_THAN_PEERS * usual, UNREMARKABLE_WEIGHT)
+        if too_large or peak < max(SMALLER_THAN_PEERS * usual, SMALLEST_PEAK):
+            detail = f"The scales of {name} give weights of up to {peak:.3g}"
+            detail += f", where {usual:.3g} is usual" * (usual > SMALLEST_PEAK)
+            survey.record([Defect(Fault.OUTLYING_SCALE, name, detail)])
+    yield from survey.hits(Fault.OUTLYING_SCALE, None, "Trained weights rarely look like that.")
+
+
+@value_rule(remedy=RECALIBRATE)
+def activation_scale(survey: Survey) -> Iterator[Hit]:
+    """A static activation scale is 0, negative or not finite.
+
+    Inputs are divided by it. Experts that calibration never reached are the usual cause. A
+    positive activation or KV-cache scale outside 1e-9 to 1e9 is a warning.
+    """
+    consequence = "The module's inputs are divided by it."
+    yield from survey.hits(Fault.BAD_ACTIVATION_SCALE, "such scale", consequence)
+    consequence = "It looks like memory that calibration never wrote."
+    yield from survey.hits(Fault.ODD_ACTIVATION_SCALE, "such scale", consequence, (), "warning")
+
+
+@value_rule(remedy="Calibrate again, or drop the KV-cache scheme: the weights are unharmed.")
+def kv_scale(survey: Survey) -> list[Hit]:
+    """A KV-cache scale is 0, negative or not finite.
+
+    llm-compressor 0.8.1 wrote 0 for all of them.
+    """
+    consequence = "Keys and values are divided by it on their way into an FP8 cache."
+    return survey.hits(Fault.BAD_KV_SCALE, "such scale", consequence, (DropKvScheme(),))
+
+
+@value_rule(
+    "warning",
+    remedy="Quantize again with a version of the quantizer that shares global scales.",
+    symptoms=(r"weight global scale is different for parallel layers", r"w1_weight_\w+ must match"),
+    needs_geometry=True,
+)
+def fused_global_scales(survey: Survey) -> Iterator[Hit]:
+    """NVFP4 modules that engines fuse have different global scales.
+
+    The fused module keeps one of them, and so scales the other members' weights wrongly.
+    """
+    groups: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+    for name, scales in survey.scales.items():
+        slot = survey.model.modules[name].slot if scales.global_scale else None
+        if slot and scales.global_scale and slot.role != "expert_down":
+            groups[name.rpartition(".")[0], slot.fused_role][name] = scales.global_scale
+    uneven = [group for group in groups.values() if _spread(group) > GLOBAL_SCALE_TOLERANCE]
+    if uneven:
+        worst = max(uneven, key=_spread)
+        low, high = min(worst, key=worst.__getitem__), max(worst, key=worst.__getitem__)
+        yield Hit(
+            f"{low} has a weight_global_scale of {worst[low]:.6g}, and {high} of {worst[high]:.6g}."
+            f" vLLM fuses them under one, so some weights are off by {_spread(worst):.2f}x.",
+            [name for group in uneven for name in group],
+        )
+
+
+def _spread(scales: dict[str, float]) -> float:
+    return max(scales.values()) / min(scales.values())

@@ -1,0 +1,1 @@
+"""The value scan: every stored number, read as raw bits on all cores."""

@@ -1,0 +1,84 @@
+"""The one pass over a tensor's bytes: non-finite numbers, empty cells and 2:4 blocks."""
+
+from collections.abc import Iterator
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from repack.checkpoint.tensor import DTYPE_BITS, Array, Tensor
+from repack.formats.spec import round_up
+from repack.model.module import Module
+from repack.validate.scan import sparsity
+from repack.validate.scan.floats import FLOAT_BITS, blocks, quote
+from repack.validate.scan.holes import CELL, empty_cells
+from repack.validate.scan.survey import Defect, Fault
+
+CHUNK_BYTES = 32 << 20
+LARGEST_WEIGHT = 1e4
+LARGEST_OTHER = 1e6  # norms and biases reach thousands in real models
+
+
+class Chunk(NamedTuple):
+    """A range of a tensor's bytes. `module` is set if they are its codes, and it decodes."""
+
+    owner: str
+    tensor: Tensor
+    module: Module | None
+    start: int
+    stop: int
+
+
+class ChunkResult(NamedTuple):
+    defects: list[Defect]
+    empty_cells: Array | None
+    nonzero: int | None
+    """How many weights are not zero. It is counted in sparse modules only."""
+
+
+def chunks(owner: str, tensor: Tensor, module: Module | None) -> Iterator[Chunk]:
+    """Ranges of whole cells and, for a matrix, of whole rows."""
+    step = CHUNK_BYTES
+    if tensor.nbytes > step and module and len(tensor.shape) == 2:
+        step = round_up(step, int(np.lcm(tensor.nbytes // tensor.shape[0], CELL)))
+    for start in range(0, tensor.nbytes, step):
+        yield Chunk(owner, tensor, module, start, min(start + step, tensor.nbytes))
+
+
+def scan_chunk(chunk: Chunk) -> ChunkResult:
+    data = chunk.tensor.raw()[chunk.start : chunk.stop]
+    bits = FLOAT_BITS.get(chunk.tensor.dtype)
+    module = chunk.module
+    is_sparse = bool(module and module.spec and module.spec.encoding.sparsity)
+    tally = sparsity.Tally(module, chunk.start, chunk.stop) if module and is_sparse else None
+    peak = 0
+    if bits or tally:
+        for block in tally.blocks(data) if tally else blocks(data):
+            peak = max(peak, bits.peak(block)) if bits else 0
+    defects = tally.defects() if tally else []
+    if bits and peak:
+        defects += _judge_peak(chunk, data, peak)
+    cells = empty_cells(data)
+    if cells is not None:
+        cells += chunk.start // CELL
+    return ChunkResult(defects, cells, tally.nonzero if tally else None)
+
+
+def _judge_peak(chunk: Chunk, data: Array, peak: int) -> list[Defect]:
+    tensor = chunk.tensor
+    bits = FLOAT_BITS[tensor.dtype]
+    is_parameter = chunk.module is not None or tensor.name.endswith(("weight", "bias", "scale"))
+    if peak >= bits.non_finite:
+        if not is_parameter and not np.isnan(bits.value(peak)):
+            return []  # masks and clipping bounds hold infinities on purpose
+        fault, least = Fault.NON_FINITE_WEIGHT, bits.non_finite
+    elif DTYPE_BITS[tensor.dtype] == 8 or tensor.name.endswith("masked_bias"):
+        return []
+    elif is_parameter and bits.value(peak) > (LARGEST_WEIGHT if chunk.module else LARGEST_OTHER):
+        fault, least = Fault.HUGE_WEIGHT, peak
+    else:
+        return []
+    first, total = bits.search(data, least)
+    position = chunk.start * prod(tensor.shape) // tensor.nbytes + first
+    value = float(tensor.array().reshape(-1)[position])
+    return [Defect(fault, chunk.owner, quote(tensor.name, tensor.shape, position, value), total)]

@@ -1,0 +1,72 @@
+"""Floats judged by their bits. With the sign cleared, bits order as magnitudes do, NaN last."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from repack.checkpoint.tensor import NUMPY_DTYPES, Array, Shape
+from repack.formats.weight import STRIP_BYTES
+
+
+class FloatBits(NamedTuple):
+    dtype: str
+    unsigned: str
+    magnitude: int
+    """The mask of every bit but the sign."""
+
+    non_finite: int
+    """The least magnitude that is infinite or NaN."""
+
+    def value(self, bits: int) -> float:
+        return float(np.array(bits, self.unsigned).view(NUMPY_DTYPES[self.dtype]))
+
+    def peak(self, data: Array) -> int:
+        """The largest magnitude. The unsigned maximum finds it among negatives, with no copy."""
+        bits = data.view(self.unsigned)
+        largest = int(np.maximum.reduce(bits))
+        if largest <= self.magnitude:
+            return largest
+        positive = int(np.maximum.reduce(bits.view(self.unsigned.replace("u", "i"))))
+        return max(largest & self.magnitude, positive)
+
+    def search(self, data: Array, least: int, most: int | None = None) -> tuple[int, int]:
+        """The position of the first magnitude in this range, and how many there are."""
+        first = total = offset = 0
+        for block in blocks(data):
+            magnitudes = block.view(self.unsigned) & self.magnitude
+            found = (magnitudes >= least) & (
+                magnitudes <= (self.magnitude if most is None else most)
+            )
+            if not total:
+                first = offset + int(found.argmax())
+            total += int(np.count_nonzero(found))
+            offset += len(found)
+        return first, total
+
+
+FLOAT_BITS = {
+    bits.dtype: bits
+    for bits in (
+        FloatBits("BF16", "u2", 0x7FFF, 0x7F80),
+        FloatBits("F16", "u2", 0x7FFF, 0x7C00),
+        FloatBits("F32", "u4", 0x7FFF_FFFF, 0x7F80_0000),
+        FloatBits("F64", "u8", (1 << 63) - 1, 0x7FF << 52),
+        FloatBits("F8_E4M3", "u1", 0x7F, 0x7F),
+        FloatBits("F8_E5M2", "u1", 0x7F, 0x7C),
+        FloatBits("F8_E8M0", "u1", 0xFF, 0xFF),
+    )
+}
+
+
+def blocks(data: Array) -> Iterator[Array]:
+    """Flat bytes, in pieces that stay in a core's cache."""
+    for start in range(0, len(data), STRIP_BYTES):
+        yield data[start : start + STRIP_BYTES]
+
+
+def quote(name: str, shape: Shape, position: int, value: float) -> str:
+    """`name[row, column] is value`, for a position in row-major order."""
+    if shape not in ((), (1,)):
+        name += str([int(index) for index in np.unravel_index(position, shape)])
+    return f"{name} is " + f"{value:.3g}".replace("nan", "NaN")

@@ -1,0 +1,139 @@
+"""Finds stretches of zero bytes, and tells those of a broken download from padding."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from repack import wording
+from repack.checkpoint.tensor import Array, Tensor
+from repack.errors import CheckpointError
+from repack.formats.bitmask import Bitmask
+from repack.formats.format import Format
+from repack.model.model import Model
+from repack.model.module import Module
+from repack.validate.scan.padding import is_padding
+from repack.validate.scan.survey import Defect, Fault
+
+CELL = 512
+LEAST_STRETCH = 2 * CELL
+"""A stretch this long covers a whole cell wherever it starts, so none can be missed."""
+
+LEAST_SPARSE_STRETCH = 4096
+CHANCE_ZEROS = 64  # bytes next to a row of zeros that may be zero by chance
+WITNESS_ROWS = 64
+_TRANSPOSED = ("gptq", "awq", "marlin-24")
+
+
+def empty_cells(data: Array) -> Array | None:
+    """The numbers of the cells that hold nothing but zeros. Most are cleared by their first word."""
+    cells = data[: len(data) // CELL * CELL].view(np.uint64).reshape(-1, CELL // 8)
+    first_words = cells[:, 0]
+    if np.count_nonzero(first_words) == len(cells):
+        return None
+    candidates = np.flatnonzero(first_words == 0)
+    batches = np.array_split(candidates, len(candidates) // 1024 + 1)
+    empty = np.concatenate([batch[~cells[batch].any(axis=1)] for batch in batches])
+    return empty.astype(np.int64) if empty.size else None
+
+
+def runs(cells: Array) -> Array:
+    """Consecutive cells joined, as rows of the first byte and the end."""
+    breaks = np.flatnonzero(np.diff(cells) != 1)
+    firsts, lasts = np.append(cells[0], cells[breaks + 1]), np.append(cells[breaks], cells[-1])
+    return np.stack([firsts, lasts + 1], axis=1) * CELL
+
+
+def judge_stretches(model: Model, owner: str, tensor: Tensor, spans: Array) -> Iterator[Defect]:
+    """A defect for the first stretch of this tensor that padding does not explain."""
+    module = model.modules.get(owner)
+    if module is None and not _must_not_be_zero(model, tensor):
+        return
+    weight = module.weight() if module and module.reading.decodable else None
+    is_sparse = weight is not None and weight.spec.encoding.sparsity == "unstructured"
+    least = LEAST_SPARSE_STRETCH if is_sparse else LEAST_STRETCH
+    data = tensor.raw()
+    for start, stop in _outside_empty_columns(tensor, _merged(spans)).tolist():
+        start, stop = _extended(data, start, stop)
+        if stop - start < least:
+            continue
+        fault: Fault | None = Fault.ZERO_STRETCH
+        if module and weight:
+            fault = _classify(model, module, weight, tensor, slice(start, stop))
+        if fault:
+            detail = (
+                f"{tensor.name} has {wording.count(stop - start, 'zero byte')} in a row, "
+                f"from byte {tensor.offset + start:,} of {tensor.file.name}"
+            )
+            yield Defect(fault, owner, detail)
+            return
+
+
+def _must_not_be_zero(model: Model, tensor: Tensor) -> bool:
+    """Biases are often zero, and so is a fresh norm that adds one to its weight."""
+    if not tensor.name.endswith(".weight"):
+        return False
+    if len(tensor.shape) > 1:
+        return bool(tensor.raw()[:CELL].any() or tensor.raw()[-CELL:].any())
+    return model.architecture is not None and not model.architecture.family.offset_norms
+
+
+def _merged(spans: Array) -> Array:
+    """Joins the runs that the borders of chunks cut in two."""
+    apart = spans[1:, 0] != spans[:-1, 1]
+    return np.stack([spans[np.append(True, apart), 0], spans[np.append(apart, True), 1]], axis=1)
+
+
+def _outside_empty_columns(tensor: Tensor, spans: Array) -> Array:
+    """Drops the stretches that repeat in rows from top to bottom, as a hole in a file does not."""
+    if len(tensor.shape) != 2 or tensor.shape[0] < 2:
+        return spans
+    stored = tensor.raw().reshape(tensor.shape[0], -1)
+    width = stored.shape[1]
+    witnesses = stored[np.linspace(0, len(stored) - 1, WITNESS_ROWS).astype(np.intp)]
+    live_before = np.append(0, np.tile(witnesses.any(axis=0), 2).cumsum())
+    start, length = spans[:, 0] % width, spans[:, 1] - spans[:, 0]
+    live = live_before[start + np.minimum(length, width)] - live_before[start]
+    kept: Array = spans[(live > 0) | (length >= width)]
+    return kept
+
+
+def _extended(data: Array, start: int, stop: int) -> tuple[int, int]:
+    before, after = data[max(start - CELL, 0) : start], data[stop : stop + CELL]
+    return (
+        start - (len(before) - len(np.trim_zeros(before, "b"))),
+        stop + (len(after) - len(np.trim_zeros(after, "f"))),
+    )
+
+
+def _classify(
+    model: Model, module: Module, weight: Format, tensor: Tensor, span: slice
+) -> Fault | None:
+    rows, columns = weight.spec.shape
+    if len(tensor.shape) != 2:
+        return Fault.ZERO_STRETCH
+    width = tensor.nbytes // tensor.shape[0]
+    is_codes = tensor == module.parts[weight.main]
+    is_transposed = weight.name in _TRANSPOSED
+
+    middle = (span.start + span.stop) // 2
+    down, along = (middle // width + 0.5) / tensor.shape[0], (middle % width + 0.5) / width
+    row, column = (along, down) if is_transposed else (down, along)
+    if not _decodes_to_zero(weight, int(row * rows), int(column * columns)):
+        return Fault.HOLE if is_codes and not isinstance(weight, Bitmask) else Fault.ZERO_STRETCH
+    if not is_codes or span.stop - span.start == tensor.nbytes:
+        return None  # zero points of empty groups; or an empty module, which is reported as such
+
+    first, last = -(-span.start // width), span.stop // width
+    overhang = max(first * width - span.start, span.stop - last * width)
+    if last <= first or overhang > CHANCE_ZEROS:
+        return Fault.ZERO_STRETCH
+    if is_transposed or is_padding(model, module, slice(first, last)):
+        return None
+    return Fault.ZERO_STRETCH
+
+
+def _decodes_to_zero(weight: Format, row: int, column: int) -> bool:
+    try:
+        return bool(weight.values(slice(row, row + 1))[0, column] == 0)
+    except CheckpointError:  # another rule reports why it does not decode
+        return True

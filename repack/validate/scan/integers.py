@@ -1,0 +1,127 @@
+"""The small integer tensors: zero points, group indices and stored shapes."""
+
+from collections.abc import Iterator
+from functools import cache
+
+import numpy as np
+
+from repack.checkpoint.tensor import Array
+from repack.errors import CheckpointError
+from repack.formats.awq import Awq
+from repack.formats.bits import WORD_BITS, pack
+from repack.formats.format import Format
+from repack.formats.gptq import Gptq
+from repack.formats.spec import Quirk
+from repack.model.module import Module
+from repack.validate.scan.survey import Defect, Fault
+
+LEAST_ASYMMETRIC_SHARE = 0.1
+"""Asymmetric quantizers put far more of their zero points off the midpoint. Damage moves fewer."""
+
+
+def check_zero_points(weight: Format) -> Iterator[Defect]:
+    if not isinstance(weight, Gptq | Awq):
+        return
+    scheme, quirks, name = weight.spec.scheme, weight.spec.encoding.quirks, weight.module
+    is_v1 = isinstance(weight, Gptq) and Quirk.V2_ZEROS not in quirks
+    if _holds_only(weight, scheme.midpoint - is_v1):
+        return
+    if isinstance(weight, Gptq) and scheme.symmetric:
+        other = scheme.midpoint - (not is_v1)
+        if _holds_only(weight, other):
+            fault = Fault.V2_ZEROS if is_v1 else Fault.V1_ZEROS
+            yield Defect(fault, name, f"{name}.qzeros holds {other} throughout")
+            return
+    if scheme.symmetric:
+        yield _off_midpoint(weight, scheme.midpoint - is_v1)
+    elif isinstance(weight, Gptq) and is_v1:
+        yield from _check_wrapping(weight)
+
+
+def _holds_only(weight: Format, field: int) -> bool:
+    words = weight.parts["qzeros"].array().view(np.uint32)
+    if weight.spec.shape[0] * weight.bits % WORD_BITS and isinstance(weight, Gptq):
+        return bool((weight.stored_zeros == field).all())
+    return bool((words == _repeated(field, weight.bits, weight.spec.shape[0])).all())
+
+
+@cache
+def _repeated(field: int, bits: int, length: int) -> Array:
+    return pack(np.full((1, length), field, np.uint8), bits)
+
+
+def _off_midpoint(weight: Gptq | Awq, usual: int) -> Defect:
+    if isinstance(weight, Gptq):
+        fields = weight.stored_zeros.T
+    else:
+        assert weight.zero_points is not None
+        fields = weight.zero_points
+    off = fields != usual
+    row, group = np.unravel_index(off.argmax(), off.shape)
+    is_asymmetric = off.mean() >= LEAST_ASYMMETRIC_SHARE and fields.all()
+    is_asymmetric |= off.mean() >= LEAST_ASYMMETRIC_SHARE and len(np.unique(fields[off])) > 1
+    detail = (
+        f"{weight.module}.qzeros holds {fields[row, group]} for row {row}, group {group}, "
+        f"where a symmetric weight has {usual}"
+    )
+    fault = Fault.ASYMMETRIC_ZEROS if is_asymmetric else Fault.STRAY_ZEROS
+    return Defect(fault, weight.module, detail, int(off.sum()))
+
+
+def _check_wrapping(weight: Gptq) -> Iterator[Defect]:
+    try:
+        weight.zero_points  # noqa: B018 (it raises if the bytes have two readings)
+    except CheckpointError as error:
+        yield Defect(Fault.AMBIGUOUS_ZEROS, weight.module, str(error))
+        return
+    wrapped = weight.stored_zeros == (1 << weight.bits) - 1
+    if not wrapped.any():
+        return
+    fault = Fault.WRAPPED_ZEROS
+    if Quirk.CLOBBERING_ZEROS in weight.spec.encoding.quirks:
+        ends_word = np.arange(1, wrapped.shape[1] + 1) * weight.bits % WORD_BITS == 0
+        if wrapped[:, ~ends_word].any():
+            fault = Fault.CLOBBERED_ZEROS
+    group, row = np.unravel_index(wrapped.argmax(), wrapped.shape)
+    detail = f"{weight.module}.qzeros has a field of all ones for row {row}, group {group}"
+    yield Defect(fault, weight.module, detail, int(wrapped.sum()))
+
+
+def check_group_index(module: Module, weight: Format) -> Iterator[Defect]:
+    suffix = next((s for s in ("g_idx", "weight_g_idx") if s in module.parts), None)
+    if suffix is None:
+        return
+    name, declared = f"{module.name}.{suffix}", module.declared.weights
+    try:
+        index = weight.group_index
+    except CheckpointError as error:
+        yield Defect(Fault.BAD_GROUP_INDEX, module.name, str(error))
+        return
+    if index is None:
+        if declared and declared.act_order:
+            yield Defect(Fault.UNUSED_ORDER, module.name, f"{name} is in natural order")
+        return
+    in_order = np.arange(len(index)) // weight.spec.scheme.tile(weight.spec.shape)[1]
+    wanted = np.bincount(in_order)
+    sizes = np.bincount(index, minlength=len(wanted))
+    if (uneven := np.flatnonzero(sizes != wanted)).size:
+        group = uneven[0]
+        detail = f"{name} gives group {group} {sizes[group]:,} inputs, not {wanted[group]:,}"
+        yield Defect(Fault.BAD_GROUP_INDEX, module.name, detail)
+    elif suffix == "g_idx" and declared and not declared.act_order:
+        first = int((index != in_order).argmax())
+        detail = f"{name} puts input {first} in group {index[first]}, not {in_order[first]}"
+        yield Defect(Fault.UNDECLARED_ORDER, module.name, detail)
+
+
+def check_stored_shape(module: Module, weight: Format) -> Iterator[Defect]:
+    suffix = "weight_shape" if "weight_shape" in module.parts else "shape"
+    tensor = module.parts.get(suffix)
+    if tensor is None or any(flaw.suffix == suffix for flaw in module.reading.flaws):
+        return
+    stored, (rows, columns) = tensor.array().reshape(-1)[:3].tolist(), weight.spec.shape
+    # With no config to say otherwise, the last word of a row is taken to be full.
+    slack = 1 if module.slot else WORD_BITS
+    if len(stored) != 2 or stored[0] != rows or not columns - slack < stored[1] <= columns:
+        detail = f"{tensor.name} holds {stored}, and the weight is {[rows, columns]}"
+        yield Defect(Fault.STORED_SHAPE, module.name, detail)

@@ -1,0 +1,166 @@
+"""Runs the value scan: tasks gather what the bytes hold, and the value rules judge it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from repack.checkpoint.tensor import Array, Tensor
+from repack.errors import CheckpointError
+from repack.formats.bitmask import SparseVector
+from repack.formats.format import Format
+from repack.formats.reading import FORMATS, SCALE_SUFFIXES
+from repack.formats.weight import strips
+from repack.model.model import Model
+from repack.model.module import Module
+from repack.validate import catalog  # noqa: F401 (it registers the value rules)
+from repack.validate.finding import Finding
+from repack.validate.scan import holes, integers, scales, sparsity
+from repack.validate.scan.bulk import Chunk, chunks, scan_chunk
+from repack.validate.scan.checksums import verify_checksums
+from repack.validate.scan.survey import Defect, Fault, Scales, Survey, value_rule
+from repack.validate.subject import Subject
+from repack.workers import Workers
+
+_ACTIVATION_SCALES = ("input_scale", "input_global_scale")
+_GLANCE_BYTES = 32
+
+
+class ModuleStatistics(NamedTuple):
+    scale_min: float | None = None
+    scale_max: float | None = None
+    sparsity: float | None = None
+    """The share of weights that are zero, for a module that is declared sparse."""
+
+
+@dataclass(frozen=True)
+class Scan:
+    findings: list[Finding]
+    statistics: dict[str, ModuleStatistics]
+
+
+class _Result(NamedTuple):
+    defects: list[Defect]
+    empty: Array | None = None
+    nonzero: int | None = None
+    scales: Scales | None = None
+    peak: float | None = None
+
+
+def scan_weights(subject: Subject, workers: Workers, *, checksums: bool = False) -> Scan:
+    """Scans whatever decodes. `checksums` also hashes the files, which is several times slower."""
+    model = subject.model
+    if model.unknown_format:
+        return Scan([], {})
+    tasks = list(_tasks(model))
+    results = workers.run("Scanning values", _run_task, tasks, _task_bytes)
+
+    survey = Survey(model, subject.base)
+    nonzero: Counter[str] = Counter()
+    empty: dict[tuple[str, Tensor], list[Array]] = defaultdict(list)
+    for task, result in zip(tasks, results, strict=True):
+        survey.record(result.defects)
+        if isinstance(task, Chunk):
+            if result.empty is not None:
+                empty[task.owner, task.tensor].append(result.empty)
+            if result.nonzero is not None:
+                nonzero[task.owner] += result.nonzero
+        elif result.scales and result.peak is not None:
+            survey.scales[task.name], survey.peaks[task.name] = result.scales, result.peak
+    for (owner, tensor), spans in empty.items():
+        survey.record(holes.judge_stretches(model, owner, tensor, np.concatenate(spans)))
+    survey.record(_check_vectors(model))
+    if checksums:
+        survey.record(verify_checksums(model.checkpoint, workers))
+
+    statistics = {name: ModuleStatistics(s.least, s.most) for name, s in survey.scales.items()}
+    for name, count in nonzero.items():
+        spec = model.modules[name].spec
+        assert spec
+        known = statistics.get(name, ModuleStatistics())
+        statistics[name] = known._replace(sparsity=1 - count / prod(spec.shape))
+    return Scan(value_rule.run(survey, has_geometry=model.architecture is not None), statistics)
+
+
+def _tasks(model: Model) -> Iterator[Chunk | Module]:
+    decodable: dict[int, bool] = {}
+    for name, module in model.modules.items():
+        if (decodes := decodable.get(id(module.reading))) is None:
+            decodes = decodable[id(module.reading)] = module.reading.decodable
+        if not decodes or module.spec is None:
+            for tensor in module.parts.values():
+                yield from chunks(name, tensor, None)
+            continue
+        yield from chunks(name, module.parts[FORMATS[module.spec.encoding.format].main], module)
+        zeros = module.parts.get("qzeros") or module.parts.get("weight_zero_point")
+        if zeros and zeros.dtype == "I32" and not module.spec.scheme.symmetric:
+            yield from chunks(name, zeros, None)
+        yield module
+    for name, values in model.tensors.items():
+        if not name.endswith(scales.KV_SCALE_SUFFIXES):
+            stored = values.compressed if isinstance(values, SparseVector) else values
+            assert isinstance(stored, Tensor)
+            yield from chunks(name, stored, None)
+
+
+def _task_bytes(task: Chunk | Module) -> int:
+    if isinstance(task, Chunk):
+        return task.stop - task.start
+    return sum(task.parts[suffix].nbytes for suffix in SCALE_SUFFIXES if suffix in task.parts)
+
+
+def _run_task(task: Chunk | Module) -> _Result:
+    if isinstance(task, Module):
+        return _scan_module(task)
+    defects, cells, nonzero = scan_chunk(task)
+    return _Result(defects, None if cells is None else holes.runs(cells), nonzero)
+
+
+def _scan_module(module: Module) -> _Result:
+    """Everything but the pass over the codes."""
+    weight = module.weight()
+    defects = [*integers.check_stored_shape(module, weight), *sparsity.check_positions(weight)]
+    check = scales.ScaleCheck(weight) if weight.spec.encoding.weights else None
+    if check:
+        defects += integers.check_group_index(module, weight)
+        defects += integers.check_zero_points(weight)
+        for suffix in _ACTIVATION_SCALES:
+            if tensor := module.parts.get(suffix):
+                fault = Fault.BAD_ACTIVATION_SCALE
+                defects += scales.check_activation_scale(module.name, tensor.name, tensor, fault)
+    # What stops a module from decoding is reported above, or by a header rule.
+    with suppress(CheckpointError):
+        defects += check.run() if check else ()
+        if not defects and _is_all_zero(weight):
+            defects.append(Defect(Fault.ALL_ZERO, module.name, f"{module.name} is all zeros"))
+    if check is None:
+        return _Result(defects)
+    return _Result(defects, scales=check.scales, peak=check.peak)
+
+
+def _is_all_zero(weight: Format) -> bool:
+    start = weight.parts[weight.main].raw()[:_GLANCE_BYTES].tobytes()
+    if len(set(start)) > 4:  # zeros repeat a few bytes at most
+        return False
+    rows, columns = weight.spec.shape
+    return not any(sparsity.live_codes(weight, strip).any() for strip in strips(rows, columns, 8))
+
+
+def _check_vectors(model: Model) -> Iterator[Defect]:
+    architecture = model.architecture
+    multiplying = architecture is not None and not architecture.family.offset_norms
+    for name, tensor in model.tensors.items():
+        if name.endswith(scales.KV_SCALE_SUFFIXES):
+            yield from scales.check_activation_scale(name, name, tensor, Fault.BAD_KV_SCALE)
+            continue
+        is_norm = architecture and name.endswith(".weight") and name in architecture.vectors
+        if isinstance(tensor, SparseVector) or (is_norm and multiplying):
+            try:
+                if not tensor.array().view(np.uint8).any() and is_norm and multiplying:
+                    yield Defect(Fault.ALL_ZERO, name, f"{name} is all zeros")
+            except CheckpointError as error:
+                yield Defect(Fault.BAD_MASK, name, str(error))

@@ -1,0 +1,171 @@
+"""Every scale of every kind: of weights, of activations and of the KV cache."""
+
+from collections.abc import Iterator
+from math import inf, isfinite
+
+import numpy as np
+
+from repack.checkpoint.tensor import Array, Tensor, Values
+from repack.formats.format import Format
+from repack.formats.reading import SCALE_SUFFIXES
+from repack.formats.spec import Quirk, Scheme
+from repack.formats.weight import strips
+from repack.validate.scan.bulk import LARGEST_WEIGHT
+from repack.validate.scan.floats import FLOAT_BITS, blocks, quote
+from repack.validate.scan.sparsity import live_codes
+from repack.validate.scan.survey import Defect, Fault, Scales
+
+UNREMARKABLE_WEIGHT = 16.0
+OUTLIER_RATIO = 200
+OUTLIER_GAP = 16
+"""Real outliers trail off into the rest. Damage stands this many times clear of it."""
+
+ACTIVATION_SCALE_RANGE = (1e-9, 1e9)
+KV_SCALE_SUFFIXES = (".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".output_scale")
+_UNDERFLOWING_DTYPES = ("F16", "F8_E4M3")
+
+
+def check_activation_scale(owner: str, name: str, tensor: Values, fault: Fault) -> list[Defect]:
+    """A calibrated scale of inputs or of the KV cache, which engines divide by."""
+    least, most = ACTIVATION_SCALE_RANGE
+    if tensor.dtype not in FLOAT_BITS:
+        return []
+    for position, value in enumerate(tensor.array().reshape(-1).astype(np.float64).tolist()):
+        if not least <= value <= most:
+            fault = Fault.ODD_ACTIVATION_SCALE if 0 < value < inf else fault
+            return [Defect(fault, owner, quote(name, tensor.shape, position, value))]
+    return []
+
+
+class ScaleCheck:
+    """A quantized module's weight scales. Codes are read only where a scale looks wrong."""
+
+    def __init__(self, weight: Format) -> None:
+        self._weight = weight
+        self._scheme = weight.spec.scheme
+        self._tensor: Tensor = next(weight.parts[s] for s in SCALE_SUFFIXES if s in weight.parts)
+        self._bits = FLOAT_BITS[weight.spec.dtype]
+        self._divides = Quirk.DIVIDING_SCALES in weight.spec.encoding.quirks
+        self.scales: Scales | None = None
+        self.peak: float | None = None
+
+    def run(self) -> Iterator[Defect]:
+        """Sets `scales` and `peak` if the scales are finite."""
+        bits, data = self._bits, self._tensor.raw()
+        least, most, has_negative = self._extremes(data)
+        if most >= bits.non_finite or (self._divides and least == 0):
+            bad = (bits.non_finite, None) if most >= bits.non_finite else (0, 0)
+            yield self._defect(Fault.NON_FINITE_SCALE, *bits.search(data, *bad))
+            return
+        divisor = None
+        if self._scheme.global_scale:
+            tensor = self._weight.parts["weight_global_scale"]
+            divisor = float(tensor.array().reshape(-1)[0])
+            if not 0 < divisor < inf:
+                fault = Fault.ZERO_SCALE if isfinite(divisor) else Fault.NON_FINITE_SCALE
+                yield Defect(
+                    fault, self._weight.module, quote(tensor.name, tensor.shape, 0, divisor)
+                )
+                return
+        low, high = (bits.value(extreme) / (divisor or 1) for extreme in (least, most))
+        low, high = (1 / high, 1 / low) if self._divides else (low, high)
+        self.scales, self.peak = Scales(low, high, divisor), high * _largest_code(self._scheme)
+
+        if has_negative and not _allows_negative_scales(self._weight):
+            negative = data.view(bits.unsigned) > bits.magnitude + 1
+            yield self._defect(Fault.NEGATIVE_SCALE, int(negative.argmax()), int(negative.sum()))
+        if low == 0:
+            yield from self._check_zeros()
+        if self.peak > UNREMARKABLE_WEIGHT:
+            yield from self._check_large()
+
+    def _extremes(self, data: Array) -> tuple[int, int, bool]:
+        bits = self._bits
+        least, most, has_negative = bits.magnitude, 0, False
+        for block in blocks(data):
+            values = block.view(bits.unsigned)
+            largest = int(np.maximum.reduce(values))
+            if largest > bits.magnitude:
+                has_negative |= largest > bits.magnitude + 1
+                values = values & bits.magnitude
+                largest = int(np.maximum.reduce(values))
+            least, most = min(least, int(np.minimum.reduce(values))), max(most, largest)
+        return least, most, has_negative
+
+    def _check_zeros(self) -> Iterator[Defect]:
+        zero = self._weight.factors == 0
+        lost = self._live_tiles(zero)
+        if lost.any():
+            may_underflow = self._bits.dtype in _UNDERFLOWING_DTYPES and not zero.all()
+            fault = Fault.UNDERFLOWED_SCALE if may_underflow else Fault.ZERO_SCALE
+            detail = f"{self._describe(int(lost.argmax()))} is 0, over codes that are not"
+            yield Defect(fault, self._weight.module, detail, int(lost.sum()))
+
+    def _check_large(self) -> Iterator[Defect]:
+        factors = np.abs(self._weight.factors)
+        with np.errstate(all="ignore"):
+            peaks = (1 / factors if self._divides else factors) * _largest_code(self._scheme)
+        large = peaks > UNREMARKABLE_WEIGHT
+        peaks[large & ~self._live_tiles(large)] = 0  # padding has a scale of 1 over zeros
+        position, self.peak = int(peaks.argmax()), float(peaks.max())
+        if self.peak <= UNREMARKABLE_WEIGHT:
+            return
+        detail = f"{self._describe(position)} gives weights of up to {self.peak:.3g}"
+        if self.peak > LARGEST_WEIGHT:
+            count = int((peaks > LARGEST_WEIGHT).sum())
+            yield Defect(Fault.HUGE_WEIGHT, self._weight.module, detail, count)
+            return
+        usual = float(np.median(peaks[peaks > 0]))
+        outliers = peaks > max(OUTLIER_RATIO * usual, UNREMARKABLE_WEIGHT)
+        if outliers.any() and peaks[outliers].min() > OUTLIER_GAP * peaks[~outliers].max():
+            detail += f", where {usual:.3g} is usual"
+            yield Defect(Fault.OUTLYING_SCALE, self._weight.module, detail, int(outliers.sum()))
+
+    def _live_tiles(self, wanted: Array) -> Array:
+        """Of the `wanted` scales, those that cover a code which is not zero."""
+        weight = self._weight
+        (height, width), (tile_rows, tile_columns) = (
+            weight.spec.shape,
+            self._scheme.tile(weight.spec.shape),
+        )
+        live = np.zeros_like(wanted)
+        wanted_rows = wanted.any(axis=1)
+        index = weight.group_index
+        order = None if index is None else np.argsort(index, kind="stable")
+        # Only the columns under a wanted scale are unpacked, which keeps padded modules quick.
+        groups = np.flatnonzero(wanted.any(axis=0)) if order is None else np.arange(live.shape[1])
+        span = slice(int(groups[0]), int(groups[-1]) + 1)
+        columns = slice(span.start * tile_columns, min(span.stop * tile_columns, width))
+        starts = np.arange(0, columns.stop - columns.start, tile_columns)
+        for rows in strips(height, columns.stop - columns.start, multiple=8):
+            tiles = np.arange(rows.start, rows.stop) // tile_rows
+            if wanted_rows[tiles].any():
+                flags = live_codes(weight, rows, columns)
+                flags = flags if order is None else flags[:, order]
+                found_rows, found = np.nonzero(np.logical_or.reduceat(flags, starts, axis=1))
+                live[tiles[found_rows], span.start + found] = True
+        live &= wanted
+        return live
+
+    def _describe(self, position: int) -> str:
+        """Names a scale by its position in the grid of `[outputs, groups]`."""
+        row, group = divmod(position, self._weight.spec.grid[1])
+        tile_rows = self._scheme.tile(self._weight.spec.shape)[0]
+        if self._weight.spec.grid == (1, 1):
+            return self._tensor.name
+        return f"{self._tensor.name} for row {row * tile_rows}, group {group}"
+
+    def _defect(self, fault: Fault, position: int, instances: int) -> Defect:
+        bits, tensor = self._bits, self._tensor
+        value = bits.value(tensor.raw().view(bits.unsigned)[position])
+        detail = quote(tensor.name, tensor.shape, position, value)
+        return Defect(fault, self._weight.module, detail, instances)
+
+
+def _largest_code(scheme: Scheme) -> float:
+    return float(scheme.midpoint) if scheme.type == "int" else {4: 6.0, 8: 448.0}[scheme.bits]
+
+
+def _allows_negative_scales(weight: Format) -> bool:
+    """AutoRound negates half its scales, which only weight-only integer kernels handle."""
+    return weight.spec.scheme.type == "int" and weight.spec.encoding.activations is None
