@@ -1,1 +1,52 @@
 """Check a quantized checkpoint against vLLM and your GPUs, and repack it exactly."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from repack.errors import (
+    CheckpointError,
+    FixRefusedError,
+    HubError,
+    MissingExtraError,
+    OutputError,
+    RepackError,
+    SourceError,
+    UnsupportedError,
+    UsageError,
+)
+from repack.version import __version__
+
+if TYPE_CHECKING:
+    from repack.api import check, diff, evaluate, fix, inspect, load
+    from repack.hub.upload import upload
+
+__all__ = [
+    "CheckpointError",
+    "FixRefusedError",
+    "HubError",
+    "MissingExtraError",
+    "OutputError",
+    "RepackError",
+    "SourceError",
+    "UnsupportedError",
+    "UsageError",
+    "__version__",
+    "check",
+    "diff",
+    "evaluate",
+    "fix",
+    "inspect",
+    "load",
+    "upload",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'repack' has no attribute {name!r}")
+    home = "repack.hub.upload" if name == "upload" else "repack.api"
+    return getattr(importlib.import_module(home), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

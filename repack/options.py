@@ -1,0 +1,70 @@
+"""Command-line options that several commands share. Each is named as in the API."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+EXIT_STATUS = {"pass": 0, "fail": 1, "incomplete": 2}
+
+
+def _together(*decorators: Decorator) -> Decorator:
+    return lambda command: functools.reduce(lambda c, wrap: wrap(c), reversed(decorators), command)
+
+
+revision = click.option("--revision", help="Branch, tag or commit of a Hub id.")
+base = click.option("--base", metavar="MODEL", help="The model before it was quantized.")
+scheduler = click.option(
+    "--scheduler", metavar="tcp://…", help="Run on this Dask cluster, which shares the files."
+)
+depth = click.option(
+    "--depth",
+    type=click.Choice(["headers", "weights", "probe"]),
+    help="The last stage to run.  [default: probe; headers for a Hub id]",
+)
+device = click.option(
+    "--device",
+    type=click.Choice(["auto", "cpu", "cuda"]),
+    default="auto",
+    help="Where the model runs.",
+)
+tp = click.option("--tp", type=int, default=1, help="Tensor-parallel size.  [default: 1]")
+engine = _together(
+    click.option("--engine", default="vllm", help="vllm, or a release such as vllm==0.5.4."),
+    click.option(
+        "--dtype",
+        type=click.Choice(["auto", "float16", "half", "bfloat16", "float32"]),
+        default="auto",
+        help="As passed to the engine.",
+    ),
+    click.option("--quantization", metavar="fp8", help="As passed to the engine."),
+    click.option("--expert-parallel", is_flag=True, help="Share out whole experts among the GPUs."),
+    click.option("--cuda-toolkit", is_flag=True, help="The serving host has nvcc."),
+)
+gpu = click.option("--gpu", help="A name such as a100 or 4090, sm_80, or auto.")
+target = _together(tp, gpu, engine)
+
+
+def output(command: Callable[..., Any]) -> Callable[..., Any]:
+    """`--json`, `--markdown` and `--html`, handed to the command as one `console`."""
+
+    @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+    @click.option("--markdown", "as_markdown", is_flag=True, help="Print the result as Markdown.")
+    @click.option(
+        "--html",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="Also write the result as one HTML page.",
+    )
+    @functools.wraps(command)
+    def with_console(*, as_json: bool, as_markdown: bool, html: Path | None, **options: Any) -> Any:
+        from repack.report.console import Console
+
+        if as_json and as_markdown:
+            raise click.UsageError("Choose one of --json and --markdown.")
+        return command(console=Console(as_json, as_markdown, html and html.expanduser()), **options)
+
+    return with_console

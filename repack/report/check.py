@@ -1,0 +1,133 @@
+"""The result of `check`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from repack import wording
+from repack.checkpoint.json_file import Json
+from repack.engines.predict import Prediction
+from repack.engines.target import Target
+from repack.report.document import (
+    Block,
+    Bullets,
+    Command,
+    Document,
+    Facts,
+    Plot,
+    Table,
+    Toned,
+    Tone,
+)
+from repack.report.plot import by_layer
+from repack.report.result import SCHEMA, Result
+from repack.validate.check import Outcome, Verdict
+from repack.validate.finding import Finding, Stage
+from repack.validate.probe.result import ProbeResult
+
+_TONES: dict[Verdict, Tone] = {"pass": "good", "fail": "bad", "incomplete": "warn"}
+
+
+@dataclass(frozen=True, repr=False)
+class Report(Result):
+    source: str
+    summary: str
+    target: Target
+    outcome: Outcome
+    prediction: Prediction
+    serve_command: str
+    strict: bool
+    grid: Callable[[], Table]
+    """The TP x GPU table, which only HTML shows, so it is worked out on demand."""
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.outcome.verdict(strict=self.strict)
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(self.outcome.findings)
+
+    @property
+    def stages(self) -> dict[Stage, str]:
+        return self.outcome.stages
+
+    @property
+    def probe(self) -> ProbeResult | None:
+        return self.outcome.probe
+
+    def to_dict(self) -> Json:
+        return {
+            "schema": SCHEMA,
+            "verdict": self.verdict,
+            "source": self.source,
+            "target": self.target.to_dict(),
+            "stages": self.stages,
+            "could_not_run": dict(self.outcome.gaps),
+            "findings": [finding.to_dict() for finding in self.findings],
+            "probe": self.probe.to_dict() if self.probe else None,
+            "kernels": dict(self.prediction.kernels),
+            "sparsity": self._sparsity(),
+            "notes": list(self.prediction.notes),
+            "serve": self.serve_command if self.verdict == "pass" else None,
+        }
+
+    def document(self) -> Document:
+        facts = [("model", self.summary), ("target", str(self.target))]
+        if self.prediction.kernels:
+            facts.append(("kernels", describe_kernels(self.prediction.kernels)))
+        if (sparsity := self._sparsity()) is not None:
+            facts.append(("zeros", f"{sparsity:.1%} of the weights declared sparse"))
+        blocks: list[Block] = [Facts(facts), *self.findings]
+        if self.probe:
+            blocks.append(Facts(self.probe.facts(), "Probe"))
+        gaps = [f"The {stage} stage could not run in full: {why}." for stage, why in self._gaps()]
+        blocks.append(Bullets("Notes", [*gaps, *self.prediction.notes]))
+        serve = Command("Serve it with", self.serve_command) if self.verdict == "pass" else None
+        verdict = Toned(self._headline(), _TONES[self.verdict])
+        return Document(f"repack check {self.source}", verdict, blocks, serve)
+
+    def illustrated(self) -> Document:
+        document = self.document()
+        return replace(document, blocks=[*document.blocks, self.grid(), *self._plots()])
+
+    def _gaps(self) -> Iterator[tuple[Stage, str]]:
+        return ((stage, why.rstrip(".")) for stage, why in self.outcome.gaps.items())
+
+    def _headline(self) -> str:
+        errors = len(self.outcome.errors)
+        counts = {"error": errors, "warning": len(self.findings) - errors}
+        tally = (
+            ", ".join(wording.count(n, noun) for noun, n in counts.items() if n) or "no findings"
+        )
+        by_status: dict[str, list[str]] = {}
+        for stage, status in self.stages.items():
+            by_status.setdefault(status, []).append(stage)
+        stages = (
+            f"{status.capitalize()}: {', '.join(names)}." for status, names in by_status.items()
+        )
+        return f"{self.verdict.upper()}: {tally}. {' '.join(stages)}"
+
+    def _sparsity(self) -> float | None:
+        shares = [s.sparsity for s in self.outcome.statistics.values() if s.sparsity is not None]
+        return sum(shares) / len(shares) if shares else None
+
+    def _plots(self) -> Iterator[Plot]:
+        statistics = self.outcome.statistics.items()
+        scales = {name: s.scale_max for name, s in statistics if s.scale_max is not None}
+        zeros = {name: s.sparsity for name, s in statistics if s.sparsity is not None}
+        yield Plot("Largest scale", by_layer(scales), logarithmic=True)
+        yield Plot("Share of zeros", by_layer(zeros, min))
+        if probe := self.probe:
+            yield Plot("Peak activation", by_layer(probe.peaks), logarithmic=True)
+            yield Plot(
+                "Error against the base", {"hidden state": dict(enumerate(probe.divergence))}
+            )
+
+
+def describe_kernels(kernels: Mapping[str, str]) -> str:
+    roles: dict[str, list[str]] = {}
+    for role, kernel in kernels.items():
+        roles.setdefault(kernel, []).append(role)
+    if len(roles) == 1:
+        return next(iter(roles))
+    return "; ".join(f"{kernel} for {', '.join(names)}" for kernel, names in roles.items())

@@ -1,0 +1,85 @@
+"""What a result says, apart from how it is shown. All of its strings are plain text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from repack import wording
+from repack.validate.finding import Finding
+
+Tone = Literal["good", "warn", "bad", "plain"]
+
+
+class Toned(NamedTuple):
+    text: str
+    tone: Tone = "plain"
+
+
+@dataclass(frozen=True)
+class Facts:
+    rows: Sequence[tuple[str, str]]
+    title: str = ""
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[Toned]]
+
+
+@dataclass(frozen=True)
+class Bullets:
+    title: str
+    items: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Plot:
+    """Lines of a value by layer. Only HTML shows it."""
+
+    title: str
+    series: Mapping[str, Mapping[int, float]]
+    logarithmic: bool = False
+
+
+Block = Facts | Table | Bullets | Plot | Finding
+
+
+class Command(NamedTuple):
+    purpose: str
+    line: str
+
+
+@dataclass(frozen=True)
+class Document:
+    title: str
+    verdict: Toned | None
+    blocks: Sequence[Block]
+    next_command: Command | None = None
+
+
+def finding_tone(finding: Finding) -> Tone:
+    return "bad" if finding.severity == "error" else "warn"
+
+
+def finding_place(finding: Finding) -> str:
+    """The modules of a finding in a few words."""
+    patterns = wording.module_patterns(finding.modules)
+    place = wording.listing(patterns, most=3)
+    if len(finding.modules) > min(len(patterns), 3):
+        place += f" ({wording.count(len(finding.modules), 'module')})"
+    return place
+
+
+def split_remedy(finding: Finding) -> tuple[str, str]:
+    """The remedy's words, and the command on its last line if it has one."""
+    words, _, command = finding.remedy.rpartition("\n")
+    return (words, command) if command.startswith("repack ") else (finding.remedy, "")
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that a name cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -1,0 +1,82 @@
+"""A document as HTML with no scripts and nothing to fetch, for notebooks and for `--html`."""
+
+import html
+from importlib import resources
+
+from repack.report.document import (
+    Block,
+    Bullets,
+    Document,
+    Facts,
+    Plot,
+    Table,
+    finding_place,
+    finding_tone,
+    printable,
+    split_remedy,
+)
+from repack.report.plot import svg
+from repack.validate.finding import Finding
+
+
+def render_fragment(document: Document) -> str:
+    style = resources.files(__package__).joinpath("report.css").read_text("utf-8")
+    parts = [f"<style>{style}</style>", _tag("h2", document.title)]
+    if verdict := document.verdict:
+        parts.append(_tag("p", verdict.text, f"verdict {verdict.tone}"))
+    parts += [_block(block) for block in document.blocks if not isinstance(block, Plot)]
+    if command := document.next_command:
+        parts += [_tag("h3", command.purpose), _tag("pre", command.line)]
+    plots = "".join(_block(block) for block in document.blocks if isinstance(block, Plot))
+    return '<div class="repack">{}<div class="plots">{}</div></div>'.format("\n".join(parts), plots)
+
+
+def render_page(document: Document) -> str:
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        '<meta name="color-scheme" content="light dark">'
+        f"{_tag('title', document.title)}</head>"
+        '<body style="max-width:64rem;margin:2rem auto;padding:0 1rem">'
+        f"{render_fragment(document)}</body></html>\n"
+    )
+
+
+def _block(block: Block) -> str:
+    match block:
+        case Finding():
+            return _finding(block)
+        case Facts(rows, title):
+            entries = "".join(_tag("dt", label) + _tag("dd", text) for label, text in rows)
+            return f"{_tag('h3', title)}<dl>{entries}</dl>"
+        case Bullets(title, items) if items:
+            return f"{_tag('h3', title)}<ul>{''.join(_tag('li', item) for item in items)}</ul>"
+        case Table(title, header, cells) if cells:
+            lines = ["".join(_cell("th", text) for text in header)]
+            lines += ["".join(_cell("td", *cell) for cell in row) for row in cells]
+            body = "".join(f"<tr>{line}</tr>" for line in lines)
+            return f'{_tag("h3", title)}<div class="scroll"><table>{body}</table></div>'
+        case Plot() if picture := svg(block):
+            return f"<figure>{_tag('h3', block.title)}{picture}</figure>"
+    return ""
+
+
+def _finding(finding: Finding) -> str:
+    words, command = split_remedy(finding)
+    return (
+        f'<section class="finding {finding_tone(finding)}">'
+        f"<p>{_tag('b', finding.severity)} {_tag('code', finding.code)} "
+        f"{_tag('small', f'the {finding.blame} is at fault')}</p>"
+        f"{_tag('code', finding_place(finding))}{_tag('p', finding.message)}"
+        f"{_tag('p', words, 'remedy')}{_tag('pre', command)}</section>"
+    )
+
+
+def _tag(name: str, text: str, classes: str = "") -> str:
+    """An element, or nothing if it would be empty."""
+    return _cell(name, text, classes) if text else ""
+
+
+def _cell(name: str, text: str, classes: str = "") -> str:
+    attribute = f' class="{classes}"' if classes else ""
+    return f"<{name}{attribute}>{html.escape(printable(text))}</{name}>"

@@ -1,0 +1,77 @@
+"""A document as Markdown. Names from a checkpoint cannot become markup, links or mentions."""
+
+import re
+from collections.abc import Iterable
+
+from repack.report.document import (
+    Block,
+    Bullets,
+    Document,
+    Facts,
+    Table,
+    finding_place,
+    printable,
+    split_remedy,
+)
+from repack.validate.finding import Finding
+
+_PLAIN_WORD = re.compile(r"[(+-]?(?:[A-Za-z][A-Za-z0-9'-]*|\d[\d.,]*[A-Za-z%]*\d*)?\)?[.,;:]?")
+
+
+def render(document: Document) -> str:
+    sections = [f"### {_text(document.title)}"]
+    if document.verdict:
+        sections.append(f"**{_text(document.verdict.text)}**")
+    sections += [section for block in document.blocks for section in _sections(block)]
+    if command := document.next_command:
+        sections += [f"{_text(command.purpose)}:", _fenced(command.line)]
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _sections(block: Block) -> list[str]:
+    match block:
+        case Finding():
+            words, command = split_remedy(block)
+            blame = f"the {block.blame} is at fault"
+            head = f"#### {block.severity}: `{block.code}` ({blame})"
+            texts = map(_text, (finding_place(block), block.message, words))
+            return [head, *texts, _fenced(command) if command else ""]
+        case Facts(rows, title):
+            lines = (f"- **{_text(label)}:** {_text(text)}" for label, text in rows)
+            return [_heading(title), "\n".join(lines)]
+        case Bullets(title, items) if items:
+            return [_heading(title), "\n".join(f"- {_text(item)}" for item in items)]
+        case Table(title, header, cells) if cells:
+            body = (_row(cell.text for cell in row) for row in cells)
+            return [_heading(title), "\n".join([_row(header), "|---" * len(header) + "|", *body])]
+    return []
+
+
+def _heading(title: str) -> str:
+    return f"#### {_text(title)}" if title else ""
+
+
+def _row(cells: Iterable[str]) -> str:
+    return "| " + " | ".join(_text(cell).replace("|", "\\|") for cell in cells) + " |"
+
+
+def _text(text: str) -> str:
+    """Anything but a plain word or number goes in a code span, where nothing is interpreted."""
+    words = printable(text).split()
+    return " ".join(word if _PLAIN_WORD.fullmatch(word) else _code(word) for word in words)
+
+
+def _code(word: str) -> str:
+    if word.strip("`") == word[1:-1] and len(word) > 2 and "`" not in word[1:-1]:
+        return word
+    ticks = _longer_ticks(word, 1)
+    return f"{ticks} {word} {ticks}" if "`" in word else f"`{word}`"
+
+
+def _fenced(line: str) -> str:
+    ticks = _longer_ticks(line, 3)
+    return f"{ticks}\n{printable(line)}\n{ticks}"
+
+
+def _longer_ticks(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])

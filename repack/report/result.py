@@ -1,0 +1,59 @@
+"""The forms that every result of the API can take."""
+
+import json
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+from repack.checkpoint.json_file import Json
+from repack.report.document import Document
+
+SCHEMA = 1
+
+
+class Result(ABC):
+    @abstractmethod
+    def to_dict(self) -> Json:
+        """What `--json` prints."""
+
+    @abstractmethod
+    def document(self) -> Document: ...
+
+    def illustrated(self) -> Document:
+        """The document with whatever more HTML has room for."""
+        return self.document()
+
+    def to_json(self) -> str:
+        return json.dumps(_finite(self.to_dict()), indent=2)
+
+    def to_markdown(self) -> str:
+        from repack.report import markdown
+
+        return markdown.render(self.document())
+
+    def to_html(self) -> str:
+        """One self-contained page."""
+        from repack.report import html
+
+        return html.render_page(self.illustrated())
+
+    def _repr_html_(self) -> str:
+        from repack.report import html
+
+        return html.render_fragment(self.illustrated())
+
+    def __repr__(self) -> str:
+        import click
+
+        from repack.report import terminal
+
+        return click.unstyle(terminal.render(self.document()))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

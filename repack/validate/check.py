@@ -1,0 +1,97 @@
+"""Runs the stages of a check, and decides its verdict."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import repack.validate.catalog  # noqa: F401 (registers the rules)
+from repack.errors import CheckpointError, UnsupportedError
+from repack.validate.finding import STAGES, Finding, Stage
+from repack.validate.probe.options import ProbeOptions
+from repack.validate.probe.result import ProbeResult
+from repack.validate.scan.run import ModuleStatistics, scan_weights
+from repack.validate.subject import Subject, config_rule, header_rule
+from repack.workers import Progress, Workers
+
+Verdict = Literal["pass", "fail", "incomplete"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    findings: tuple[Finding, ...]
+    requested: Stage
+    """The deepest stage that has been tried."""
+
+    gaps: Mapping[Stage, str] = field(default_factory=dict)
+    """Why each of those stages could not run in full."""
+
+    statistics: Mapping[str, ModuleStatistics] = field(default_factory=dict)
+    probe: ProbeResult | None = None
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+    @property
+    def stages(self) -> dict[Stage, str]:
+        tried = STAGES[: STAGES.index(self.requested) + 1]
+        ran = {stage: "could not run" if stage in self.gaps else "ran" for stage in tried}
+        return {stage: ran.get(stage, "not requested") for stage in STAGES}
+
+    def verdict(self, *, strict: bool = False) -> Verdict:
+        if self.errors or (strict and self.findings):
+            return "fail"
+        return "incomplete" if self.gaps else "pass"
+
+    def extended(self, stage: Stage, findings: list[Finding], gap: str | None = None) -> "Outcome":
+        gaps = {**self.gaps, stage: gap} if gap else self.gaps
+        ordered = sorted([*self.findings, *findings], key=lambda f: f.severity != "error")
+        return replace(self, findings=tuple(ordered), requested=stage, gaps=gaps)
+
+
+def check_headers(subject: Subject) -> Outcome:
+    model = subject.model
+    has_geometry = model.architecture is not None
+    findings = config_rule.run(subject, has_geometry=has_geometry)
+    if not model.checkpoint.config_only:
+        findings = header_rule.run(subject, has_geometry=has_geometry) + findings
+    unknown = model.unknown_format or model.unknown_architecture
+    gap = f"repack does not model {unknown}" if unknown else None
+    return Outcome((), "headers").extended("headers", findings, gap)
+
+
+def check_weights(subject: Subject, outcome: Outcome, workers: Workers) -> Outcome:
+    if gap := _why_no_values(subject):
+        return outcome.extended("weights", [], gap)
+    if folder := subject.model.checkpoint.store.folder:
+        workers.require_visible(folder)
+    scan = scan_weights(subject, workers)
+    return replace(outcome.extended("weights", scan.findings), statistics=scan.statistics)
+
+
+def check_forward_pass(
+    subject: Subject,
+    outcome: Outcome,
+    options: ProbeOptions,
+    progress: Progress,
+    announce: Callable[[str], None],
+) -> Outcome:
+    damaged = any(not module.reading.decodable for module in subject.model.modules.values())
+    if gap := _why_no_values(subject) or ("some weights cannot be decoded" if damaged else None):
+        return outcome.extended("probe", [], gap)
+    from repack.validate.probe.run import run_probe
+
+    try:
+        result, findings = run_probe(subject, options, progress, announce)
+    except (UnsupportedError, CheckpointError) as error:
+        return outcome.extended("probe", [], str(error))
+    return replace(outcome.extended("probe", findings), probe=result)
+
+
+def _why_no_values(subject: Subject) -> str | None:
+    model = subject.model
+    if model.checkpoint.config_only:
+        return "a lone config has no weights"
+    if model.unknown_format:
+        return f"repack does not model {model.unknown_format}"
+    return None if model.checkpoint.tensors else "no weight file could be read"
