@@ -7,6 +7,9 @@ from typing import Any
 from repack.checkpoint.json_file import Json
 
 FLOAT16_MAX = 65504.0
+COLLAPSED_SHARE = 0.75
+DOUBTFUL_EXCESS = 1.5
+RUINED_EXCESS = 2.0
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class PassageScore:
 
     @property
     def excess(self) -> float:
+        """How many times the usual cost the model pays."""
         return self.score.bits_per_byte / self.usual
 
 
@@ -101,6 +105,9 @@ class ProbeResult:
     passages: list[PassageScore] = field(default_factory=list)
     """The passages that quality is judged by."""
 
+    saw_every_kind: bool = False
+    """Each of the probe's own passages was scored, so a specialist had its chance."""
+
     long_input: tuple[PassageScore, PassageScore] | None = None
     """The start and the end of the long passage."""
 
@@ -108,7 +115,10 @@ class ProbeResult:
     samples: list[Sample] = field(default_factory=list)
     endpoint_samples: list[Sample] = field(default_factory=list)
     peaks: dict[str, float] = field(default_factory=dict)
-    """The largest magnitude that entered or left each module, in the order that they ran."""
+    """The largest finite magnitude that entered or left each module, in the order they ran."""
+
+    first_non_finite: tuple[str, bool] | None = None
+    """The first module to meet NaN or infinity, and whether that was in its input."""
 
     comparison: Comparison | None = None
     divergence: list[float] = field(default_factory=list)
@@ -135,6 +145,7 @@ class ProbeResult:
                 "passages": {p.name: p.score.to_dict() for p in self.passages},
                 "top_token_share": self.guesses and self.guesses.share,
                 "peak_activation": peak and {"module": peak[0], "value": peak[1]},
+                "first_non_finite": self.first_non_finite and self.first_non_finite[0],
                 "samples": [asdict(sample) for sample in self.samples],
                 "endpoint_samples": [asdict(sample) for sample in self.endpoint_samples],
                 "base": self.comparison and asdict(self.comparison) | {"layers": self.divergence},

@@ -1,0 +1,166 @@
+"""A checkpoint, running as transformers' own model class in bounded memory."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from functools import partial
+from math import prod
+from typing import Any
+
+import torch
+
+from repack.errors import CheckpointError, UnsupportedError
+from repack.model.model import Model
+from repack.runtime.binding import Binding
+from repack.runtime.cpu import CpuDecoder
+from repack.runtime.device import Compute, choose_dtype, describe_compute
+from repack.runtime.gpu import GpuDecoder
+from repack.runtime.library import build_skeleton, calling_library, read_config
+from repack.runtime.sources import Supply, Unusable
+from repack.runtime.streamed import Streamed
+
+_LAYER_NAME = re.compile(r".*?\.\d+(?=\.)")
+
+
+class _DecoderFinishedError(Exception):
+    """Stops a forward pass before the head, whose logits would not fit in memory."""
+
+
+class Runtime:
+    def __init__(self, model: Model, compute: Compute, may_keep: bool = True) -> None:
+        self.model, self.compute = model, compute
+        self.config = read_config(model)
+        architecture = model.architecture
+        is_latent = architecture is not None and architecture.geometry.latent is not None
+        rounds_kv = model.method.kv_scheme is not None and not is_latent
+        self.network = build_skeleton(self.config, compute.dtype, rounds_kv)
+
+        self._supply = Supply(compute)
+        self.peaks = self._supply.peaks
+        self.layers: list[str] = []
+        self.on_layer: Callable[[str, torch.Tensor], None] | None = None
+        """Told each layer's name and output."""
+
+        with self.running():
+            binding = Binding(self.network, model, self._supply)
+            binding.bind()
+            self._decoder = self._find_decoder()
+            self._watch(binding.stored_names)
+            self.vocabulary: int = self.network.get_input_embeddings().weight.shape[0]
+        self._refuse_gaps()
+
+        sizes = [prod(matrix.shape) for matrix in binding.products]
+        self.keeps_weights = (
+            may_keep and sum(sizes) * compute.dtype.itemsize <= compute.resident_bytes
+        )
+        self._supply.keeps_weights = self.keeps_weights
+        modules = [matrix.module for matrix in binding.products]
+        self._supply.decoder = (
+            GpuDecoder(compute, modules) if compute.device.type == "cuda" else CpuDecoder(compute)
+        )
+        self._decoder_output: Any = None
+
+    @property
+    def longest_input(self) -> int | None:
+        stated = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        return stated if type(stated) is int and stated > 1 else None
+
+    @property
+    def seconds_per_token(self) -> float:
+        chosen = getattr(self.config.get_text_config(), "num_experts_per_tok", None)
+        weights = prod(self.network.get_input_embeddings().weight.shape)  # as many as the head's
+        for module in self._decoder.modules():
+            for shape in (tensor.shape for tensor in module.parameters(recurse=False)):
+                if len(shape) == 3 and type(chosen) is int:
+                    weights += min(chosen, shape[0]) * prod(shape[1:])
+                elif not isinstance(module, torch.nn.Embedding):
+                    weights += prod(shape)
+        return 2 * weights / self.compute.flops
+
+    def running(self) -> AbstractContextManager[None]:
+        return calling_library(f"transformers cannot run {self.model.label}")
+
+    def hidden_states(self, ids: torch.Tensor) -> torch.Tensor:
+        """What the head would be given. All of `ids` go through one layer, then the next."""
+
+        def stop(module: object, inputs: object, output: object) -> None:
+            self._decoder_output = output
+            raise _DecoderFinishedError
+
+        with self.running():
+            with self._decoder.register_forward_hook(stop), suppress(_DecoderFinishedError):
+                self.network(input_ids=ids.to(self.compute.device), use_cache=False)
+            hidden: torch.Tensor = self._decoder_output[0]
+        return hidden
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """The model's own head, capping and scaling, on some rows of `hidden_states`."""
+        ids = torch.zeros(1, len(hidden), dtype=torch.long, device=self.compute.device)
+        with self.running():
+            replayed = type(self._decoder_output)(last_hidden_state=hidden[None])
+            vars(self._decoder)["forward"] = lambda *args, **kwargs: replayed
+            try:
+                logits: torch.Tensor = self.network(input_ids=ids, use_cache=False).logits[0]
+            finally:
+                del self._decoder.forward
+        return logits
+
+    def close(self) -> None:
+        self._supply.decoder.close()
+
+    def _find_decoder(self) -> torch.nn.Module:
+        decoder: torch.nn.Module = self.network.get_decoder()
+        is_head = decoder is self.network.get_output_embeddings()
+        return self.network.base_model if is_head else decoder
+
+    def _watch(self, stored_names: dict[torch.nn.Module, str]) -> None:
+        """Matrices record their own peaks. This adds layers, norms, embeddings and the like."""
+        lists = [part for part in self._decoder.modules() if isinstance(part, torch.nn.ModuleList)]
+        for layer in max(lists, key=lambda part: len(list(part.modules())), default=()):
+            names = (stored_names[part] for part in layer.modules() if part in stored_names)
+            found = _LAYER_NAME.match(next(names, ""))
+            self.layers.append(found[0] if found else f"layer {len(self.layers)}")
+            layer.register_forward_hook(partial(self._see_layer, self.layers[-1]))
+        for part, name in stored_names.items():
+            if hasattr(part, "weight") and type(part) is not torch.nn.Linear:
+                part.register_forward_hook(partial(self._see, name.rpartition(".")[0]))
+
+    def _see(self, name: str, module: object, inputs: object, output: object) -> None:
+        # A router's tuple may hold infinities on purpose, and its product is recorded already.
+        if isinstance(output, torch.Tensor):
+            self.peaks.see(name, output)
+
+    def _see_layer(self, name: str, module: object, inputs: object, output: Any) -> None:
+        hidden = output if isinstance(output, torch.Tensor) else output[0]
+        self.peaks.see(name, hidden)
+        if self.on_layer:
+            self.on_layer(name, hidden)
+
+    def _refuse_gaps(self) -> None:
+        """Where the layout is known, say what is missing now, not at the end of a long pass."""
+        if self.model.architecture:
+            for tensor in self._decoder.parameters():
+                if isinstance(tensor, Streamed) and isinstance(tensor.source, Unusable):
+                    raise tensor.source.error
+
+
+@contextmanager
+def open_runtime(
+    model: Model, device: torch.device, served_in: str | None = None
+) -> Iterator[Runtime]:
+    """`served_in` is the dtype that the model is meant to run in, by default its config's."""
+    require_runnable(model)
+    weights = sum(prod(module.spec.shape) for module in model.modules.values() if module.spec)
+    served_in = served_in or ("bfloat16" if model.dtype == "BF16" else None)
+    compute = describe_compute(device, choose_dtype(device, served_in, weights))
+    with closing(Runtime(model, compute)) as runtime:
+        yield runtime
+
+
+def require_runnable(model: Model) -> None:
+    if model.checkpoint.config_only or model.checkpoint.store.folder is None:
+        raise UnsupportedError(f"{model.label}: there are no weights to run")
+    if model.unknown_format:
+        raise UnsupportedError(f"{model.label}: repack does not read {model.unknown_format}")
+    for damage in (*model.config_errors, *model.checkpoint.unreadable.values()):
+        raise CheckpointError(damage)

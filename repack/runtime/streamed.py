@@ -1,0 +1,73 @@
+"""A tensor that stands in for a parameter, and leaves its values on disk until they are used."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+
+from repack.checkpoint.tensor import Shape
+from repack.runtime.device import Compute
+
+
+class Source(ABC):
+    """A parameter's values. Subclasses do without the whole of them where they can."""
+
+    shape: Shape
+
+    @abstractmethod
+    def whole(self) -> torch.Tensor: ...
+
+    def product(self, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        return functional.linear(inputs, self.whole(), bias)
+
+    def lookup(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.whole()[ids]
+
+    def member(self, index: int) -> "Source | None":
+        """One expert of a stack, if it can be had alone."""
+        return None
+
+
+class Streamed(torch.Tensor):
+    """With these for parameters, transformers' model classes run unchanged in bounded memory."""
+
+    source: Source
+    compute: Compute
+
+    @staticmethod
+    def __new__(cls: type["Streamed"], source: Source, compute: Compute) -> "Streamed":
+        tensor = torch.Tensor._make_wrapper_subclass(
+            cls, source.shape, dtype=compute.dtype, device=compute.device
+        )
+        tensor.source, tensor.compute = source, compute
+        return tensor
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        match args:
+            case (inputs, Streamed() as weight, *bias) if func is functional.linear:
+                return weight.source.product(inputs, bias[0] if bias else kwargs.get("bias"))
+            case (ids, Streamed() as weight, *_) if func is functional.embedding:
+                return weight.source.lookup(ids)
+            case (Streamed() as stack, index) if func is torch.Tensor.__getitem__:
+                if _is_number(index) and (member := stack.source.member(int(index))):
+                    return Streamed(member, stack.compute)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map_only(cls, lambda one: one.source.whole(), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _is_number(index: object) -> bool:
+    return type(index) is int or (isinstance(index, torch.Tensor) and index.ndim == 0)

@@ -1,0 +1,81 @@
+"""A checkpoint's own tokenizer and chat template."""
+
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import transformers
+
+from repack.errors import CheckpointError, UnsupportedError
+from repack.model.model import Model
+from repack.runtime.library import calling_library
+
+VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tekken.json", "vocab.txt", ".model")
+TEMPLATE_SECONDS = 5
+ANSWER = "Here is the answer."
+
+
+def has_tokenizer(model: Model) -> bool:
+    return any(name.endswith(VOCABULARY_FILES) for name in model.checkpoint.store.files)
+
+
+class Tokenizer:
+    def __init__(self, model: Model, config: Any) -> None:
+        if not has_tokenizer(model):  # transformers would make up an empty one
+            raise UnsupportedError(f"{model.label} has no tokenizer, such as a tokenizer.json")
+        self._failure = f"transformers cannot use the tokenizer of {model.label}"
+        with calling_library(self._failure, CheckpointError):
+            self.library = transformers.AutoTokenizer.from_pretrained(
+                model.checkpoint.store.folder,
+                config=config,
+                trust_remote_code=False,
+                local_files_only=True,
+            )
+            marked, plain = self.library.encode("a"), self.encode("a")
+            self.prefix: list[int] = marked[: marked.index(plain[0])] if plain else []
+            """What starts every input, such as a BOS token."""
+
+    def encode(self, text: str) -> list[int]:
+        with calling_library(self._failure, CheckpointError):
+            ids: list[int] = self.library.encode(text, add_special_tokens=False)
+        return ids
+
+    def decode(self, ids: Sequence[int], *, special: bool = True) -> str:
+        with calling_library(self._failure, CheckpointError):
+            text: str = self.library.decode(
+                list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False
+            )
+        return text
+
+    def byte_length(self, ids: Sequence[int]) -> int:
+        """The UTF-8 bytes that the tokens stand for. An unknown token stands for none."""
+        return len(self.decode(ids, special=False).encode())
+
+    def chat_prompt(self, question: str) -> list[int] | None:
+        """All that the chat template puts before the answer, or None if there is no template."""
+        if not self.library.chat_template:
+            return None
+        turns = [{"role": "user", "content": question}, {"role": "assistant", "content": ANSWER}]
+        failure = "the chat template cannot render a question and its answer"
+        with calling_library(failure, CheckpointError), _deadline(TEMPLATE_SECONDS):
+            rendered: str = self.library.apply_chat_template(turns, tokenize=False)
+            return self.encode(rendered[: rendered.rindex(ANSWER)])
+
+
+@contextmanager
+def _deadline(seconds: float) -> Iterator[None]:
+    """Jinja's sandbox keeps a template from the system, but not from running for ever."""
+    end, previous = time.monotonic() + seconds, sys.gettrace()
+
+    def check(*event: object) -> Any:
+        if time.monotonic() > end:
+            raise TimeoutError(f"it ran for over {seconds} s")
+        return check
+
+    sys.settrace(check)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)

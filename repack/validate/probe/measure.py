@@ -1,0 +1,198 @@
+"""Runs the model over the text, and fills in the probe's result."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+
+import numpy as np
+
+from repack import wording
+from repack.errors import CheckpointError, UsageError
+from repack.model.model import Model
+from repack.runtime.device import find_device
+from repack.runtime.generation import generate
+from repack.runtime.runtime import Runtime, open_runtime, require_runnable
+from repack.runtime.scoring import Predictions, Scorer, Window
+from repack.runtime.tokenizer import Tokenizer, has_tokenizer
+from repack.validate.probe import statistics, text, windows
+from repack.validate.probe.options import ProbeOptions
+from repack.validate.probe.result import (
+    COLLAPSED_SHARE,
+    DOUBTFUL_EXCESS,
+    PassageScore,
+    ProbeResult,
+    Sample,
+)
+from repack.validate.subject import Subject
+from repack.workers import Progress
+
+LONG_INPUT_TOKENS = 768
+LONG_INPUT_PART = 192
+READ_BYTES_PER_SECOND = 2e9
+STARTING_SECONDS = 2
+
+
+def measure(
+    subject: Subject,
+    options: ProbeOptions,
+    user_text: str | None,
+    progress: Progress,
+    announce: Callable[[str], None],
+) -> ProbeResult:
+    model, device = subject.model, find_device(options.device)
+    with ExitStack() as stack:
+        runtime = stack.enter_context(open_runtime(model, device, subject.prediction.dtype))
+        tokenizer, base = Tokenizer(model, runtime.config), None
+        if subject.base:
+            require_runnable(subject.base)
+            base = stack.enter_context(closing(Runtime(subject.base, runtime.compute, False)))
+        probe = _Probe(Scorer(runtime, base, progress, "Probing"), tokenizer, announce)
+        return probe.run(user_text, options.tokens)
+
+
+class _Probe:
+    def __init__(self, scorer: Scorer, tokenizer: Tokenizer, announce: Callable[[str], None]):
+        self._scorer, self._tokenizer, self._announce = scorer, tokenizer, announce
+        self._runtime = runtime = scorer.runtime
+        self._runtimes = [each for each in (runtime, scorer.base) if each]
+        self._length = windows.window_length(self._runtimes)
+        self._seconds_per_token = sum(each.seconds_per_token for each in self._runtimes)
+        self._result = ProbeResult(
+            device=runtime.compute.device.type, dtype=runtime.compute.dtype_name
+        )
+
+    def run(self, user_text: str | None, tokens: int | None) -> ProbeResult:
+        result, peaks = self._result, self._runtime.peaks
+        budget = tokens or windows.default_budget(self._seconds_per_token)
+        if base := self._scorer.base:
+            self._require_same_tokens(base)
+        peaks.is_recording = True
+        if user_text is None:
+            self._summarize(*self._score_own_text(budget))
+        else:
+            self._score_user_text(user_text, budget)
+        peaks.is_recording = False
+        result.peaks = peaks.highest
+        if first := peaks.first_non_finite:
+            result.first_non_finite = first.module, first.is_input
+        self._generate()
+        return result
+
+    def _score_own_text(self, budget: int) -> tuple[list[Window], list[Predictions]]:
+        result = self._result
+        named = windows.own_windows(self._tokenizer, budget, self._length, result.notes)
+        if not named:
+            raise CheckpointError(f"the tokenizer of {self._runtime.model.label} drops all text")
+        predictions = self._score(list(named.values()))
+        for (name, window), (losses, *_) in zip(named.items(), predictions, strict=True):
+            result.passages.append(self._passage(name, window, losses))
+            if name == text.LONG_PASSAGE and len(losses) >= LONG_INPUT_TOKENS:
+                part = LONG_INPUT_PART
+                start = Window(window.ids[: window.start + part], window.start)
+                end = Window(window.ids, len(window.ids) - part)
+                result.long_input = (
+                    self._passage(name, start, losses[:part]),
+                    self._passage(name, end, losses[-part:]),
+                )
+        result.guesses = statistics.summarize_guesses(self._tokenizer, predictions)
+        result.saw_every_kind = budget >= windows.FEWEST_DEFAULT_TOKENS
+        return list(named.values()), predictions
+
+    def _score_user_text(self, user_text: str, budget: int) -> None:
+        result, tokenizer = self._result, self._tokenizer
+        cut = windows.user_windows(tokenizer, user_text, budget, self._length, result.notes)
+        if not cut:
+            raise UsageError("--text: it is too short to score, as it needs two tokens or more")
+        predictions = self._score(cut)
+        self._summarize(cut, predictions)
+        assert result.score
+        scored_text = tokenizer.decode([token for window in cut for token in window.scored])
+        passage = PassageScore("text", result.score, text.usual_bits_per_byte(scored_text))
+        result.guesses = statistics.summarize_guesses(tokenizer, predictions)
+        is_enough = result.score.tokens >= windows.PASSAGE_TOKENS
+        is_good = passage.excess < DOUBTFUL_EXCESS and result.guesses.share < COLLAPSED_SHARE
+        if np.isfinite(passage.excess) and not (is_enough and is_good):
+            # Hard text and a damaged model score alike. Known text tells them apart.
+            self._scorer.base = None
+            self._score_own_text(windows.FEWEST_DEFAULT_TOKENS)
+            result.notes.append("The text left quality in doubt, so the probe's own was added.")
+        if is_enough:
+            result.passages.insert(0, passage)
+
+    def _score(self, cut: Sequence[Window]) -> list[Predictions]:
+        highest = max(max(window.ids) for window in cut)
+        for runtime in self._runtimes:
+            if highest >= runtime.vocabulary:
+                raise CheckpointError(
+                    f"the tokenizer gives token {highest:,}, and {runtime.model.label} has "
+                    f"embeddings for only {runtime.vocabulary:,}"
+                )
+        models = [runtime.model for runtime in self._runtimes]
+        seconds = STARTING_SECONDS + sum(map(_stored_bytes, models)) / READ_BYTES_PER_SECOND
+        seconds += sum(len(window.ids) for window in cut) * self._seconds_per_token
+        amount = wording.count(sum(len(window.scored) for window in cut), "token")
+        place = "GPU" if self._result.device == "cuda" else "CPU"
+        self._announce(f"Probing {amount} on the {place}, in about {_duration(seconds)}.")
+        return self._scorer.score(cut)
+
+    def _passage(self, name: str, window: Window, losses: np.ndarray) -> PassageScore:
+        score = statistics.score_windows(self._tokenizer, [window], [losses])
+        return PassageScore(name, score, text.USUAL_BITS_PER_BYTE[name])
+
+    def _summarize(self, cut: Sequence[Window], predictions: Sequence[Predictions]) -> None:
+        result, losses = self._result, [each.losses for each in predictions]
+        result.score = statistics.score_windows(self._tokenizer, cut, losses)
+        if base := self._scorer.base:
+            if not all(np.isfinite(np.asarray(each.base_losses)).all() for each in predictions):
+                result.notes.append(f"Not compared: {base.model.label} gives non-finite logits.")
+                return
+            result.divergence = self._scorer.divergence
+            layers = dict(zip(self._runtime.layers, result.divergence, strict=False))
+            result.comparison = statistics.compare(predictions, layers)
+
+    def _require_same_tokens(self, base: Runtime) -> None:
+        if has_tokenizer(base.model):
+            own, other = self._tokenizer, Tokenizer(base.model, base.config)
+            passage = text.read_passage(text.LONG_PASSAGE)
+            if own.encode(passage) != other.encode(passage):
+                raise UsageError(
+                    f"--base {base.model.label} has another tokenizer than "
+                    f"{self._runtime.model.label}, so their predictions cannot be compared"
+                )
+
+    def _generate(self) -> None:
+        runtime, tokenizer, result = self._runtime, self._tokenizer, self._result
+        if not runtime.keeps_weights:
+            result.notes.append(
+                "No sample was generated, and so looping was not checked: "
+                "each token would take another pass over the weights."
+            )
+            return
+        prompts = [text.SHOWN_PROMPT, *text.SAMPLED_PROMPTS]
+        inputs = [self._encode_prompt(prompt) for prompt in prompts]
+        tokens = min(text.SAMPLE_TOKENS, self._length - max(map(len, inputs)))
+        if tokens < 1 or not all(inputs) or max(map(max, inputs)) >= runtime.vocabulary:
+            result.notes.append("No sample was generated: the prompts do not fit the model.")
+            return
+        temperatures = [0.0] + [text.TEMPERATURE] * len(text.SAMPLED_PROMPTS)
+        end = tokenizer.library.eos_token_id
+        for prompt, ids in zip(
+            prompts, generate(runtime, inputs, temperatures, tokens), strict=True
+        ):
+            has_ended = end in ids and result.first_non_finite is None
+            kept = ids[: ids.index(end) + 1] if has_ended else ids
+            result.samples.append(Sample(prompt.text, tokenizer.decode(kept), has_ended))
+
+    def _encode_prompt(self, prompt: text.Prompt) -> list[int]:
+        tokenizer, notes = self._tokenizer, self._result.notes
+        chat = windows.chat_context(tokenizer, prompt.text, notes) if prompt.is_chat else None
+        return chat or tokenizer.prefix + tokenizer.encode(prompt.text)
+
+
+def _stored_bytes(model: Model) -> int:
+    return sum(tensor.nbytes for tensor in model.checkpoint.tensors.values())
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{max(5, 5 * round(seconds / 5))} seconds"
+    return f"{round(seconds / 60):,} minutes"

@@ -1,0 +1,86 @@
+"""The text that the probe scores: its own passages, or the user's file."""
+
+import codecs
+import os
+import zlib
+from importlib import resources
+from pathlib import Path
+from typing import NamedTuple
+
+from repack import wording
+from repack.errors import UsageError
+
+TEXT_BYTES = 64 << 20
+
+USUAL_BITS_PER_BYTE = {
+    "english": 1.0,
+    "chat": 0.75,
+    "code": 0.65,
+    "arithmetic": 0.85,
+    "spanish": 1.0,
+    "french": 1.0,
+    "russian": 0.6,
+    "chinese": 1.05,
+}
+"""Each passage, and what it costs a small model that knows its kind. See docs/probe.md."""
+
+LONG_PASSAGE = "english"
+CHAT_PASSAGE = "chat"
+ZLIB_TO_MODEL = 3  # zlib spends about three times a small model's bits on prose
+
+_MARKED_ENCODINGS = (
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+)
+
+
+class Prompt(NamedTuple):
+    text: str
+    is_chat: bool = False
+
+
+SHOWN_PROMPT = Prompt("The capital of France is")
+SAMPLED_PROMPTS = (
+    Prompt("Once upon a time, there was"),
+    Prompt("def is_prime(n):"),
+    Prompt("What is a good way to learn a language?", is_chat=True),
+)
+SAMPLE_TOKENS = 32
+TEMPERATURE = 0.7
+"""Greedy decoding sends small healthy models into loops, so loops are judged on sampled text."""
+
+
+def read_passage(name: str) -> str:
+    return (resources.files(__package__) / "passages" / f"{name}.txt").read_text("utf-8").strip()
+
+
+def read_user_text(path: str | os.PathLike[str]) -> str:
+    """The same text, whichever byte order mark and line ends it was saved with."""
+    option = f"--text {os.fspath(path)}"
+    try:
+        with Path(path).open("rb") as file:
+            content = file.read(TEXT_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"{option}: {error.strerror}") from None
+    if len(content) > TEXT_BYTES:
+        raise UsageError(f"{option}: over the limit of {wording.size(TEXT_BYTES)}")
+
+    marked = (name for marks, name in _MARKED_ENCODINGS if content.startswith(marks))
+    try:
+        text = content.decode(next(marked, "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise UsageError(
+            f"{option}: byte {error.start:,} is not valid {error.encoding.upper()}. "
+            "Save it as plain UTF-8 text"
+        ) from None
+    if "\0" in text:
+        raise UsageError(f"{option}: it holds NUL characters. Save it as plain UTF-8 text")
+    if not text.strip():
+        raise UsageError(f"{option}: it holds no text")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def usual_bits_per_byte(text: str) -> float:
+    """A low guess for unknown text, so that easy text cannot clear a damaged model."""
+    content = text.encode()
+    return min(1.0, 8 * len(zlib.compress(content)) / max(len(content), 1) / ZLIB_TO_MODEL)

@@ -1,0 +1,255 @@
+"""What a forward pass shows. docs/probe.md has the measurements behind each threshold."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from repack.validate.finding import Severity
+from repack.validate.probe.loops import is_looping, is_stuck
+from repack.validate.probe.result import (
+    COLLAPSED_SHARE,
+    DOUBTFUL_EXCESS,
+    FLOAT16_MAX,
+    RUINED_EXCESS,
+    ProbeResult,
+    Sample,
+    quote,
+)
+from repack.validate.rule import Hit, RuleSet
+from repack.validate.subject import Subject
+
+THIN_HEADROOM = 2
+LONG_INPUT_DECAY = 1.4
+RUINED_KL = 2.0
+DOUBTFUL_KL = {8: 0.15, 0: 0.6}
+"""By the fewest bits that a weight or an activation must have."""
+
+FIND_THE_LAYER = "Pass --base with the unquantized model to see at which layer the two part ways."
+
+
+@dataclass
+class Probed:
+    subject: Subject
+    result: ProbeResult
+
+    @cached_property
+    def is_finite(self) -> bool:
+        score = self.result.score
+        return self.result.first_non_finite is None and not (score and math.isnan(score.loss))
+
+    @cached_property
+    def has_collapsed(self) -> bool:
+        guesses = self.result.guesses
+        return self.is_finite and guesses is not None and guesses.share >= COLLAPSED_SHARE
+
+    @property
+    def is_lucid(self) -> bool:
+        """No fault has been found that would explain all the others."""
+        return self.is_finite and not self.has_collapsed
+
+    @property
+    def output(self) -> str:
+        samples, guesses = self.result.samples, self.result.guesses
+        if samples:
+            return f"{_shown(samples[0])}."
+        return f"Its first guesses read {quote(guesses.opening)}." if guesses else ""
+
+    def peaks_over(self, limit: float) -> dict[str, float]:
+        if self.subject.prediction.dtype != "float16" or not self.is_lucid:
+            return {}
+        return {module: peak for module, peak in self.result.peaks.items() if peak > limit}
+
+
+probe_rule = RuleSet[Probed]("probe")
+
+
+@probe_rule(
+    remedy="Look at that module's weights and scales, and quantize again from the original.",
+    symptoms=(r"!{8,}", r"probability tensor contains either `?inf"),
+)
+def non_finite_output(probed: Probed) -> Iterator[Hit]:
+    """The forward pass gives NaN or infinity.
+
+    Every later layer inherits it, and an engine then picks token 0 for ever. That is `!` in many
+    vocabularies. In others it is a special token, and the output looks empty.
+    """
+    if probed.is_finite:
+        return
+    if probed.result.first_non_finite is None:
+        yield Hit(f"The logits are not finite. {probed.output}")
+        return
+    module, is_input = probed.result.first_non_finite
+    side = "input" if is_input else "output"
+    yield Hit(f"NaN or infinity first appears in the {side} of {module}. {probed.output}", [module])
+
+
+@probe_rule(remedy=FIND_THE_LAYER, symptoms=(r"!{8,}",))
+def output_collapse(probed: Probed) -> Iterator[Hit]:
+    """The model predicts the same token whatever it is given.
+
+    The numbers are finite, but something drowns the input: zero points that are off by one,
+    scales that are far too large, or a head or norm of zeros.
+    """
+    if probed.has_collapsed and (guesses := probed.result.guesses):
+        yield Hit(
+            f"Its first choice is {quote(guesses.commonest)} at {guesses.share:.0%} of "
+            f"positions. {probed.output}"
+        )
+
+
+@probe_rule(remedy=FIND_THE_LAYER)
+def output_loops(probed: Probed) -> Iterator[Hit]:
+    """Generated text goes round in circles.
+
+    Small healthy models loop under greedy decoding, so only sampled text is judged. It is an
+    error if every sample loops, and a warning if most do.
+    """
+    sampled = probed.result.samples[1:]
+    if probed.is_lucid and (hit := _loops(sampled)):
+        yield hit
+
+
+@probe_rule(
+    remedy=f"{FIND_THE_LAYER} If it was trained on quite other text, pass some with --text."
+)
+def low_quality(probed: Probed) -> Iterator[Hit]:
+    """The model predicts every kind of text far worse than a small healthy model does.
+
+    It is judged by the passage that it does best on, so a model that knows only code, or only
+    one of the languages, passes. Pruning without retraining, too few bits and misread scales
+    all end here.
+    """
+    result = probed.result
+    scored = [passage for passage in result.passages if passage.score.bytes > 0]
+    if not probed.is_lucid or not scored:
+        return
+    best = min(scored, key=lambda passage: passage.excess)
+    if best.excess < DOUBTFUL_EXCESS:
+        return
+    limit = RUINED_EXCESS * (1 if result.saw_every_kind else 2)
+    yield Hit(
+        f"Even its best passage ({best.name}) costs {best.score.bits_per_byte:.2f} bits per "
+        f"byte, where a small healthy model needs about {best.usual:.2f}. {probed.output}",
+        severity=_severity(best.excess >= limit),
+    )
+
+
+@probe_rule(
+    remedy="Compare rope_theta, rope_scaling and sliding_window with the original's config."
+)
+def long_input_decay(probed: Probed) -> Iterator[Hit]:
+    """The model starts a long passage well and ends it badly.
+
+    More context should help. When it harms, positions are encoded otherwise than in training.
+    """
+    if not probed.is_lucid or probed.result.long_input is None:
+        return
+    start, end = probed.result.long_input
+    if start.excess < RUINED_EXCESS and end.excess > LONG_INPUT_DECAY * max(start.excess, 1):
+        yield Hit(
+            f"The start of a long passage costs {start.score.bits_per_byte:.2f} bits per byte, "
+            f"and its end {end.score.bits_per_byte:.2f}.",
+            severity=_severity(end.excess >= RUINED_EXCESS),
+        )
+
+
+@probe_rule(
+    remedy="Serve it with --dtype bfloat16, on a GPU and with a kernel that allow it.",
+    blame="target",
+    symptoms=(r"!{8,}",),
+)
+def float16_overflow(probed: Probed) -> Iterator[Hit]:
+    """An activation is too large for float16, which the target will run in.
+
+    Float16 ends at 65,504, and bfloat16 has the range of float32. Past the end a value becomes
+    infinite, then NaN, and the output is `!!!!` or empty.
+    """
+    if over := probed.peaks_over(FLOAT16_MAX):
+        first = next(iter(over))
+        yield Hit(
+            f"Activations reach {over[first]:,.0f} in {first}, and float16 ends at "
+            f"{FLOAT16_MAX:,.0f}. The target will run in float16.",
+            over,
+        )
+
+
+@probe_rule("warning", remedy="Prefer --dtype bfloat16.", blame="target")
+def float16_headroom(probed: Probed) -> Iterator[Hit]:
+    """An activation comes within a factor of two of float16's end.
+
+    The probe's text fits, but other prompts may overflow.
+    """
+    near = probed.peaks_over(FLOAT16_MAX / THIN_HEADROOM)
+    if near and (peak := max(near.values())) <= FLOAT16_MAX:
+        yield Hit(
+            f"Activations reach {peak:,.0f}, which is {peak / FLOAT16_MAX:.0%} of the range of "
+            "float16. The target will run in float16.",
+            near,
+        )
+
+
+@probe_rule(
+    "warning", remedy="Check that --base is this model's original. If so, look at that layer."
+)
+def far_from_base(probed: Probed) -> Iterator[Hit]:
+    """The model's predictions are further from its base's than quantization explains.
+
+    This finds damage that leaves the text fluent. It is a warning above 0.15 nats of KL
+    divergence at 8 bits or more and above 0.6 at fewer, and an error above 2.
+    """
+    base = probed.result.comparison
+    if base is None or not probed.is_finite:
+        return
+    encodings = {m.spec.encoding for m in probed.subject.model.modules.values() if m.spec}
+    bits = min((s.bits for e in encodings for s in (e.weights, e.activations) if s), default=16)
+    limit = next(kl for fewest, kl in DOUBTFUL_KL.items() if bits >= fewest)
+    if base.kl_mean > limit:
+        where = f" They part most at {base.parting_layer}." if base.parting_layer else ""
+        yield Hit(
+            f"KL divergence from the base is {base.kl_mean:.2f} nats, where {bits} bits should "
+            f"stay under {limit}. They agree on {base.top1_agreement:.0%} of top tokens.{where}",
+            [base.parting_layer] if base.parting_layer else [],
+            severity=_severity(base.kl_mean > RUINED_KL),
+        )
+
+
+@probe_rule(
+    remedy="If the checkpoint passes here, suspect the server's kernel, dtype or TP size.",
+    blame="target",
+    symptoms=(r"!{8,}",),
+)
+def endpoint_degenerate(probed: Probed) -> Iterator[Hit]:
+    """The running server repeats one token, or loops.
+
+    Some faults lie in a kernel, which is chosen by the number of tokens, so they show only for
+    short prompts or only for long ones. One stuck sample is therefore an error.
+    """
+    samples = probed.result.endpoint_samples
+    if stuck := [sample for sample in samples if is_stuck(sample)]:
+        lengths = sorted(len(sample.prompt) for sample in stuck)
+        span = " to ".join(dict.fromkeys(f"{length:,}" for length in (lengths[0], lengths[-1])))
+        yield Hit(
+            f"The server repeats one token for {len(stuck)} of {len(samples)} prompts, "
+            f"of {span} characters. {_shown(stuck[0])}."
+        )
+    elif hit := _loops(samples):
+        yield hit
+
+
+def _loops(samples: list[Sample]) -> Hit | None:
+    looping = [sample for sample in samples if is_looping(sample)]
+    if 2 * len(looping) <= len(samples):
+        return None
+    return Hit(
+        f"{len(looping)} of {len(samples)} samples loop. {_shown(looping[0])}.",
+        severity=_severity(len(looping) == len(samples)),
+    )
+
+
+def _shown(sample: Sample) -> str:
+    return f"After {quote(sample.prompt, 40)} it writes {quote(sample.output, 60)}"
+
+
+def _severity(is_error: bool) -> Severity:
+    return "error" if is_error else "warning"
