@@ -43,7 +43,13 @@ class Comment:
         latest = {"raw": "This comment has been hidden" if self.hidden else self.text}
         data = {"edited": self.edits > 0, "hidden": self.hidden, "latest": latest}
         author = {"name": self.author}
-        return dict(id=self.id, type="comment", createdAt=CREATED, author=author, data=data)
+        return {
+            "id": self.id,
+            "type": "comment",
+            "createdAt": CREATED,
+            "author": author,
+            "data": data,
+        }
 
 
 @dataclass
@@ -254,7 +260,12 @@ class StandInHub:
             if nested:
                 entries[top] = {"type": "directory", "path": top, "size": 0, "oid": "0" * 40}
             if recursive or not nested:
-                entries[path] = dict(type="file", path=path, size=len(content), oid=_oid(content))
+                entries[path] = {
+                    "type": "file",
+                    "path": path,
+                    "size": len(content),
+                    "oid": _oid(content),
+                }
         end = int(request.query.get("cursor", 0)) + TREE_PAGE
         more = f'<{self.url}{request.path}?recursive={recursive}&cursor={end}>; rel="next"'
         page = list(entries.values())[end - TREE_PAGE : end]
@@ -283,9 +294,12 @@ class StandInHub:
             large = path.endswith(".safetensors")
             oid = _oid(present[path], large) if path in present else None
             skip = any(map(Path(path).match, ignored.split()))
-            return dict(
-                path=path, uploadMode="lfs" if large else "regular", shouldIgnore=skip, oid=oid
-            )
+            return {
+                "path": path,
+                "uploadMode": "lfs" if large else "regular",
+                "shouldIgnore": skip,
+                "oid": oid,
+            }
 
         return {"files": [describe(file["path"]) for file in request.json["files"]]}
 

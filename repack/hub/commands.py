@@ -1,0 +1,145 @@
+"""The commands `upload` and `serve`."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from repack import options
+from repack.errors import MissingExtraError
+from repack.hub.webhook.settings import Settings, parse_targets
+from repack.validate.finding import STAGES, Stage
+
+if TYPE_CHECKING:
+    from repack.report.console import Console
+
+_GIGABYTES = click.FloatRange(0, 1e6, min_open=True)
+_SECONDS = click.IntRange(0, 7 * 86_400)
+
+
+@click.command()
+@click.argument("source")
+@click.argument("repo_id")
+@options.target
+@click.option(
+    "--depth",
+    type=click.Choice(STAGES),
+    default="probe",
+    show_default=True,
+    help="The last stage to run.",
+)
+@options.base
+@options.device
+@options.scheduler
+@click.option("--strict", is_flag=True, help="Stop on warnings too.")
+@click.option("--allow-incomplete", is_flag=True, help="Upload even if a stage could not run.")
+@click.option("--public", is_flag=True, help="Make a new repo public.  [default: private]")
+@click.option("--create-pr", is_flag=True, help="Open a pull request, and leave main alone.")
+@click.option("--dry-run", is_flag=True, help="Check and show the plan, but write nothing.")
+@options.output
+def upload(console: "Console", source: str, repo_id: str, **choices: Any) -> None:
+    """Check the folder SOURCE, and upload it to REPO_ID on the Hub only if it passes."""
+    from repack.hub.upload import upload
+    from repack.report.console import progress_bar, say
+
+    with progress_bar() as progress:
+        result = upload(source, repo_id, on_plan=console.preview, progress=progress, **choices)
+    console.show(result)
+    if result.plan and result.plan.private and choices["public"]:
+        say(f"{result.repo_id} stays private: --public applies only to a new repo.")
+    sys.exit(0 if result.plan else options.EXIT_STATUS[result.report.verdict])
+
+
+@click.command(context_settings={"show_default": True})
+@click.option(
+    "--watch",
+    metavar="OWNER[/REPO]",
+    multiple=True,
+    required=True,
+    envvar="REPACK_WATCH",
+    show_envvar=True,
+    help="Act on this user, organisation or repo. Repeat it for more.",
+)
+@click.option("--host", default="127.0.0.1", help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8080, help="0 takes a free one.")
+@click.option(
+    "--state",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="repack-state",
+    help="The folder for the database and for downloads.",
+)
+@click.option(
+    "--depth", type=click.Choice(STAGES), default=Settings.depth, help="The last stage to run."
+)
+@options.target
+@click.option(
+    "--target",
+    "targets",
+    metavar="tp=4,gpu=a100",
+    multiple=True,
+    help="One of several targets. The options above fill in what it leaves out.",
+)
+@options.scheduler
+@click.option(
+    "--time-limit",
+    type=click.IntRange(1, 86_400),
+    default=Settings.time_limit,
+    help="Seconds for one check.",
+)
+@click.option(
+    "--memory-limit", type=_GIGABYTES, default=Settings.memory_limit, help="GB for one check."
+)
+@click.option(
+    "--download-limit", type=_GIGABYTES, default=Settings.download_limit, help="GB for one check."
+)
+@click.option(
+    "--settle", type=_SECONDS, default=Settings.settle, help="Seconds from a push to its check."
+)
+@click.option(
+    "--patience",
+    type=_SECONDS,
+    default=Settings.patience,
+    help="Seconds without a push before missing files count as a fault.",
+)
+def serve(
+    watch: tuple[str, ...],
+    host: str,
+    port: int,
+    state: Path,
+    depth: Stage,
+    targets: tuple[str, ...],
+    scheduler: str | None,
+    time_limit: int,
+    memory_limit: float,
+    download_limit: float,
+    settle: int,
+    patience: int,
+    **target: Any,
+) -> None:
+    """Check every push to the watched Hub repos, and post the report there.
+
+    Needs WEBHOOK_SECRET and a Hub token. If WEBHOOK_PAYLOAD is set, as it is in a Hugging Face
+    Job, it handles that one delivery and exits.
+    """
+    from repack.hub.webhook.once import handle_once
+
+    settings = Settings(
+        watch=watch,
+        targets=parse_targets(targets, target),
+        depth=depth,
+        scheduler=scheduler,
+        time_limit=time_limit,
+        memory_limit=memory_limit,
+        download_limit=download_limit,
+        settle=settle,
+        patience=patience,
+    )
+    if (payload := os.environ.get("WEBHOOK_PAYLOAD")) is not None:
+        sys.exit(0 if handle_once(os.fsencode(payload), settings, state.expanduser()) else 2)
+    try:
+        from repack.hub.webhook.server import run_server
+    except ModuleNotFoundError:
+        raise MissingExtraError("repack serve", "serve") from None
+    run_server(settings, host, port, state.expanduser())

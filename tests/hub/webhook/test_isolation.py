@@ -1,0 +1,77 @@
+import threading
+from math import inf
+
+import pytest
+
+from repack.checkpoint.remote_calls import HubUnavailableError
+from repack.errors import HubError
+from repack.hub.webhook.isolation import Order, check_in_child
+from repack.hub.webhook.settings import Settings
+from tests.support.hub_models import HEALTHY
+
+NAME = "acme/model"
+
+
+@pytest.fixture
+def check(hub, tmp_path):
+    def check(**settings):
+        scratch = tmp_path / "scratch"
+        scratch.mkdir()
+        commit = hub.add_repo(NAME, HEALTHY).resolve("main")
+        checked = check_in_child(Order(NAME, commit, Settings(("acme",), **settings)), scratch)
+        assert list(scratch.iterdir()) == []
+        assert not list(tmp_path.rglob("*.safetensors"))
+        return checked
+
+    return check
+
+
+def downloads(hub):
+    return [each for each in hub.seen("GET .*safetensors") if "Range" not in each.headers]
+
+
+def test_a_deeper_check_leaves_no_download_behind(check, hub):
+    checked = check(depth="weights")
+    assert checked.verdict == "pass" and "Ran: headers, weights" in checked.markdown
+    assert len(downloads(hub)) == 1
+
+
+def test_the_worst_target_decides_and_comes_first(check):
+    checked = check(targets=({"tp": 1}, {"tp": 7}))
+    assert checked.verdict == "fail"
+    assert checked.markdown.index("FAIL") < checked.markdown.index("PASS")
+
+
+def test_past_the_download_limit_only_headers_are_read(check, hub):
+    checked = check(depth="probe", download_limit=1e-5)
+    assert checked.verdict == "incomplete"
+    assert "over the download limit of 10.0 kB" in checked.markdown
+    assert downloads(hub) == []
+
+
+def test_the_time_limit(check, hub):
+    over = threading.Event()
+    hub.intercept("safetensors", lambda _, usual: (over.wait(), usual())[1])
+    checked = check(time_limit=1)
+    over.set()
+    assert checked.verdict == "incomplete" and "time limit of 1 s" in checked.markdown
+
+
+def test_the_memory_limit(check):
+    checked = check(memory_limit=0.001)
+    assert checked.verdict == "incomplete" and "memory limit of 1.0 MB" in checked.markdown
+
+
+def test_the_scheduler_reaches_the_check_and_header_results_outlast_a_crash(check, caplog):
+    checked = check(depth="weights", scheduler="nonsense://127.0.0.1:1")
+    assert "No Dask scheduler" in caplog.text
+    assert checked.verdict == "incomplete" and "Ran: headers." in checked.markdown
+    assert "nonsense" not in checked.markdown
+
+
+@pytest.mark.parametrize(("status", "kind"), [(429, HubUnavailableError), (403, HubError)])
+def test_a_hub_error_is_no_verdict(check, hub, status, kind):
+    hub.fail("safetensors", status, inf, {"Retry-After": "99"})
+    with pytest.raises(HubError) as caught:
+        check()
+    assert type(caught.value) is kind
