@@ -27,9 +27,19 @@ def size(nbytes: float) -> str:
     return f"{nbytes:.0f} B"
 
 
-def module_patterns(names: Iterable[str]) -> list[str]:
-    """The names, with those that differ only in layer or expert numbers joined by `*`."""
+def name_pattern(name: str) -> str:
+    """The name, with `*` for its layer and expert numbers."""
+    return _INDEX.sub("*", name)
+
+
+def module_families(names: Iterable[str]) -> dict[str, list[str]]:
     families: dict[str, list[str]] = {}
     for name in names:
-        families.setdefault(_INDEX.sub("*", name), []).append(name)
+        families.setdefault(name_pattern(name), []).append(name)
+    return families
+
+
+def module_patterns(names: Iterable[str]) -> list[str]:
+    """The names, with those that share a pattern replaced by it."""
+    families = module_families(names)
     return [members[0] if len(members) == 1 else key for key, members in families.items()]

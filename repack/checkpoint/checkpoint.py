@@ -58,8 +58,13 @@ def read_checkpoint(store: Store, config_only: bool = False) -> Checkpoint:
     candidates = _safetensors_files(store)
     listed = set((checkpoint.index or {}).values())
     _read_shards(checkpoint, [name for name in candidates if not listed or name in listed])
-    if checkpoint.index and not listed <= store.files.keys():
-        _adopt_renamed_shards(checkpoint, [name for name in candidates if name not in listed])
+    if listed:
+        is_stale = not listed <= store.files.keys()
+        series = {name.partition("-of-")[2] for name in listed} - {""}
+        unlisted = (name for name in candidates if name not in listed)
+        _adopt_shards(
+            checkpoint, [n for n in unlisted if is_stale or n.partition("-of-")[2] in series]
+        )
 
     for name, shard in checkpoint.shards.items():
         checkpoint.tensors.update(shard)
@@ -109,7 +114,7 @@ def _read_shards(checkpoint: Checkpoint, names: Iterable[str]) -> None:
             checkpoint.unreadable[name] = str(error)
 
 
-def _adopt_renamed_shards(checkpoint: Checkpoint, unlisted: list[str]) -> None:
+def _adopt_shards(checkpoint: Checkpoint, unlisted: list[str]) -> None:
     """Take the unlisted files that hold nothing but tensors which no listed file has."""
     present = {tensor for shard in checkpoint.shards.values() for tensor in shard}
     _read_shards(checkpoint, unlisted)

@@ -1,7 +1,10 @@
 """Which of a folder's files may be copied or published."""
 
 import os
+import re
 from pathlib import Path
+
+_HASH = re.compile(r"[0-9a-f]{40,64}")
 
 
 def shareable_files(folder: Path) -> dict[str, Path]:
@@ -21,4 +24,5 @@ def _leads_to_model_file(path: Path, root: Path) -> bool:
     target = path.resolve()
     if target.is_relative_to(root):
         return not any(part.startswith(".") for part in target.relative_to(root).parts)
-    return target.parent.name.endswith("blobs")
+    # The Hub's cache names each blob after its hash.
+    return _HASH.fullmatch(target.name) is not None and any("blobs" in p for p in target.parts)

@@ -11,8 +11,8 @@ import numpy as np
 
 from repack.checkpoint.tensor import DTYPE_BITS, FLOAT_DTYPES, Array, Shape, Tensor
 from repack.errors import CheckpointError
-from repack.formats.bits import as_words
-from repack.formats.eight_bit import SIGN, EightBit, FloatQuantized, IntQuantized
+from repack.formats.bits import pack
+from repack.formats.eight_bit import EightBit, FloatQuantized, IntQuantized
 from repack.formats.format import Format, Layout, Part, Parts, matrix_shape
 from repack.formats.spec import DENSE, Encoding, Matrix, WeightSpec, ceil_div
 
@@ -72,9 +72,9 @@ class Bitmask(Format):
         if self.row_starts[-1] != len(kept):
             raise CheckpointError(_miscount(self.module, self.row_starts[-1], len(kept)))
         codes = _scatter(kept[self.row_starts[rows.start] : self.row_starts[rows.stop]], mask)
-        if self.parts["compressed"].dtype == "I8":
-            codes ^= SIGN
-        return as_words(codes[:, columns])
+        if self.spec.encoding.weights:
+            codes = self._quantized.unsigned(codes)
+        return pack(codes[:, columns], self.bits)
 
     @cached_property
     def scales(self) -> Array:

@@ -1,5 +1,7 @@
 """Packs fields into rows of 32-bit words, low bits first, running across words where needed."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from repack.checkpoint.tensor import Array
@@ -66,6 +68,23 @@ def pack(fields: Array, bits: int) -> Array:
             lanes = lanes & low | (lanes >> 8 * run & low) << run * bits
         packed = np.ascontiguousarray(lanes.view(np.uint8).reshape(len(data), -1, 8)[..., :bits])
     return packed.reshape(len(data), -1).view(np.uint32)[:, : word_count(fields.shape[1], bits)]
+
+
+def take_fields(words: Array, bits: int, index: Array) -> Array:
+    """The fields of each row at `index`, for a width of 8 bits or less."""
+    position, shift = np.divmod(index * bits, WORD_BITS)
+    shift = shift.astype(np.uint32)
+    fields = words[:, position] >> shift
+    if WORD_BITS % bits:
+        following = words[:, np.minimum(position + 1, words.shape[1] - 1)]
+        fields |= following << 1 << (WORD_BITS - 1 - shift)
+    return fields.astype(np.uint8) & np.uint8((1 << bits) - 1)
+
+
+@lru_cache(maxsize=64)
+def constant_row(code: int, bits: int, count: int) -> Array:
+    """One packed row of `count` equal fields. It is shared, so do not write to it."""
+    return pack(np.full((1, count), code, f"u{max(bits // 8, 1)}"), bits)
 
 
 def _lane_mask(ones: int, period: int) -> np.uint64:

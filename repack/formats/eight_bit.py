@@ -11,7 +11,7 @@ import numpy as np
 
 from repack.checkpoint.tensor import NUMPY_DTYPES, Array
 from repack.errors import CheckpointError
-from repack.formats.bits import as_words
+from repack.formats.bits import pack
 from repack.formats.format import (
     Format,
     Layout,
@@ -26,8 +26,6 @@ from repack.formats.format import (
 )
 from repack.formats.spec import Encoding, Matrix, Quirk, Scheme, WeightSpec
 from repack.formats.weight import Weight
-
-SIGN = np.uint8(0x80)  # flipping it turns two's complement into the unsigned code, and back
 
 
 class EightBit(Format):
@@ -48,7 +46,11 @@ class EightBit(Format):
     def describe(cls, parts: Parts, declared: Encoding, shape: Matrix) -> WeightSpec:
         scheme = declared.weights or Scheme(cls.type, 8, "tensor")
         has_zeros = cls.type == "int" and ("weight_zero_point" in parts or not scheme.symmetric)
-        scheme = replace(scheme, type=cls.type, bits=8, symmetric=not has_zeros, global_scale=False)
+        is_narrow = cls.type == scheme.type == "int" and declared.format != "pack-quantized"
+        bits = min(scheme.bits, 8) if is_narrow else 8  # W4A8 is saved one code to a byte
+        scheme = replace(
+            scheme, type=cls.type, bits=bits, symmetric=not has_zeros, global_scale=False
+        )
         quirks = declared.quirks if declared.format == cls.name else frozenset()
         encoding = replace(declared, format=cls.name, weights=scheme, quirks=quirks)
         stored = parts[cls.scale].shape if cls.scale in parts else None
@@ -68,7 +70,18 @@ class EightBit(Format):
 
     def words(self, rows: slice, columns: slice) -> Array:
         codes = self.parts["weight"].array().view(np.uint8)[rows, columns]
-        return as_words(codes ^ SIGN if self.type == "int" else codes)
+        return pack(self.unsigned(codes), self.bits)
+
+    def unsigned(self, stored: Array) -> Array:
+        """Codes from stored bytes, which are two's complement for integers."""
+        if self.type == "float":
+            return stored
+        codes = stored + np.uint8(self.spec.scheme.midpoint)
+        if self.bits < 8 and (codes >> self.bits).any():
+            raise CheckpointError(
+                f"{self.module}: the config says {self.bits} bits, and a stored code needs more"
+            )
+        return codes
 
     @cached_property
     def scales(self) -> Array:
@@ -79,7 +92,7 @@ class EightBit(Format):
         if self.spec.scheme.symmetric:
             return None
         signed = self.parts["weight_zero_point"].array().reshape(self.spec.grid)
-        return self.drop_midpoints(signed.view(np.uint8) ^ SIGN)
+        return self.drop_midpoints(self.unsigned(signed.view(np.uint8)))
 
     @cached_property
     def group_index(self) -> Array | None:
@@ -88,19 +101,24 @@ class EightBit(Format):
     @classmethod
     def objection(cls, spec: WeightSpec) -> str | None:
         scheme = spec.scheme
-        if (scheme.type, scheme.bits) != (cls.type, 8) or scheme.act_order:
+        if (
+            scheme.type != cls.type
+            or scheme.act_order
+            or (cls.type == "float" and scheme.bits != 8)
+        ):
             return f"{cls.name} does not hold {scheme}"
         return None
 
     @classmethod
     def encode(cls, weight: Weight, spec: WeightSpec) -> Pieces:
         codes = (weight.codes(rows) for rows in weight.row_strips())
+        midpoint = np.uint8(spec.scheme.midpoint)
         pieces: Pieces = {
-            "weight": (strip ^ SIGN for strip in codes) if cls.type == "int" else codes,
+            "weight": (strip - midpoint for strip in codes) if cls.type == "int" else codes,
             cls.scale: [weight.scales.astype(NUMPY_DTYPES[spec.dtype])],
         }
         if not spec.scheme.symmetric:
-            pieces["weight_zero_point"] = [zero_point_grid(weight) ^ SIGN]
+            pieces["weight_zero_point"] = [zero_point_grid(weight) - midpoint]
         return pieces
 
 

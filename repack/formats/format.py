@@ -142,14 +142,6 @@ def zero_point_grid(weight: Weight) -> Array:
     return np.full(weight.spec.grid, weight.spec.scheme.midpoint, np.uint8)
 
 
-def column_groups(weight: Weight) -> Array:
-    """The group index, spelled out for a format that stores one."""
-    if weight.group_index is not None:
-        return weight.group_index.astype(np.int32)
-    shape = weight.spec.shape
-    return np.arange(shape[1], dtype=np.int32) // weight.spec.scheme.tile(shape)[1]
-
-
 def fit_transposed_scales(encoding: Encoding, shape: Matrix, scales: Tensor | None) -> Encoding:
     """`fit_scales` for a format that stores `[groups, outputs]`."""
     stored = scales.shape[::-1] if scales is not None else None

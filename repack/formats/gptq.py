@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from repack.checkpoint.tensor import NUMPY_DTYPES, Array
-from repack.errors import CheckpointError
+from repack.errors import CheckpointError, UnsupportedError
 from repack.formats.bits import WORD_BITS, pack, row_major, unpack, word_count, word_span
 from repack.formats.format import (
     Format,
@@ -19,7 +19,6 @@ from repack.formats.format import (
     Part,
     Parts,
     Pieces,
-    column_groups,
     fit_transposed_scales,
     matrix_shape,
     scale_dtype,
@@ -34,6 +33,7 @@ WIDTHS = (2, 3, 4, 8)
 class Gptq(Format):
     name = "gptq"
     main = "qweight"
+    column_major = True
 
     @classmethod
     def claims(cls, parts: Parts, declared: Encoding) -> bool:
@@ -129,11 +129,13 @@ class Gptq(Format):
     def encode(cls, weight: Weight, spec: WeightSpec) -> Pieces:
         zeros = zero_point_grid(weight).T
         if Quirk.V2_ZEROS not in spec.encoding.quirks:
+            if not zeros.all():
+                raise UnsupportedError("it has a zero point of 0, which GPTQ v1 cannot store")
             zeros = zeros - np.uint8(1)
         rows = slice(0, spec.shape[0])
         return {
             "qweight": (row_major(weight.words(rows, c).T) for c in weight.column_strips()),
             "qzeros": [pack(zeros, weight.bits)],
             "scales": [weight.scales.T.astype(NUMPY_DTYPES[spec.dtype], copy=False)],
-            "g_idx": [column_groups(weight)],
+            "g_idx": [weight.column_groups],
         }

@@ -17,7 +17,6 @@ from repack.formats.format import (
     Part,
     Parts,
     Pieces,
-    column_groups,
     fit_scales,
     matrix_shape,
     scale_dtype,
@@ -120,7 +119,7 @@ class PackQuantized(Format):
         if not spec.scheme.symmetric:
             pieces["weight_zero_point"] = [pack(zero_point_grid(weight).T, weight.bits).T]
         if spec.scheme.act_order:
-            pieces["weight_g_idx"] = [column_groups(weight)]
+            pieces["weight_g_idx"] = [weight.column_groups]
         return pieces
 
 

@@ -57,12 +57,15 @@ class Scheme:
     def regrouped(self, strategy: Strategy, group_size: int = 0, block_rows: int = 1) -> "Scheme":
         return replace(self, strategy=strategy, group_size=group_size, block_rows=block_rows)
 
-    def __str__(self) -> str:
-        granularity = {
+    @property
+    def granularity(self) -> str:
+        return {
             "group": f"groups of {self.group_size}",
             "block": f"blocks of {self.block_rows}x{self.group_size}",
         }.get(self.strategy, f"per {self.strategy}")
-        words = [f"{'int' if self.type == 'int' else 'fp'}{self.bits}", granularity]
+
+    def __str__(self) -> str:
+        words = [f"{'int' if self.type == 'int' else 'fp'}{self.bits}", self.granularity]
         words += ["asymmetric"] * (not self.symmetric) + ["act-order"] * self.act_order
         return ", ".join(words + ["dynamic"] * self.dynamic)
 
@@ -117,6 +120,10 @@ class WeightSpec:
     def scheme(self) -> Scheme:
         assert self.encoding.weights, "the weight is not quantized"
         return self.encoding.weights
+
+    @property
+    def midpoint(self) -> int:
+        return self.scheme.midpoint if self.encoding.weights else 0
 
     @property
     def grid(self) -> Matrix:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from math import inf, lcm
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +13,7 @@ from repack.formats.bits import RUN, unpack
 from repack.formats.spec import Quirk, WeightSpec, round_up
 
 STRIP_BYTES = 512 << 10  # with its temporaries, a strip stays in a core's cache
+TALL_ROW_BYTES = 1024  # makes tiles of 512 rows, for a weight that is stored by columns
 
 FLOAT_CODES = {
     4: np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32),
@@ -34,6 +36,8 @@ class Weight(ABC):
     """
 
     spec: WeightSpec
+    column_major = False
+    """Ranges of columns are cheaper to read than ranges of rows."""
 
     @abstractmethod
     def words(self, rows: slice, columns: slice) -> Array:
@@ -76,6 +80,18 @@ class Weight(ABC):
         rows, columns = self.spec.shape
         return strips(columns, rows * self.bits / 8, multiple=RUN)
 
+    def tiles(
+        self, rows: slice, columns: slice, bytes_per_weight: float, multiple: int = RUN
+    ) -> Iterator[tuple[slice, slice]]:
+        """Cut a range into cache-sized pieces, of a shape that is cheap to read."""
+        width = columns.stop - columns.start
+        row_bytes = min(width * bytes_per_weight, TALL_ROW_BYTES if self.column_major else inf)
+        for band in strips(rows.stop - rows.start, row_bytes, multiple=8):
+            band = slice(rows.start + band.start, rows.start + band.stop)
+            column_bytes = (band.stop - band.start) * bytes_per_weight * self.column_major
+            for span in strips(width, column_bytes, lcm(RUN, multiple)):
+                yield band, slice(columns.start + span.start, columns.start + span.stop)
+
     def codes(self, rows: slice, columns: slice | None = None) -> Array:
         """Codes, one to an element. `columns` may start anywhere."""
         start, stop = (columns.start, columns.stop) if columns else (0, self.spec.shape[1])
@@ -92,31 +108,44 @@ class Weight(ABC):
                 factors /= self.companions["weight_global_scale"].array().astype(np.float32).item()
         return factors
 
-    def spread(self, grid: Array, rows: slice) -> Array:
-        """Scales or zero points, repeated so that they broadcast against the codes of `rows`."""
+    @cached_property
+    def column_groups(self) -> Array:
+        """Each column's group, whether it is stored or follows from the order."""
+        if self.group_index is not None:
+            return self.group_index.astype(np.int32)
+        shape = self.spec.shape
+        return np.arange(shape[1], dtype=np.int32) // self.spec.scheme.tile(shape)[1]
+
+    def spread(self, grid: Array, rows: slice, columns: slice | None = None) -> Array:
+        """Scales or zero points, repeated so that they broadcast against a range of codes."""
         tile_rows, tile_columns = self.spec.scheme.tile(self.spec.shape)
-        grid = grid[np.arange(rows.start, rows.stop) // tile_rows]
+        grid = grid[rows if tile_rows == 1 else np.arange(rows.start, rows.stop) // tile_rows]
         if grid.shape[1] == 1:
             return grid
-        if self.group_index is not None:
-            return grid.take(self.group_index, axis=1)
+        if columns or self.group_index is not None:
+            return grid.take(self.column_groups[columns or slice(None)], axis=1)
         return grid.repeat(tile_columns, axis=1)[:, : self.spec.shape[1]]
 
-    def values(self, rows: slice) -> Array:
-        """Some rows, decoded to float32."""
-        codes = self.codes(rows)
+    def zero_codes(self, rows: slice, columns: slice | None = None) -> Array | int:
+        """The codes that would decode to zero in a range."""
+        if self.zero_points is not None:
+            return self.spread(self.zero_points, rows, columns)
+        return self.spec.midpoint
+
+    def values(self, rows: slice, columns: slice | None = None) -> Array:
+        """A range, decoded to float32."""
+        codes = self.codes(rows, columns)
         scheme = self.spec.encoding.weights
         if scheme is None:
             return codes.view(NUMPY_DTYPES[self.spec.dtype]).astype(np.float32)
         if scheme.type == "float":
             values = FLOAT_CODES[scheme.bits].take(codes)
         else:
-            zeros = self.zero_points
             values = codes.astype(np.float32)
-            values -= scheme.midpoint if zeros is None else self.spread(zeros, rows)
+            values -= self.zero_codes(rows, columns)
         apply = np.divide if Quirk.DIVIDING_SCALES in self.spec.encoding.quirks else np.multiply
         with np.errstate(all="ignore"):
-            apply(values, self.spread(self.factors, rows), out=values)
+            apply(values, self.spread(self.factors, rows, columns), out=values)
         return values
 
     def dequantize(self) -> Array:

@@ -1,11 +1,10 @@
 """The result of `check`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from repack import wording
 from repack.checkpoint.json_file import Json
-from repack.engines.predict import Prediction
 from repack.engines.target import Target
 from repack.report.document import (
     Block,
@@ -14,30 +13,33 @@ from repack.report.document import (
     Document,
     Facts,
     Plot,
-    Table,
-    Toned,
     Tone,
+    Toned,
 )
 from repack.report.plot import by_layer
 from repack.report.result import SCHEMA, Result
 from repack.validate.check import Outcome, Verdict
 from repack.validate.finding import Finding, Stage
 from repack.validate.probe.result import ProbeResult
+from repack.validate.subject import Subject
 
 _TONES: dict[Verdict, Tone] = {"pass": "good", "fail": "bad", "incomplete": "warn"}
 
 
 @dataclass(frozen=True, repr=False)
 class Report(Result):
-    source: str
-    summary: str
-    target: Target
+    subject: Subject
     outcome: Outcome
-    prediction: Prediction
     serve_command: str
     strict: bool
-    grid: Callable[[], Table]
-    """The TP x GPU table, which only HTML shows, so it is worked out on demand."""
+
+    @property
+    def source(self) -> str:
+        return self.subject.model.label
+
+    @property
+    def target(self) -> Target:
+        return self.subject.target
 
     @property
     def verdict(self) -> Verdict:
@@ -65,30 +67,46 @@ class Report(Result):
             "could_not_run": dict(self.outcome.gaps),
             "findings": [finding.to_dict() for finding in self.findings],
             "probe": self.probe.to_dict() if self.probe else None,
-            "kernels": dict(self.prediction.kernels),
+            "kernels": dict(self.subject.prediction.kernels),
             "sparsity": self._sparsity(),
-            "notes": list(self.prediction.notes),
+            "notes": list(self.subject.prediction.notes),
             "serve": self.serve_command if self.verdict == "pass" else None,
         }
 
     def document(self) -> Document:
-        facts = [("model", self.summary), ("target", str(self.target))]
-        if self.prediction.kernels:
-            facts.append(("kernels", describe_kernels(self.prediction.kernels)))
+        facts = [("model", self._summary()), ("target", str(self.target))]
+        if self.subject.prediction.kernels:
+            facts.append(("kernels", describe_kernels(self.subject.prediction.kernels)))
         if (sparsity := self._sparsity()) is not None:
             facts.append(("zeros", f"{sparsity:.1%} of the weights declared sparse"))
         blocks: list[Block] = [Facts(facts), *self.findings]
         if self.probe:
             blocks.append(Facts(self.probe.facts(), "Probe"))
         gaps = [f"The {stage} stage could not run in full: {why}." for stage, why in self._gaps()]
-        blocks.append(Bullets("Notes", [*gaps, *self.prediction.notes]))
+        blocks.append(Bullets("Notes", [*gaps, *self.subject.prediction.notes]))
         serve = Command("Serve it with", self.serve_command) if self.verdict == "pass" else None
         verdict = Toned(self._headline(), _TONES[self.verdict])
         return Document(f"repack check {self.source}", verdict, blocks, serve)
 
     def illustrated(self) -> Document:
-        document = self.document()
-        return replace(document, blocks=[*document.blocks, self.grid(), *self._plots()])
+        from repack.report.inspection import grid
+        from repack.rewrite.reach import TP_SIZES, reach, usual_gpus
+
+        document, target = self.document(), self.target
+        stored = tuple(finding for finding in self.findings if finding.stage != "probe")
+        gpus = dict.fromkeys(filter(None, [target.gpu, *usual_gpus()]))
+        cells = reach(self.subject, stored, list(gpus), sorted({*TP_SIZES, target.tp}))
+        return replace(document, blocks=[*document.blocks, grid(cells, target), *self._plots()])
+
+    def _summary(self) -> str:
+        model = self.subject.model
+        stored = (
+            members[0].spec.encoding if members[0].spec else members[0].declared
+            for members in model.kinds
+        )
+        encodings = dict.fromkeys(str(e) for e in stored if e.weights or e.sparsity)
+        schemes = model.unknown_format or wording.listing(encodings, most=3) or "not quantized"
+        return f"{model.config.get('model_type', 'unknown type')}, {schemes}"
 
     def _gaps(self) -> Iterator[tuple[Stage, str]]:
         return ((stage, why.rstrip(".")) for stage, why in self.outcome.gaps.items())

@@ -26,6 +26,13 @@ class Table:
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[Toned]]
+    footnotes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Paragraphs:
+    title: str
+    texts: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,7 @@ class Plot:
     logarithmic: bool = False
 
 
-Block = Facts | Table | Bullets | Plot | Finding
+Block = Facts | Table | Paragraphs | Bullets | Plot | Finding
 
 
 class Command(NamedTuple):
@@ -73,9 +80,9 @@ def finding_place(finding: Finding) -> str:
 
 
 def split_remedy(finding: Finding) -> tuple[str, str]:
-    """The remedy's words, and the command on its last line if it has one."""
-    words, _, command = finding.remedy.rpartition("\n")
-    return (words, command) if command.startswith("repack ") else (finding.remedy, "")
+    """The remedy's words, and the command that two spaces set apart from them, if any."""
+    words, gap, arguments = finding.remedy.partition("  repack ")
+    return words, (gap + arguments).strip()
 
 
 def printable(text: str) -> str:

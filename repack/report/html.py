@@ -8,6 +8,7 @@ from repack.report.document import (
     Bullets,
     Document,
     Facts,
+    Paragraphs,
     Plot,
     Table,
     finding_place,
@@ -51,11 +52,14 @@ def _block(block: Block) -> str:
             return f"{_tag('h3', title)}<dl>{entries}</dl>"
         case Bullets(title, items) if items:
             return f"{_tag('h3', title)}<ul>{''.join(_tag('li', item) for item in items)}</ul>"
-        case Table(title, header, cells) if cells:
+        case Paragraphs(title, texts):
+            return _tag("h3", title) + "".join(_tag("p", text) for text in texts)
+        case Table(title, header, cells, footnotes) if cells:
             lines = ["".join(_cell("th", text) for text in header)]
             lines += ["".join(_cell("td", *cell) for cell in row) for row in cells]
             body = "".join(f"<tr>{line}</tr>" for line in lines)
-            return f'{_tag("h3", title)}<div class="scroll"><table>{body}</table></div>'
+            key = _tag("small", " ".join(footnotes))
+            return f'{_tag("h3", title)}<div class="scroll"><table>{body}</table></div>{key}'
         case Plot() if picture := svg(block):
             return f"<figure>{_tag('h3', block.title)}{picture}</figure>"
     return ""

@@ -8,6 +8,7 @@ from repack.report.document import (
     Bullets,
     Document,
     Facts,
+    Paragraphs,
     Table,
     finding_place,
     printable,
@@ -41,9 +42,12 @@ def _sections(block: Block) -> list[str]:
             return [_heading(title), "\n".join(lines)]
         case Bullets(title, items) if items:
             return [_heading(title), "\n".join(f"- {_text(item)}" for item in items)]
-        case Table(title, header, cells) if cells:
+        case Paragraphs(title, paragraphs):
+            return [_heading(title), *map(_text, paragraphs)]
+        case Table(title, header, cells, footnotes) if cells:
             body = (_row(cell.text for cell in row) for row in cells)
-            return [_heading(title), "\n".join([_row(header), "|---" * len(header) + "|", *body])]
+            table = "\n".join([_row(header), "|---" * len(header) + "|", *body])
+            return [_heading(title), table, *map(_text, footnotes)]
     return []
 
 

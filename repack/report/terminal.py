@@ -10,6 +10,7 @@ from repack.report.document import (
     Bullets,
     Document,
     Facts,
+    Paragraphs,
     Table,
     Tone,
     finding_place,
@@ -55,14 +56,22 @@ def _lines(block: Block, width: int) -> Iterable[str]:
             return _finding(block, width)
         case Facts(rows, title):
             indent = max((len(label) for label, _ in rows), default=0)
-            lines = (wrap(text, width, f"  {label:<{indent}}  ") for label, text in rows)
-            return [*wrap(title, width), *(line for group in lines for line in group)]
+            entries = ((f"  {printable(label):<{indent}}  ", text) for label, text in rows)
+            return _section(title, entries, width)
         case Bullets(title, items) if items:
-            lines = (wrap(item, width, "  - ") for item in items)
-            return [*wrap(title, width), *(line for group in lines for line in group)]
+            return _section(title, (("  - ", item) for item in items), width)
+        case Paragraphs(title, texts):
+            body = "\n\n".join("\n".join(wrap(text, width, "  ")) for text in texts)
+            return [*wrap(title, width), body]
         case Table() if block.rows:
             return _table(block, width)
     return []
+
+
+def _section(title: str, entries: Iterable[tuple[str, str]], width: int) -> Iterator[str]:
+    yield from wrap(title, width)
+    for lead, text in entries:
+        yield from wrap(text, width, lead)
 
 
 def _finding(finding: Finding, width: int) -> Iterator[str]:
@@ -87,3 +96,5 @@ def _table(table: Table, width: int) -> Iterator[str]:
     for row, text in zip(table.rows, texts[1:], strict=True):
         cells = map(_style, map(str.ljust, text, widths), (cell.tone for cell in row))
         yield ("  " + "  ".join(cells)).rstrip()
+    for footnote in table.footnotes:
+        yield from wrap(footnote, width, "  ")

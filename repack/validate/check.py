@@ -60,12 +60,14 @@ def check_headers(subject: Subject) -> Outcome:
     return Outcome((), "headers").extended("headers", findings, gap)
 
 
-def check_weights(subject: Subject, outcome: Outcome, workers: Workers) -> Outcome:
+def check_weights(
+    subject: Subject, outcome: Outcome, workers: Workers, *, checksums: bool = False
+) -> Outcome:
     if gap := _why_no_values(subject):
         return outcome.extended("weights", [], gap)
     if folder := subject.model.checkpoint.store.folder:
         workers.require_visible(folder)
-    scan = scan_weights(subject, workers)
+    scan = scan_weights(subject, workers, checksums=checksums)
     return replace(outcome.extended("weights", scan.findings), statistics=scan.statistics)
 
 

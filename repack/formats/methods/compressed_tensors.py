@@ -175,7 +175,8 @@ class CompressedTensors(Method):
                 raise UnsupportedError(f"compressed-tensors has no format {encoding.format}")
             names = [name for name, other in linears.items() if other == encoding]
             # One scheme may cover the class. Several are named, as loaders rank matches unalike.
-            targets = ["Linear", *filter(is_head, names)] if len(counts) == 1 else names
+            beyond_class = [name for name in names if is_head(name) or "embed" in name]
+            targets = ["Linear", *beyond_class] if len(counts) == 1 else names
             groups[f"group_{number}"] = {
                 "targets": targets,
                 "weights": _write_scheme(encoding.weights),

@@ -1,0 +1,246 @@
+"""The public functions. They take options as keywords, named as in the CLI, and print nothing."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, TypedDict, Unpack
+
+from repack.checkpoint.source import Source, is_hub_id, open_checkpoint
+from repack.checkpoint.writer import DEFAULT_SHARD_BYTES
+from repack.engines.serving import serve_command
+from repack.engines.target import parse_target
+from repack.errors import CheckpointError, UnsupportedError, UsageError
+from repack.model.model import Model, read_model
+from repack.report.check import Report
+from repack.validate.check import check_forward_pass, check_headers, check_weights
+from repack.validate.finding import STAGES, Finding, Stage
+from repack.validate.probe.options import ProbeOptions
+from repack.validate.subject import Subject
+from repack.workers import Progress, no_progress, start_workers
+
+if TYPE_CHECKING:  # a passing check is the commonest call, and it imports none of these
+    from repack.report.diff import Diff
+    from repack.report.evaluation import Evaluation
+    from repack.report.fix import FixResult
+    from repack.report.inspection import Inspection
+
+Method = Literal["compressed-tensors", "gptq", "awq", "dense"]
+
+
+class EngineOptions(TypedDict, total=False):
+    engine: str
+    dtype: str
+    quantization: str | None
+    expert_parallel: bool
+    cuda_toolkit: bool
+
+
+def load(source: Source, *, revision: str | None = None) -> Model:
+    """Open a checkpoint. Its values are read when asked for, as by `.dequantize(module)`."""
+    return _open(source, revision, download=True)
+
+
+def check(
+    source: Source,
+    *,
+    tp: int = 1,
+    gpu: str | None = None,
+    depth: Stage | None = None,
+    base: Source | None = None,
+    strict: bool = False,
+    revision: str | None = None,
+    text: Source | None = None,
+    tokens: int | None = None,
+    device: str = "auto",
+    endpoint: str | None = None,
+    scheduler: str | None = None,
+    progress: Progress = no_progress,
+    before_probe: Callable[[Report, str], None] | None = None,
+    **engine: Unpack[EngineOptions],
+) -> Report:
+    """Say whether `source` will load and talk sense on the target. Damage is a finding.
+
+    `before_probe` gets the report so far, and the probe's estimate of its time.
+    """
+    target = parse_target(tp=tp, gpu=gpu, **engine)
+    options = ProbeOptions(text, tokens, device, endpoint)
+    wants_probe = any(option is not None for option in (text, tokens, endpoint))
+    if depth not in (None, *STAGES):
+        raise UsageError(f"--depth must be headers, weights or probe, not {depth!r}")
+    if wants_probe and depth not in (None, "probe"):
+        raise UsageError("--text, --tokens and --endpoint need --depth probe")
+    depth = depth or ("headers" if is_hub_id(source) and not wants_probe else None)
+    model = _open(source, revision, download=depth != "headers")
+    depth = depth or ("headers" if model.checkpoint.config_only else "probe")
+    subject = Subject(model, target, _open_base(base, download=depth == "probe"))
+
+    outcome = check_headers(subject)
+    if depth != "headers":
+        with start_workers(scheduler, progress) as workers:
+            outcome = check_weights(subject, outcome, workers, checksums=depth == "probe")
+    if outcome.errors or any(finding.needs for finding in outcome.findings):
+        from repack.rewrite.offer import with_offers
+
+        outcome = replace(outcome, findings=with_offers(subject, outcome.findings))
+    report = Report(subject, outcome, serve_command(model.label, model, target), strict)
+    if depth != "probe":
+        return report
+
+    def announce(estimate: str) -> None:
+        if before_probe:
+            before_probe(report, estimate)
+
+    outcome = check_forward_pass(subject, outcome, options, progress, announce)
+    return replace(report, outcome=outcome)
+
+
+def fix(
+    source: Source,
+    out: Source,
+    *,
+    tp: int | str | Sequence[int] = 1,
+    gpu: str | None = None,
+    format: Method | None = None,
+    scales: Literal["channel"] | None = None,
+    base: Source | None = None,
+    allow_lossy: bool = False,
+    dry_run: bool = False,
+    max_shard_size: int | str = DEFAULT_SHARD_BYTES,
+    revision: str | None = None,
+    scheduler: str | None = None,
+    progress: Progress = no_progress,
+    **engine: Unpack[EngineOptions],
+) -> "FixResult":
+    """Write a copy of `source` that passes at every `tp`. Raises FixRefusedError if none can."""
+    from repack.checkpoint.staging import refuse_unsafe_output
+    from repack.report.fix import FixResult
+    from repack.rewrite.offer import repair_from_headers
+    from repack.rewrite.plan import make_plan, require_consent
+    from repack.rewrite.repair import repair
+    from repack.rewrite.request import parse_request, parse_size
+    from repack.rewrite.run import carry_out
+
+    request = parse_request(parse_target(gpu=gpu, **engine), tp, format, scales)
+    shard_bytes, out = parse_size(max_shard_size), Path(os.path.expanduser(out))  # noqa: PTH111
+    model = _open(source, revision, download=False)
+    refuse_unsafe_output(out, model.checkpoint.store.folder)
+    if model.checkpoint.config_only and not dry_run:
+        raise UsageError(f"{model.label} is a lone config, which has no weights. Try --dry-run")
+    if is_hub_id(source) and not dry_run:
+        model = _open(source, getattr(model.checkpoint.store, "commit", revision), download=True)
+    subject = Subject(model, request.targets[0], _open_base(base, download=not dry_run))
+
+    if dry_run:
+        plan = make_plan(repair_from_headers(subject, check_headers(subject).findings), request)
+        require_consent(plan, allow_lossy)
+        return FixResult(plan, out, None)
+    with start_workers(scheduler, progress) as workers:
+
+        def findings_of(model: Model) -> tuple[Finding, ...]:
+            reading = replace(subject, model=model)
+            return check_weights(reading, check_headers(reading), workers).findings
+
+        plan = make_plan(repair(model, findings_of(model), subject.base, findings_of), request)
+        require_consent(plan, allow_lossy)
+        return FixResult(plan, out, carry_out(plan, out, shard_bytes, workers))
+
+
+def inspect(
+    source: Source,
+    *,
+    tp: int | str | Sequence[int] | None = None,
+    gpu: str | Sequence[str] | None = None,
+    revision: str | None = None,
+    **engine: Unpack[EngineOptions],
+) -> "Inspection":
+    """Say what `source` is and where it runs, from its headers."""
+    from repack.engines.gpus import find_gpu
+    from repack.report.inspection import Inspection
+    from repack.report.summary import module_kinds
+    from repack.rewrite.reach import TP_SIZES, reach, usual_gpus
+    from repack.rewrite.request import parse_tp_sizes
+
+    gpus = [find_gpu(name) for name in (gpu.split(",") if isinstance(gpu, str) else gpu or ())]
+    tp_sizes = TP_SIZES if tp is None else parse_tp_sizes(tp)
+    subject = Subject(_open(source, revision, download=False), parse_target(**engine))
+    outcome = check_headers(subject)
+    cells = reach(subject, outcome.findings, gpus or usual_gpus(), tp_sizes)
+    damage = [finding for finding in outcome.errors if finding.blame == "checkpoint"]
+    return Inspection(subject.model, subject.target, module_kinds(subject.model), cells, damage)
+
+
+def diff(
+    a: Source, b: Source, *, scheduler: str | None = None, progress: Progress = no_progress
+) -> "Diff":
+    """Compare every tensor of two checkpoints, across formats and padding."""
+    from repack.report.diff import Diff
+    from repack.rewrite.proof.comparison import compare
+
+    first, second = _open_whole(a), _open_whole(b)
+    with start_workers(scheduler, progress) as workers:
+        for folder in filter(None, (model.checkpoint.store.folder for model in (first, second))):
+            workers.require_visible(folder)
+        return Diff(first.label, second.label, compare(first, second, workers))
+
+
+def evaluate(
+    source: Source,
+    *,
+    tasks: str | Sequence[str],
+    include_path: Source | None = None,
+    limit: int | None = None,
+    num_fewshot: int | None = None,
+    device: str = "auto",
+    revision: str | None = None,
+    progress: Progress = no_progress,
+) -> "Evaluation":
+    """Run lm-eval's tasks, given by name or as YAML files, on any format that repack reads."""
+    from repack.report.evaluation import Evaluation
+    from repack.runtime import evaluation
+
+    model = _open_whole(source, revision)
+    results = evaluation.evaluate(
+        model,
+        tasks.split(",") if isinstance(tasks, str) else tasks,
+        include_path=include_path,
+        limit=limit,
+        num_fewshot=num_fewshot,
+        device=device,
+        progress=progress,
+    )
+    return Evaluation(model.label, results["results"])
+
+
+def _open(source: Source, revision: str | None, *, download: bool) -> Model:
+    return read_model(open_checkpoint(source, revision, download=download))
+
+
+def _open_base(base: Source | None, *, download: bool) -> Model | None:
+    if base is None:
+        return None
+    model = _open(base, None, download=download)
+    _refuse_damage(model)
+    return model
+
+
+def _open_whole(source: Source, revision: str | None = None) -> Model:
+    """A model whose every weight can be decoded."""
+    model = load(source, revision=revision)
+    _refuse_damage(model)
+    if model.unknown_format:
+        raise UnsupportedError(f"{model.label}: repack does not read {model.unknown_format}")
+    if not model.checkpoint.tensors:
+        raise UsageError(f"{model.label} has no weights")
+    try:
+        for module in model.modules.values():
+            if not module.reading.decodable:
+                module.weight()
+    except CheckpointError as error:
+        raise CheckpointError(f"{model.label}: {error}") from None
+    return model
+
+
+def _refuse_damage(model: Model) -> None:
+    for damage in (*model.checkpoint.unreadable.values(), *model.config_errors):
+        raise CheckpointError(f"{model.label}: {damage}")

@@ -1,0 +1,150 @@
+"""The result of `fix`."""
+
+import shlex
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from repack import wording
+from repack.checkpoint.json_file import Json
+from repack.engines.predict import predict
+from repack.report.check import describe_kernels
+from repack.report.diff import error_plot, error_table
+from repack.report.document import Block, Bullets, Command, Document, Facts, Paragraphs, Toned
+from repack.report.result import SCHEMA, Result
+from repack.rewrite.plan import Plan
+from repack.rewrite.receipt import proof_summary
+from repack.rewrite.run import Written
+from repack.rewrite.steps import Step
+
+
+@dataclass(frozen=True, repr=False)
+class FixResult(Result):
+    plan: Plan
+    out: Path
+    outcome: Written | None
+    """None after a dry run."""
+
+    @property
+    def written(self) -> bool:
+        return self.outcome is not None
+
+    @property
+    def steps(self) -> list[Step]:
+        return self.plan.steps
+
+    @property
+    def exact(self) -> bool:
+        return all(step.kind != "lossy" for step in self.steps)
+
+    def to_dict(self) -> Json:
+        draft, outcome = self.plan.draft, self.outcome
+        before, after = self._kernels()
+        return {
+            "schema": SCHEMA,
+            "source": draft.survey.model.label,
+            "out": str(self.out),
+            "written": self.written,
+            "exact": self.exact,
+            "targets": [target.to_dict() for target in draft.targets],
+            "steps": [step._asdict() for step in self.steps],
+            "size_growth": draft.growth,
+            "kv_cache_growth": draft.kv_growth,
+            "kernels_before": before,
+            "kernels_after": after,
+            "proof": proof_summary(outcome.proof) if outcome else None,
+            "findings": [finding.to_dict() for finding in outcome.warnings] if outcome else [],
+            "notes": self._notes(),
+        }
+
+    def document(self) -> Document:
+        draft, outcome = self.plan.draft, self.outcome
+        target = draft.targets[-1]
+        tp_sizes = wording.listing(target.tp for target in draft.targets)
+        sizes = f"{wording.size(draft.survey.nbytes)} to {wording.size(draft.nbytes)}"
+        facts = [
+            ("target", str(target).replace(f"TP {target.tp}", f"TP {tp_sizes}")),
+            ("size", f"{sizes} ({draft.growth:+.1%})"),
+            ("KV cache", f"{draft.kv_growth:+.0%}" if draft.kv_growth else "unchanged"),
+        ]
+        before, after = self._kernels()
+        if after:
+            was = describe_kernels(before) if before else "did not run"
+            facts += [("kernels before", was), ("kernels after", describe_kernels(after))]
+        steps = [f"{step.kind}: {step.text}" for step in self.steps]
+        blocks: list[Block] = [Facts(facts), Bullets("Steps", steps)]
+        command = None
+        if outcome:
+            blocks += [error_table(outcome.proof, "Measured error"), *outcome.warnings]
+            line = shlex.join(["repack", "check", str(self.out), *target.flags()])
+            command = Command("fix does not run the model. To probe it", line)
+        blocks.append(Bullets("Notes", self._notes()))
+        return Document(f"repack fix {draft.survey.model.label}", self._verdict(), blocks, command)
+
+    def illustrated(self) -> Document:
+        document = self.document()
+        plots = [error_plot(self.outcome.proof)] if self.outcome else []
+        return replace(document, blocks=[*document.blocks, *plots])
+
+    def _verdict(self) -> Toned:
+        unchanged = "" if self.steps else "Nothing needed changing. "
+        if self.outcome is None:
+            return Toned(f"{unchanged}Dry run: nothing was written.")
+        proof = self.outcome.proof
+        identical = proof.compared - len(proof.differences)
+        share = (
+            f"all {identical:,}"
+            if not proof.differences
+            else f"{identical:,} of {proof.compared:,}"
+        )
+        proved = f"Read back, {share} modules and tensors equal the source's."
+        return Toned(f"{unchanged}Wrote {self.out}. {proved}", "good" if self.exact else "warn")
+
+    def _kernels(self) -> tuple[dict[str, str], dict[str, str]]:
+        """For the largest TP size. There are none before if the source does not run."""
+        draft = self.plan.draft
+        before = predict(draft.survey.model, draft.targets[-1])
+        runs = all(obstacle.severity != "error" for obstacle in before.obstacles)
+        return before.kernels if runs else {}, draft.predictions[-1].kernels
+
+    def _notes(self) -> list[str]:
+        draft, notes = self.plan.draft, []
+        method = draft.model.method.name
+        formats = {spec.encoding.format for spec in draft.specs.values()}
+        if method in ("gptq", "awq"):
+            notes.append(
+                f"transformers loads {method.upper()} only with optimum and gptqmodel installed. "
+                "It loads --format compressed-tensors as it is."
+            )
+        elif method == "fp8" and "float-quantized" in formats:
+            notes.append(
+                "transformers drops per-tensor fp8 scales and computes garbage. "
+                "It loads --format compressed-tensors correctly."
+            )
+        kernels = set(draft.predictions[-1].kernels.values())
+        if self.plan.request.channel_scales and (not kernels or "Humming" in kernels):
+            notes.append(
+                "On GPUs without FP8 hardware (before sm89) vLLM runs per-channel FP8 on Humming, "
+                "and on later ones on CUTLASS. For Marlin, serve with --linear-backend marlin."
+            )
+        if self.outcome and self.outcome.left_behind:
+            notes.append(
+                f"Not copied: {wording.listing(self.outcome.left_behind)}. These are other copies "
+                "of weights, descriptions of the old format, or links out of the folder."
+            )
+        return notes
+
+
+@dataclass(frozen=True, repr=False)
+class Refusal(Result):
+    """How the command shows a FixRefusedError."""
+
+    source: str
+    reason: str
+
+    def to_dict(self) -> Json:
+        return {"schema": SCHEMA, "source": self.source, "written": False, "refused": self.reason}
+
+    def document(self) -> Document:
+        reasons = Paragraphs("", self.reason.split("\n"))
+        verdict = Toned("REFUSED: nothing was written.", "bad")
+        return Document(f"repack fix {self.source}", verdict, [reasons])

@@ -1,0 +1,80 @@
+"""The rules as reference text, for `explain` and for docs/rules.md."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from repack import wording
+from repack.checkpoint.json_file import Json
+from repack.errors import UsageError
+from repack.report.document import Block, Command, Document, Facts, Paragraphs
+from repack.report.result import SCHEMA, Result
+from repack.validate.catalog import all_rules
+from repack.validate.explain import match_log
+from repack.validate.rule import Rule
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation(Result):
+    title: str
+    rules: Sequence[Rule[Any]]
+    next_command: Command | None = None
+    brief: bool = False
+
+    def to_dict(self) -> Json:
+        fields = ("code", "stage", "severity", "blame", "explanation", "remedy")
+        rules = [{name: getattr(rule, name) for name in fields} for rule in self.rules]
+        command = self.next_command.line if self.next_command else None
+        return {"schema": SCHEMA, "rules": rules, "next_command": command}
+
+    def document(self) -> Document:
+        blocks: list[Block] = [Facts([(rule.code, rule.summary) for rule in self.rules])]
+        if not self.brief:
+            blocks = [Paragraphs(rule.code, _paragraphs(rule)) for rule in self.rules]
+        return Document(self.title, None, blocks, self.next_command)
+
+
+def explain_code(code: str | None) -> Explanation:
+    """One rule in full or, with no code, a line on each."""
+    rules = {rule.code: rule for rule in all_rules()}
+    if code is None:
+        return Explanation("Rules", list(rules.values()), brief=True)
+    if (rule := rules.get(code.lower().replace("_", "-"))) is None:
+        near = difflib.get_close_matches(code.lower(), rules, cutoff=0.5)
+        hint = (
+            f"Did you mean {wording.listing(near, 'or')}?"
+            if near
+            else "`repack explain` lists them."
+        )
+        raise UsageError(f"No rule has the code {code!r}. {hint}")
+    return Explanation("", [rule])
+
+
+def explain_log(log: str) -> Explanation:
+    rules = match_log(log)
+    title = "The log matches" if rules else "No rule matches this log."
+    line = "repack check MODEL --tp N --gpu GPU --engine vllm==VERSION"
+    return Explanation(title, rules, Command("For the numbers, and the fix if there is one", line))
+
+
+def reference_page(rules: Sequence[Rule[Any]]) -> str:
+    lines = [
+        "# Rules",
+        "Every finding has one of these codes, and `repack explain CODE` prints the same text.\n"
+        "The severity is the usual one: a rule may raise or lower it for the case at hand.\n"
+        "`make docs` writes this page from the rules' source.",
+    ]
+    for stage in dict.fromkeys(rule.stage for rule in rules):
+        lines.append(f"## At depth `{stage}`")
+        for rule in (rule for rule in rules if rule.stage == stage):
+            lines += [f"### {rule.code}", *_paragraphs(rule)]
+    return "\n\n".join(lines) + "\n"
+
+
+def _paragraphs(rule: Rule[Any]) -> list[str]:
+    kind = "An error" if rule.severity == "error" else "A warning"
+    return [
+        *(" ".join(paragraph.split()) for paragraph in rule.explanation.split("\n\n")),
+        f"{kind} at depth {rule.stage}; the {rule.blame} is at fault. Remedy: {rule.remedy}",
+    ]

@@ -1,0 +1,84 @@
+"""What a set of choices would produce, worked out on one module of each kind."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from repack.engines.predict import Obstacle, Prediction, predict
+from repack.engines.target import Target
+from repack.errors import UnsupportedError
+from repack.formats.methods.detect import parse_method
+from repack.formats.methods.method import KEY, Method
+from repack.formats.reading import FORMATS, Reading
+from repack.formats.spec import WeightSpec
+from repack.model.model import Model
+from repack.model.module import Module
+from repack.rewrite.choices import Choices
+from repack.rewrite.config import changed_sizes, needs_new_labels, output_config
+from repack.rewrite.pipeline import module_job
+from repack.rewrite.survey import Survey, stored_bytes
+
+
+@dataclass(frozen=True)
+class Draft:
+    survey: Survey
+    choices: Choices
+    targets: Sequence[Target]
+    specs: dict[str, WeightSpec]
+    """The output's spec for each kind of module."""
+
+    model: Model
+
+    @cached_property
+    def predictions(self) -> list[Prediction]:
+        return [predict(self.model, target) for target in self.targets]
+
+    def obstacles(self, severity: str) -> list[tuple[Obstacle, Target]]:
+        pairs = zip(self.predictions, self.targets, strict=True)
+        return [(o, target) for p, target in pairs for o in p.obstacles if o.severity == severity]
+
+    @cached_property
+    def nbytes(self) -> int:
+        kinds = self.survey.kinds
+        return sum(stored_bytes(spec) * len(kinds[kind]) for kind, spec in self.specs.items())
+
+    @property
+    def growth(self) -> float:
+        return self.nbytes / self.survey.nbytes - 1
+
+    @property
+    def kv_growth(self) -> float:
+        return self.choices.geometry.kv_heads / self.survey.architecture.geometry.kv_heads - 1
+
+    def changed(self) -> list[tuple[list[Module], WeightSpec, WeightSpec]]:
+        """The members of each kind whose spec changes, with that spec before and after."""
+        kinds = self.survey.kinds
+        pairs = ((kinds[kind], kinds[kind][0].spec, after) for kind, after in self.specs.items())
+        return [(m, before, after) for m, before, after in pairs if before and before != after]
+
+
+def make_draft(survey: Survey, choices: Choices, targets: Sequence[Target]) -> Draft:
+    """Raises UnsupportedError if the method cannot hold the result, or MixedScalesError."""
+    specs = {}
+    for kind, (module, *_) in survey.kinds.items():
+        job = module_job(survey, choices, module, kind)
+        specs[kind] = spec = job.weight().spec
+        if spec != module.spec and (objection := FORMATS[spec.encoding.format].objection(spec)):
+            raise UnsupportedError(objection)
+
+    source, architecture = survey.model, survey.architecture
+    encodings = {kind: spec.encoding for kind, spec in specs.items()}
+    config = output_config(survey, choices, encodings)
+    is_relabelled = needs_new_labels(survey, choices, encodings)
+    method = source.method
+    if is_relabelled:
+        method = parse_method(config[KEY]) if KEY in config else Method({})
+    modules = {}
+    for kind, spec in specs.items():
+        module = survey.modules[kind]
+        declared = spec.encoding if is_relabelled else module.declared
+        modules[kind] = replace(module, declared=declared, reading=Reading(spec, ()))
+    settings = architecture.settings | changed_sizes(survey, choices)
+    architecture = replace(architecture, geometry=choices.geometry, settings=settings)
+    model = Model(source.checkpoint, config, method, architecture, modules)
+    return Draft(survey, choices, targets, specs, model)

@@ -1,0 +1,63 @@
+"""Puts the `repack fix` command that cures a finding in its remedy, with what it would cost."""
+
+import re
+import shlex
+from dataclasses import replace
+
+from repack.errors import CheckpointError, FixRefusedError
+from repack.rewrite.plan import NoPlanError, Plan, applied_needs, make_plan
+from repack.rewrite.repair import Repaired, repair
+from repack.rewrite.request import Request
+from repack.validate.check import check_headers
+from repack.validate.finding import Finding
+from repack.validate.subject import Subject
+
+
+def repair_from_headers(subject: Subject, findings: tuple[Finding, ...]) -> Repaired:
+    """`repair`, for when the values are not to be read again."""
+    lasting = tuple(f for f in findings if f.stage != "headers" and not f.needs)
+    return repair(
+        subject.model,
+        findings,
+        subject.base,
+        lambda model: check_headers(replace(subject, model=model)).findings + lasting,
+    )
+
+
+def with_offers(subject: Subject, findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
+    obstacles = {o.code for o in subject.prediction.obstacles if o.severity == "error"}
+
+    def is_obstacle(finding: Finding) -> bool:
+        return finding.severity == "error" and finding.code in obstacles
+
+    try:
+        plan = make_plan(repair_from_headers(subject, findings), Request([subject.target]))
+    except NoPlanError as refusal:
+        advice = refusal.advice
+        return tuple(
+            replace(f, remedy=advice) if advice and is_obstacle(f) else f for f in findings
+        )
+    except (FixRefusedError, CheckpointError):
+        return findings
+    offer = _offer(subject, plan)
+    return tuple(
+        replace(f, remedy=offer) if is_obstacle(f) or applied_needs(f) else f for f in findings
+    )
+
+
+def _offer(subject: Subject, plan: Plan) -> str:
+    model, target = subject.model, subject.target
+    cost = "Lossy fix" if plan.needs_consent else "Exact fix"
+    cost += f", {plan.draft.growth:+.1%} size" if round(plan.draft.growth, 3) else ""
+    cost += f", {plan.draft.kv_growth:+.0%} KV cache" if plan.draft.kv_growth else ""
+    source = model.label.rstrip("/") or "/"
+    commit = getattr(model.checkpoint.store, "commit", None)
+    if model.checkpoint.config_only:
+        cost, source = f"{cost}, once it is quantized", "MODEL"
+    out = source.rpartition("/")[2] if commit else source
+    if re.search(r"(^|/)\.\.?$", out) and model.checkpoint.store.folder:
+        out = str(model.checkpoint.store.folder.resolve())
+    words = ["repack", "fix", source, f"{out}-{f'tp{target.tp}' if target.tp > 1 else 'fixed'}"]
+    words += target.flags() + ["--revision", str(commit)] * bool(commit)
+    words += ["--base", subject.base.label] if subject.base else []
+    return f"{cost}:  {shlex.join(words + ['--allow-lossy'] * plan.needs_consent)}"

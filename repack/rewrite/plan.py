@@ -1,0 +1,178 @@
+"""Turns a check's findings into the cheapest plan that passes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from repack import wording
+from repack.errors import CheckpointError, FixRefusedError
+from repack.formats.methods.compressed_tensors import CompressedTensors
+from repack.formats.methods.detect import METHODS
+from repack.model import needs
+from repack.rewrite.choices import Choices, meet
+from repack.rewrite.draft import Draft
+from repack.rewrite.pipeline import GPTQ_V1_LABELS, ModuleJob, module_job
+from repack.rewrite.repair import Repaired
+from repack.rewrite.request import Request
+from repack.rewrite.search import Search
+from repack.rewrite.steps import Step, lossy_steps, steps_of
+from repack.rewrite.survey import Survey
+from repack.validate.finding import Finding
+
+_LOSSY_NEEDS = (needs.Densify, needs.DropKvScheme)
+USUAL_TP_SIZES = range(1, 17)
+
+
+class NoPlanError(FixRefusedError):
+    """The checkpoint is sound, and nothing exact or lossy gets it past the target."""
+
+    def __init__(self, obstacles: Sequence[str], advice: str) -> None:
+        super().__init__("\n".join(filter(None, [*obstacles, advice])))
+        self.advice = advice
+
+
+@dataclass(frozen=True)
+class Plan:
+    source: Repaired
+    draft: Draft
+    request: Request
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        resaves = [Step("repair", text) for text in self._resaves()]
+        return [*self.source.steps, *resaves, *steps_of(self.draft)]
+
+    @property
+    def needs_consent(self) -> bool:
+        """Whether it takes --allow-lossy. Asking for dense weights is consent enough."""
+        return bool(lossy_steps(self.draft)) and self.request.format != "dense"
+
+    def jobs(self) -> list[ModuleJob]:
+        survey, choices = self.draft.survey, self.draft.choices
+        jobs = {
+            module.name: module_job(survey, choices, module, kind)
+            for kind, members in survey.kinds.items()
+            for module in members
+        }
+        return [jobs[name] for name in survey.modules]
+
+    def _resaves(self) -> Iterator[str]:
+        model = self.source.model
+        for key, value in model.corrections.items():
+            yield f"Set {key} to {value}, as the tensors show"
+        if model.renamed:
+            yield f"Rename {wording.count(len(model.renamed), 'tensor')}"
+        codes = [f.code for f in self.source.findings if needs.Resave() in f.needs]
+        if codes and not (model.corrections or model.renamed):
+            yield f"Save the files afresh, which cures {wording.listing(dict.fromkeys(codes))}"
+
+
+def make_plan(source: Repaired, request: Request, survey: Survey | None = None) -> Plan:
+    """Raises FixRefusedError if an error would remain."""
+    survey = survey or survey_of(source)
+    start = _starting_choices(survey, source.findings, request)
+    search = Search(survey, request.targets, method_is_fixed=request.format is not None)
+    if draft := search.run(start):
+        return Plan(source, draft, request)
+    errors = search.closest.obstacles("error") if search.closest else []
+    reasons = [f"{obstacle.code}: {obstacle.message}" for obstacle, _ in errors[:3]]
+    advice = list(search.dead_ends)
+    if advice and (sizes := _other_tp_sizes(survey, start, request)):
+        advice.append(f"It runs, as it is or after `repack fix`, at TP {wording.listing(sizes)}.")
+    raise NoPlanError(list(dict.fromkeys(reasons)), " ".join(advice))
+
+
+def require_consent(plan: Plan, allow_lossy: bool) -> None:
+    if plan.needs_consent and not allow_lossy:
+        steps = (f"- {step.text}." for step in plan.steps)
+        raise FixRefusedError(
+            "\n".join(["No exact plan passes. With --allow-lossy it would:", *steps])
+        )
+
+
+def applied_needs(finding: Finding) -> list[needs.Need]:
+    """A warning is not worth a lossy step."""
+    is_error = finding.severity == "error"
+    return [need for need in finding.needs if is_error or not isinstance(need, _LOSSY_NEEDS)]
+
+
+def _other_tp_sizes(survey: Survey, start: Choices, request: Request) -> list[int]:
+    """The other TP sizes that have a plan."""
+    heads, target = survey.architecture.geometry.heads, request.targets[-1]
+    return [
+        tp
+        for tp in USUAL_TP_SIZES
+        if heads % tp == 0 and tp != target.tp
+        if Search(survey, [replace(target, tp=tp)], request.format is not None).run(start)
+    ]
+
+
+def survey_of(source: Repaired) -> Survey:
+    """Raises FixRefusedError if the source has damage that nothing can mend."""
+    model = source.model
+    if unknown := model.unknown_format or model.unknown_architecture:
+        raise FixRefusedError(f"repack does not model {unknown}, so it cannot prove a rewrite.")
+    damage = [f for f in source.findings if f.severity == "error" and not f.needs]
+    if damage := [finding for finding in damage if finding.blame == "checkpoint"]:
+        raise FixRefusedError("\n".join(explain_finding(finding) for finding in damage[:3]))
+    if model.architecture is None:
+        raise FixRefusedError(" ".join(model.config_errors) or "The checkpoint has no config.")
+    dense = (need for f in source.findings for need in f.needs if isinstance(need, needs.Densify))
+    survey = Survey(model, model.architecture, frozenset(n for need in dense for n in need.modules))
+    try:
+        for module, *_ in survey.kinds.values():
+            module.weight()
+    except CheckpointError as error:
+        raise FixRefusedError(f"{error}.") from None
+    return survey
+
+
+def explain_finding(finding: Finding) -> str:
+    place = wording.listing(wording.module_patterns(finding.modules), most=3)
+    return f"{finding.code}{f' in {place}' if place else ''}: {finding.message} {finding.remedy}"
+
+
+def _starting_choices(survey: Survey, findings: Sequence[Finding], request: Request) -> Choices:
+    choices = Choices(survey.model.method.name, survey.architecture.geometry)
+    wanted = [need for finding in findings for need in applied_needs(finding)]
+    if request.channel_scales:
+        wanted += _channel_scale_needs(survey)
+    for need in wanted:
+        choices = meet(need, choices, survey, request.targets[0])[0]
+    if not choices.converted and (method := _method_of_tensors(survey)) != choices.method:
+        choices = replace(choices, method=method, relabelled=True)
+    if request.format and request.format != choices.method:
+        return replace(choices, method=request.format, converted=True)
+    if request.format and any(_is_outdated(survey, kind) for kind in survey.kinds):
+        return replace(choices, converted=True)
+    return choices
+
+
+def _channel_scale_needs(survey: Survey) -> list[needs.Need]:
+    schemes = {m.spec.encoding.weights for m, *_ in survey.kinds.values() if m.spec} - {None}
+    strategies = {scheme.strategy for scheme in schemes if scheme}
+    if "tensor" in strategies:
+        return [needs.ChannelScales(), needs.Convert("compressed-tensors")]
+    if "channel" in strategies:
+        return []
+    found = wording.listing(sorted(f"({scheme})" for scheme in schemes)) or "not quantized"
+    raise FixRefusedError(
+        f"--scales channel spreads per-tensor scales, and these weights are {found}. "
+        "Merging finer scales would round the weights again."
+    )
+
+
+def _method_of_tensors(survey: Survey) -> str:
+    """The method that fits the stored formats. It is the config's, if that does."""
+    specs = (module.spec for module, *_ in survey.kinds.values())
+    formats = {spec.encoding.format for spec in specs if spec and spec.encoding.weights}
+    for method in (type(survey.model.method), *METHODS.values()):
+        if formats <= set(method.formats):
+            return method.name
+    return CompressedTensors.name
+
+
+def _is_outdated(survey: Survey, kind: str) -> bool:
+    spec = survey.modules[kind].spec
+    assert spec
+    return bool(spec.encoding.sparsity or spec.encoding.quirks - GPTQ_V1_LABELS)

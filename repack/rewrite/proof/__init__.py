@@ -1,0 +1,1 @@
+"""Compares two checkpoints through their readers alone. It shares no code with the transforms."""

@@ -1,0 +1,173 @@
+"""Compares every tensor of two models, across formats and padding."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import TypeVar
+
+import numpy as np
+
+from repack.checkpoint.tensor import NUMPY_DTYPES, Values
+from repack.formats.weight import Weight, strips
+from repack.model.geometry import ROLE_AXES, Axis, Geometry
+from repack.model.model import Model
+from repack.model.module import Module
+from repack.model.names import split_wrappers
+from repack.rewrite.proof.alignment import align, leading
+from repack.rewrite.proof.exact import are_identical
+from repack.rewrite.proof.measure import Difference, Tally, measure
+from repack.rewrite.proof.pairing import Pairing
+from repack.rewrite.proof.settings import different_settings
+from repack.workers import Workers
+
+Item = TypeVar("Item")
+Found = list[tuple[str, Difference | None]]
+
+ONLY_IN_FIRST = Difference("only in the first")
+ONLY_IN_SECOND = Difference("only in the second")
+OTHER_ACTIVATIONS = Difference("activations are quantized differently")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    compared: int
+    """The number of modules and other tensors."""
+
+    differences: Mapping[str, Difference]
+    settings: Mapping[str, tuple[object, object]]
+
+    @property
+    def same(self) -> bool:
+        return not self.settings and all(d.largest_error == 0 for d in self.differences.values())
+
+
+@dataclass
+class _Block:
+    """What two models hold under one parent, such as an MLP. Widths change block by block."""
+
+    geometries: tuple[Geometry, Geometry] | None
+    modules: list[tuple[Module, Module]] = field(default_factory=list)
+    tensors: dict[str, tuple[Values | None, Values | None]] = field(default_factory=dict)
+
+    def nbytes(self) -> int:
+        tensors = (tensor for pair in self.tensors.values() for tensor in pair if tensor)
+        return sum(a.nbytes + b.nbytes for a, b in self.modules) + sum(t.nbytes for t in tensors)
+
+
+def compare(a: Model, b: Model, workers: Workers, label: str = "Comparing") -> Comparison:
+    geometries = None
+    if a.architecture and b.architecture:
+        geometries = a.architecture.geometry, b.architecture.geometry
+    blocks: dict[str, _Block] = defaultdict(lambda: _Block(geometries))
+    found: Found = []
+
+    first, second = _by_stem(a.modules), _by_stem(b.modules)
+    for modules, model in ((first, a), (second, b)):
+        if (
+            "lm_head" in first.keys() | second.keys()
+            and model.architecture
+            and model.architecture.tied
+        ):
+            modules.setdefault("lm_head", modules["embed_tokens"])
+    for stem, module in (first | second).items():
+        if stem in first and stem in second:
+            blocks[stem.rpartition(".")[0] or stem].modules.append((first[stem], second[stem]))
+        else:
+            found.append((module.name, ONLY_IN_FIRST if stem in first else ONLY_IN_SECOND))
+
+    others_a, others_b = _by_stem(a.tensors), _by_stem(b.tensors)
+    for name in {split_wrappers(name)[1]: name for name in (*b.tensors, *a.tensors)}.values():
+        stem = split_wrappers(name)[1]
+        owner = stem.removesuffix(".bias")
+        parent = owner.rpartition(".")[0] if owner in first else ""
+        if not stem.endswith("inv_freq"):  # a cache that loaders compute anew
+            blocks[parent or owner].tensors[name] = others_a.get(stem), others_b.get(stem)
+
+    for results in workers.run(label, _compare_block, blocks.values(), _Block.nbytes):
+        found += results
+    differences = {name: difference for name, difference in found if difference}
+    return Comparison(len(found), differences, different_settings(a, b))
+
+
+def _by_stem(named: Mapping[str, Item]) -> dict[str, Item]:
+    """Keyed without the prefixes that differ between ways of saving a model."""
+    return {split_wrappers(name)[1]: item for name, item in named.items()}
+
+
+def _compare_block(block: _Block) -> Found:
+    weights = [(a.weight(), b.weight()) for a, b in block.modules]
+    roles = [
+        a.slot.role if a.slot and b.slot and block.geometries else None for a, b in block.modules
+    ]
+    pairings: dict[Axis, Pairing] = {}
+    if block.geometries:
+        sides = (
+            {r: pair[side] for r, pair in zip(roles, weights, strict=True) if r} for side in (0, 1)
+        )
+        pairings = align(*sides, *block.geometries)
+
+    def along(*axes: Axis) -> Pairing:
+        assert block.geometries
+        sizes = ([geometry.size(axis) for geometry in block.geometries] for axis in axes)
+        parts = (
+            pairings.get(axis) or leading(*size) for axis, size in zip(axes, sizes, strict=True)
+        )
+        return reduce(Pairing.followed_by, parts)
+
+    found: Found = []
+    biases = {}
+    for (module, other), (a, b), role in zip(block.modules, weights, roles, strict=True):
+        rows, columns = (
+            leading(*lengths) for lengths in zip(a.spec.shape, b.spec.shape, strict=True)
+        )
+        if role:
+            planned = along(*ROLE_AXES[role][0]), along(ROLE_AXES[role][1])
+            if (planned[0].lengths, planned[1].lengths) == (rows.lengths, columns.lengths):
+                rows, columns = planned
+        is_head = other.slot is not None and other.slot.role == "head"
+        found.append(((other if is_head else module).name, _compare_weights(a, b, rows, columns)))
+        biases[f"{module.name}.bias"] = rows
+    for name, (first, second) in block.tensors.items():
+        found.append((name, _compare_tensors(name, first, second, biases.get(name))))
+    return found
+
+
+def _compare_weights(a: Weight, b: Weight, rows: Pairing, columns: Pairing) -> Difference | None:
+    difference = None if are_identical(a, b, rows, columns) else measure(a, b, rows, columns)
+    is_dense = None in (a.spec.encoding.weights, b.spec.encoding.weights)
+    if difference is None or (difference.largest_error == 0 and not is_dense):
+        return OTHER_ACTIVATIONS if _activations(a) != _activations(b) else difference
+    return difference
+
+
+def _activations(weight: Weight) -> list[object]:
+    scales = [t.array().item() for suffix, t in weight.companions.items() if "input" in suffix]
+    return [weight.spec.encoding.activations, *scales]
+
+
+def _compare_tensors(
+    name: str, a: Values | None, b: Values | None, rows: Pairing | None
+) -> Difference | None:
+    if a is None or b is None:
+        lone = a or b
+        is_zero_bias = lone and name.endswith(".bias") and not lone.array().any()
+        return None if is_zero_bias else ONLY_IN_FIRST if b is None else ONLY_IN_SECOND
+    first, second = a.array().reshape(-1), b.array().reshape(-1)
+    if rows and rows.lengths == (len(first), len(second)):
+        gaps = zip((first, second), rows.unmatched, strict=True)
+        if any(values[gap].any() for values, spans in gaps for gap in spans):
+            return Difference("its padding is not zero")
+        first, second = first[rows.a], second[rows.b]
+    elif a.shape != b.shape and (first.size, second.size) != (1, 1):
+        return Difference(f"shapes {list(a.shape)} and {list(b.shape)} differ")
+
+    pieces = [(first[strip], second[strip]) for strip in strips(len(first), 8)]
+    if a.dtype == b.dtype and all(x.tobytes() == y.tobytes() for x, y in pieces):
+        return None
+    if not {a.dtype, b.dtype} <= NUMPY_DTYPES.keys() - {"C64"}:
+        return Difference("bytes differ")
+    tally = Tally()
+    for x, y in pieces:
+        tally.add(x.astype(np.float64), y.astype(np.float64))
+    return tally.difference()

@@ -1,0 +1,81 @@
+"""Where a checkpoint runs, as it is or after `fix`: one cell for each GPU and TP size."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from repack.engines.gpus import Gpu, find_gpu
+from repack.engines.predict import predict
+from repack.engines.serving import weight_bytes_per_gpu
+from repack.errors import CheckpointError, FixRefusedError
+from repack.rewrite.offer import repair_from_headers
+from repack.rewrite.plan import make_plan, survey_of
+from repack.rewrite.request import Request
+from repack.rewrite.survey import Survey
+from repack.validate.finding import Finding
+from repack.validate.subject import Subject
+
+TP_SIZES = (1, 2, 4, 8)
+GPUS = ("T4", "A10", "A100", "4090", "L40S", "H100", "B200")
+USABLE_MEMORY = 0.9  # vLLM's default share of a GPU
+
+Status = Literal["runs", "runs slowly", "fixable", "no", "unknown"]
+
+
+@dataclass(frozen=True)
+class Cell:
+    gpu: Gpu
+    tp: int
+    status: Status
+    kernels: dict[str, str]
+    """After the fix, if it takes one."""
+
+    weight_bytes: int
+    is_lossy: bool = False
+
+    @property
+    def fits(self) -> bool | None:
+        memory = self.gpu.memory
+        return None if memory is None else self.weight_bytes < USABLE_MEMORY * memory
+
+
+def usual_gpus() -> list[Gpu]:
+    return [find_gpu(name) for name in GPUS]
+
+
+def reach(
+    subject: Subject, findings: tuple[Finding, ...], gpus: Sequence[Gpu], tp_sizes: Sequence[int]
+) -> list[Cell]:
+    """`findings` are those of the header rules."""
+    model = sample = subject.model
+    if model.architecture:
+        kinds = Survey(model, model.architecture).kinds
+        sample = replace(model, modules={kind: model.modules[kind] for kind in kinds})
+    obstacles = {obstacle.code for obstacle in subject.prediction.obstacles}
+    is_damaged = any(f.severity == "error" and f.code not in obstacles for f in findings)
+    source = survey = None
+    with suppress(FixRefusedError, CheckpointError):
+        source = repair_from_headers(subject, findings)
+        survey = survey_of(source)
+
+    def cell(gpu: Gpu, tp: int, nbytes: int) -> Cell:
+        target = replace(subject.target, gpu=gpu, tp=tp)
+        prediction = predict(sample, target)
+        if not is_damaged and not any(o.severity == "error" for o in prediction.obstacles):
+            if model.unknown_format or model.unknown_architecture:
+                return Cell(gpu, tp, "unknown", {}, nbytes)
+            status: Status = "runs slowly" if prediction.slow else "runs"
+            return Cell(gpu, tp, status, prediction.kernels, nbytes)
+        with suppress(FixRefusedError):
+            if source and survey:
+                plan = make_plan(source, Request([target]), survey)
+                kernels, nbytes = (
+                    plan.draft.predictions[0].kernels,
+                    int(nbytes * (1 + plan.draft.growth)),
+                )
+                return Cell(gpu, tp, "fixable", kernels, nbytes, plan.needs_consent)
+        return Cell(gpu, tp, "no", {}, nbytes)
+
+    sizes = {tp: weight_bytes_per_gpu(model, replace(subject.target, tp=tp)) for tp in tp_sizes}
+    return [cell(gpu, tp, sizes[tp]) for gpu in gpus for tp in tp_sizes]

@@ -1,0 +1,47 @@
+"""repack.json: what was done to a checkpoint and what was proved. It holds no path and no date."""
+
+from contextlib import suppress
+
+from repack.checkpoint.json_file import Json, read_json
+from repack.errors import CheckpointError
+from repack.rewrite.plan import Plan
+from repack.rewrite.proof.comparison import Comparison
+from repack.version import __version__
+
+RECEIPT = "repack.json"
+RECEIPT_SCHEMA = 1
+
+
+def make_receipt(plan: Plan, proof: Comparison) -> Json:
+    earlier = _earlier_receipts(plan)
+    if earlier and not plan.steps:
+        return earlier[-1] | {"earlier": earlier[:-1]}
+    return {
+        "schema": RECEIPT_SCHEMA,
+        "repack": __version__,
+        "targets": [target.to_dict() for target in plan.request.targets],
+        "steps": [step._asdict() for step in plan.steps],
+        "proof": proof_summary(proof),
+        "earlier": earlier,
+    }
+
+
+def proof_summary(proof: Comparison) -> Json:
+    errors = {name: found.relative_error for name, found in proof.differences.items()}
+    return {
+        "compared": proof.compared,
+        "identical": proof.compared - len(errors),
+        "relative_errors": {name: error for name, error in errors.items() if error is not None},
+        "dropped": [name for name, error in errors.items() if error is None],
+    }
+
+
+def _earlier_receipts(plan: Plan) -> list[Json]:
+    """The source's own receipts, oldest first, so that a lossy step is never forgotten."""
+    store = plan.source.model.checkpoint.store
+    with suppress(CheckpointError):
+        if RECEIPT in store.files:
+            last = read_json(store, RECEIPT)
+            before = last.pop("earlier", [])
+            return [*(before if isinstance(before, list) else []), last]
+    return []

@@ -1,0 +1,49 @@
+"""What the user asks of `fix`."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from repack.engines.target import Target, parse_target
+from repack.errors import UsageError
+
+FORMATS = ("compressed-tensors", "gptq", "awq", "dense")
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I?))?B?")
+
+
+@dataclass(frozen=True)
+class Request:
+    targets: Sequence[Target]
+    """One for each TP size, in rising order."""
+
+    format: str | None = None
+    channel_scales: bool = False
+
+
+def parse_request(
+    target: Target, tp: int | str | Sequence[int], format: str | None, scales: str | None
+) -> Request:
+    if format not in (None, *FORMATS):
+        raise UsageError(f"--format must be one of {', '.join(FORMATS)}, not {format!r}")
+    if scales not in (None, "channel"):
+        raise UsageError(f"--scales must be channel, not {scales!r}")
+    if scales and format not in (None, "compressed-tensors"):
+        raise UsageError(f"--scales channel writes compressed-tensors, so not --format {format}")
+    return Request([replace(target, tp=size) for size in parse_tp_sizes(tp)], format, bool(scales))
+
+
+def parse_tp_sizes(tp: int | str | Sequence[int]) -> list[int]:
+    if isinstance(tp, str):
+        if not re.fullmatch(r"\s*\d{1,6}(\s*,\s*\d{1,6})*\s*", tp):
+            raise UsageError(f"--tp must be a number, or a list such as 2,4,8, not {tp!r}")
+        tp = [int(size) for size in tp.split(",")]
+    sizes = tp if isinstance(tp, Sequence) and tp else [tp]
+    return sorted({parse_target(tp=size).tp for size in sizes})  # type: ignore[arg-type]
+
+
+def parse_size(size: int | str) -> int:
+    match = _SIZE.fullmatch(str(size).strip().upper())
+    if not match or not float(match[1]):
+        raise UsageError(f"--max-shard-size must be a size such as 5GB or 500MiB, not {size!r}")
+    power = " KMGT".index(match[2] or " ")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)

@@ -1,0 +1,91 @@
+"""Carries out a plan: writes it, reads it back, proves it and checks it, and only then shows it."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from repack.checkpoint.checkpoint import read_checkpoint
+from repack.checkpoint.json_file import dump_json
+from repack.checkpoint.staging import flush, staged_folder
+from repack.checkpoint.store import FolderStore
+from repack.errors import FixRefusedError
+from repack.model.model import Model, read_model
+from repack.rewrite.config import output_config
+from repack.rewrite.plan import Plan, explain_finding
+from repack.rewrite.proof.comparison import ONLY_IN_FIRST, OTHER_ACTIVATIONS, Comparison, compare
+from repack.rewrite.proof.measure import Difference
+from repack.rewrite.receipt import RECEIPT, make_receipt
+from repack.rewrite.side_files import gather_side_files
+from repack.rewrite.write import KV_SUFFIXES, Output
+from repack.validate.check import check_headers, check_weights
+from repack.validate.finding import Finding
+from repack.validate.subject import Subject
+from repack.workers import Workers
+
+
+@dataclass(frozen=True)
+class Written:
+    proof: Comparison
+    warnings: tuple[Finding, ...]
+    """What `check` still says of the output."""
+
+    left_behind: list[str]
+
+
+def carry_out(plan: Plan, out: Path, shard_bytes: int, workers: Workers) -> Written:
+    output = Output(plan)
+    config = output_config(plan.draft.survey, plan.draft.choices, output.encodings)
+    side_files = gather_side_files(plan, config)
+    with staged_folder(out, output.nbytes + side_files.nbytes) as folder:
+        workers.require_visible(folder)
+        side_files.write(folder)
+        output.write(folder, shard_bytes, workers)
+        with ThreadPoolExecutor(1) as background:
+            flushing = background.submit(flush, folder)  # the disk works while the cores prove
+            written = read_model(read_checkpoint(FolderStore(folder, str(out))))
+            warnings = _require_pass(written, plan, workers)
+            proof = compare(plan.source.model, written, workers, "Proving")
+            _require_proof(proof, plan)
+            flushing.result()
+        (folder / RECEIPT).write_bytes(dump_json(make_receipt(plan, proof)))
+    return Written(proof, warnings, side_files.left_behind)
+
+
+def _require_pass(written: Model, plan: Plan, workers: Workers) -> tuple[Finding, ...]:
+    first, *others = (Subject(written, target) for target in plan.request.targets)
+    outcome = check_weights(first, check_headers(first), workers)
+    for subject in others:
+        new = [f for f in check_headers(subject).findings if f not in outcome.findings]
+        outcome = replace(outcome, findings=(*outcome.findings, *new))
+    if outcome.verdict() != "pass":
+        reasons = [*map(explain_finding, outcome.errors[:3]), *outcome.gaps.values()]
+        raise FixRefusedError("\n".join(["The rewritten checkpoint would still fail.", *reasons]))
+    return outcome.findings
+
+
+def _require_proof(proof: Comparison, plan: Plan) -> None:
+    """Every difference must be one that a lossy step of the plan announced."""
+    draft = plan.draft
+    rounded = set(draft.survey.unfoldable if draft.choices.orders_columns else ())
+    regrouped: set[str] = set()
+    for members, before, after in draft.changed():
+        if before.encoding.weights and not after.encoding.weights:
+            rounded.update(module.name for module in members)
+        elif before.encoding.activations != after.encoding.activations:
+            regrouped.update(module.name for module in members)
+
+    def is_announced(name: str, difference: Difference) -> bool:
+        if difference == ONLY_IN_FIRST:
+            return draft.choices.drops_kv_scheme and name.endswith(KV_SUFFIXES)
+        if difference == OTHER_ACTIVATIONS:
+            return name in regrouped
+        return name in rounded and difference.is_rounding
+
+    faults = [f"{n}: {d.reason}" for n, d in proof.differences.items() if not is_announced(n, d)]
+    allowed = {"kv_cache_scheme"} if draft.choices.drops_kv_scheme else set()
+    faults += [f"the setting {key} changed" for key in proof.settings.keys() - allowed]
+    if faults:
+        raise FixRefusedError(
+            f"The proof failed, at {faults[0]}. The disk or the memory returned other bytes than "
+            "were written, the source changed meanwhile, or repack has a bug."
+        )

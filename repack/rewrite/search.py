@@ -1,0 +1,134 @@
+"""Finds the cheapest choices that every target accepts, by following the engine's cures."""
+
+import heapq
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from math import gcd
+
+from repack.engines.target import Target
+from repack.errors import UnsupportedError
+from repack.formats.methods.compressed_tensors import CompressedTensors
+from repack.model import needs
+from repack.rewrite.choices import Choices, DeadEndError, meet
+from repack.rewrite.draft import Draft, make_draft
+from repack.rewrite.steps import lossy_steps
+from repack.rewrite.survey import Survey
+from repack.rewrite.transforms.pad import MixedScalesError
+from repack.rewrite.transforms.resize import HEAD_AXES
+
+MOST_DRAFTS = 600
+KV_CACHE_WEIGHT = 0.1  # a KV cache twice as large counts as 10% more weights
+
+Cost = tuple[float, bool, float]
+
+
+@dataclass
+class Search:
+    survey: Survey
+    targets: Sequence[Target]
+    method_is_fixed: bool
+    """The user chose the format."""
+
+    closest: Draft | None = None
+    """Of the drafts that fail, the one with the fewest errors."""
+
+    dead_ends: dict[str, None] = field(default_factory=dict)
+    _queue: list[tuple[Cost, int, Draft]] = field(default_factory=list)
+    _seen: set[Choices] = field(default_factory=set)
+
+    def run(self, start: Choices) -> Draft | None:
+        """The best draft that passes: the least lossy, then the fastest, then the smallest."""
+        self._offer(start)
+        best: Draft | None = None
+        while self._queue and len(self._seen) < MOST_DRAFTS:
+            (loss, _, _), _, draft = heapq.heappop(self._queue)
+            if best and (loss > _cost(best)[0] or not self._worth_speeding_up(best)):
+                break
+            if draft.obstacles("error"):
+                self._cure_first_error(draft)
+                continue
+            if best is None or _slowness(draft) < _slowness(best):
+                best = draft
+            if self._worth_speeding_up(draft):
+                for obstacle, target in draft.obstacles("warning"):
+                    self._follow(draft, filter(_is_cheap, obstacle.cures), target)
+        return best
+
+    def _worth_speeding_up(self, draft: Draft) -> bool:
+        """Only a plan that has to reshape anyway picks its shapes for speed."""
+        choices = draft.choices
+        reshapes = choices.group_size or choices.geometry != self.survey.architecture.geometry
+        return bool(reshapes) and any(_slowness(draft))
+
+    def _cure_first_error(self, draft: Draft) -> None:
+        errors = draft.obstacles("error")
+        if self.closest is None or len(errors) < len(self.closest.obstacles("error")):
+            self.closest = draft
+        for obstacle, target in errors:
+            known = len(self._seen)
+            self._follow(draft, obstacle.cures, target)
+            if len(self._seen) > known:
+                return
+
+    def _follow(self, draft: Draft, cures: Iterable[needs.Need], target: Target) -> None:
+        for cure in cures:
+            try:
+                for choices in meet(cure, draft.choices, self.survey, target):
+                    if choices.method == draft.choices.method or not self.method_is_fixed:
+                        self._offer(choices, draft)
+            except DeadEndError as reason:
+                self.dead_ends[str(reason)] = None
+
+    def _offer(self, choices: Choices, parent: Draft | None = None) -> None:
+        if choices in self._seen:
+            return
+        self._seen.add(choices)
+        try:
+            draft = make_draft(self.survey, choices, self.targets)
+        except MixedScalesError:
+            self._split_groups_at_heads(choices, parent)
+        except UnsupportedError as reason:
+            if self.method_is_fixed or choices.method == CompressedTensors.name:
+                self.dead_ends[f"{reason}."] = None
+            else:
+                self._offer(replace(choices, method=CompressedTensors.name, converted=True), parent)
+        else:
+            if parent is None or (draft.specs, draft.model.config) != (
+                parent.specs,
+                parent.model.config,
+            ):
+                heapq.heappush(self._queue, (_cost(draft), len(self._seen), draft))
+
+    def _split_groups_at_heads(self, choices: Choices, parent: Draft | None) -> None:
+        sizes = (m.spec.encoding.weights for m, *_ in self.survey.kinds.values() if m.spec)
+        geometry = self.survey.architecture.geometry
+        is_fused = (
+            self.survey.architecture.family.fused_mlp and choices.geometry.mlp != geometry.mlp
+        )
+        size = gcd(
+            geometry.head_dim if choices.geometry.heads != geometry.heads else 0,
+            geometry.mlp if is_fused else 0,
+            *(scheme.group_size for scheme in sizes if scheme),
+            choices.group_size,
+        )
+        if size == choices.group_size:
+            self.dead_ends["New heads would cut through scale groups that cannot be split."] = None
+        self._offer(replace(choices, group_size=size), parent)
+
+
+def _cost(draft: Draft) -> Cost:
+    """Each part only grows as choices are added, so the first draft to pass is the cheapest."""
+    choices = draft.choices
+    loss = len(lossy_steps(draft)) + 10 * choices.is_all_dense
+    changes_format = choices.method != draft.survey.model.method.name
+    return loss, changes_format, draft.growth + KV_CACHE_WEIGHT * draft.kv_growth
+
+
+def _slowness(draft: Draft) -> tuple[int, int]:
+    curable = (o for o, _ in draft.obstacles("warning") if any(map(_is_cheap, o.cures)))
+    return sum(prediction.slow for prediction in draft.predictions), len(list(curable))
+
+
+def _is_cheap(cure: needs.Need) -> bool:
+    is_padding = isinstance(cure, needs.Align) and cure.axis not in HEAD_AXES
+    return is_padding or isinstance(cure, needs.Regroup)

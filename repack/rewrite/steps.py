@@ -1,0 +1,111 @@
+"""A draft in words: each thing that it does, and whether that is exact."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
+
+from repack import wording
+from repack.formats.spec import Quirk, WeightSpec
+from repack.rewrite.draft import Draft
+
+
+class Step(NamedTuple):
+    kind: Literal["exact", "repair", "lossy"]
+    text: str
+
+
+def steps_of(draft: Draft) -> list[Step]:
+    exact = [Step("exact", text) for text in (*_sizes(draft), *_layouts(draft))]
+    return exact + lossy_steps(draft)
+
+
+def lossy_steps(draft: Draft) -> list[Step]:
+    survey, choices = draft.survey, draft.choices
+
+    def rounding(before: WeightSpec, after: WeightSpec) -> str | None:
+        old, new = before.encoding, after.encoding
+        if old.weights and not new.weights:
+            dropped = ", and drop their activation quantization" if old.activations else ""
+            return f"Round {{}} to {after.dtype}{dropped}"
+        if old.activations and old.weights and new.weights and _block(before) != _block(after):
+            return f"Split the blocks of {{}} to {_block(after)}, which regroups activations too"
+        return None
+
+    texts = list(_by_change(draft, rounding))
+    if choices.orders_columns and survey.unfoldable:
+        modules = wording.count(len(survey.unfoldable), "module")
+        texts.append(f"Round {modules}, whose act-order cannot be folded, to ordered 8-bit groups")
+    if survey.model.method.kv_scheme and choices.drops_kv_scheme:
+        texts.append("Drop the KV-cache scheme and its scales")
+    return [Step("lossy", text) for text in texts]
+
+
+def _sizes(draft: Draft) -> Iterator[str]:
+    before, after = draft.survey.architecture.geometry, draft.choices.geometry
+    roles = {module.slot.role for module in draft.model.modules.values() if module.slot}
+    widths = (
+        ("down", "the MLP", before.mlp, after.mlp),
+        ("expert_down", "each expert", before.expert, after.expert),
+        ("shared_down", "the shared expert", before.shared, after.shared),
+    )
+    for role, what, old, new in widths:
+        if old != new and role in roles:
+            yield f"Pad {what} with zeros, from {old} to {new} channels"
+    if before.heads != after.heads:
+        yield f"Add zero heads inside the KV groups, from {before.heads} to {after.heads} heads"
+    if before.kv_heads != after.kv_heads:
+        yield f"Add copied or zero KV heads, from {before.kv_heads} to {after.kv_heads}"
+
+
+def _layouts(draft: Draft) -> Iterator[str]:
+    def conversion(before: WeightSpec, after: WeightSpec) -> str | None:
+        old, new = before.encoding, after.encoding
+        if old.weights and not new.weights:
+            return None
+        if old.format != new.format:
+            zeros = ", zeros included" if old.sparsity else ""
+            return f"Store {{}} as {new.format} instead of {old.format}{zeros}"
+        if quirks := sorted(old.quirks - new.quirks - {Quirk.DIVIDING_SCALES}):
+            return f"Store {{}} anew, as they had {wording.listing(quirks)}"
+        return None
+
+    def reciprocal(before: WeightSpec, after: WeightSpec) -> str | None:
+        inverts = Quirk.DIVIDING_SCALES in before.encoding.quirks and after.encoding.weights
+        return "Replace the scales of {}, which divide, by float32 reciprocals" if inverts else None
+
+    def regrouping(before: WeightSpec, after: WeightSpec) -> str | None:
+        old, new = before.encoding.weights, after.encoding.weights
+        if not (old and new) or (old.strategy, old.group_size) == (new.strategy, new.group_size):
+            return None
+        if old.strategy == "block" and before.encoding.activations:
+            return None
+        return f"Repeat the scales of {{}}, from {old.granularity} to {new.granularity}"
+
+    for describe in (conversion, reciprocal, regrouping):
+        yield from _by_change(draft, describe)
+    survey, choices = draft.survey, draft.choices
+    if choices.orders_columns:
+        if folds := {module.name for module in survey.folds.values()}:
+            yield f"Fold the act-order of {wording.count(len(folds), 'MLP')} into gate and up"
+        elif not survey.unfoldable:
+            yield "Clear the act-order flag, as the columns are already in order"
+    if draft.model.method is not survey.model.method:
+        if draft.model.method.name == "dense":
+            yield "Remove the quantization config"
+        else:
+            yield f"Write a {draft.model.method.name} config that describes the tensors"
+
+
+def _by_change(
+    draft: Draft, describe: Callable[[WeightSpec, WeightSpec], str | None]
+) -> Iterator[str]:
+    """One text for each different change, with the number of modules in place of `{}`."""
+    counts: dict[str, int] = defaultdict(int)
+    for members, before, after in draft.changed():
+        if text := describe(before, after):
+            counts[text] += len(members)
+    return (text.format(wording.count(number, "module")) for text, number in counts.items())
+
+
+def _block(spec: WeightSpec) -> str | None:
+    return spec.scheme.granularity if spec.scheme.strategy == "block" else None

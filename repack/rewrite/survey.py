@@ -1,0 +1,145 @@
+"""What the planner needs to know about the source, gathered once.
+
+A model repeats a few kinds of module thousands of times. The planner weighs its options on one
+module of each kind.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from repack import wording
+from repack.checkpoint.writer import Entry
+from repack.formats.reading import Reading, full_layout
+from repack.formats.spec import WeightSpec
+from repack.model.architecture import Architecture
+from repack.model.model import Model
+from repack.model.module import Module
+from repack.rewrite.transforms.fold import can_sort
+
+
+@dataclass
+class Survey:
+    model: Model
+    architecture: Architecture
+    singled_out: frozenset[str] = frozenset()
+    """Modules that a finding wants dense, which makes each a kind apart from its fellows."""
+
+    @cached_property
+    def modules(self) -> dict[str, Module]:
+        """The modules. For a lone config, they are as its quantizer would store them."""
+        if not self.model.checkpoint.config_only:
+            return self.model.modules
+        readings: dict[Hashable, Reading] = {}
+        modules = {}
+        for name, module in self.model.modules.items():
+            assert module.slot
+            key = module.slot.role, id(module.declared)
+            if key not in readings:
+                shape = self.architecture.geometry.shape(module.slot.role)
+                readings[key] = Reading(WeightSpec(shape, module.declared, self.float_dtype), ())
+            modules[name] = replace(module, reading=readings[key])
+        return modules
+
+    @cached_property
+    def float_dtype(self) -> str:
+        return self.model.dtype or "BF16"
+
+    @cached_property
+    def kinds(self) -> dict[str, list[Module]]:
+        """The modules of each kind, by the name of the first. Layers that differ stay apart."""
+        traits = {name: self._traits(module) for name, module in self.modules.items()}
+        layers: dict[int | None, set[Hashable]] = defaultdict(set)
+        for name, module in self.modules.items():
+            layers[module.slot.layer if module.slot else None].add(traits[name])
+        signatures = {layer: frozenset(members) for layer, members in layers.items()}
+        numbers = {signature: number for number, signature in enumerate(signatures.values())}
+        kinds: dict[Hashable, list[Module]] = defaultdict(list)
+        for name, module in self.modules.items():
+            layer = numbers[signatures[module.slot.layer if module.slot else None]]
+            kinds[layer, traits[name]].append(module)
+        return {members[0].name: members for members in kinds.values()}
+
+    @cached_property
+    def nbytes(self) -> int:
+        specs = ((members[0].spec, len(members)) for members in self.kinds.values())
+        return sum(stored_bytes(spec) * count for spec, count in specs if spec)
+
+    @cached_property
+    def folds(self) -> dict[str, Module]:
+        """For each module of an MLP whose act-order can be folded away, that MLP's down."""
+        downs = {
+            block_of(module.name): module
+            for module in self._shuffled
+            if module.slot and module.slot.role.endswith("down")
+            if not self._has_values or can_sort(module.weight())
+        }
+        return {name: downs[block_of(name)] for name in self.modules if block_of(name) in downs}
+
+    @cached_property
+    def unfoldable(self) -> frozenset[str]:
+        """The act-order modules that must be rounded again, with those that are fused to them."""
+        stuck = [module for module in self._shuffled if self.folds.get(module.name) is not module]
+        units = {_fused_unit(module) for module in stuck}
+        fellows = (module for module in self.modules.values() if _fused_unit(module) in units)
+        return (
+            frozenset(m.name for m in fellows if m.spec and m.spec.encoding.weights)
+            if stuck
+            else frozenset()
+        )
+
+    def strangers(self, block: str) -> list[str]:
+        """Tensors of unknown meaning in such a block, which could depend on its widths."""
+        architecture, inside = self.architecture, f".{block}."
+        names = [name for name, module in self.modules.items() if module.slot is None]
+        names += [
+            name
+            for name, tensor in self.model.tensors.items()
+            if name not in architecture.vectors and name.removesuffix(".bias") not in self.modules
+            if tensor.shape not in ((), (1,)) and not name.endswith("inv_freq")
+        ]
+        layers = architecture.naming.text + "layers."
+        return [n for n in names if inside in n and n.startswith((layers, "mtp.", "model.mtp"))]
+
+    @cached_property
+    def _has_values(self) -> bool:
+        return self.model.checkpoint.store.folder is not None
+
+    @cached_property
+    def _shuffled(self) -> list[Module]:
+        return [
+            module
+            for module in _with_act_order(self.modules.values())
+            if not self._has_values or module.weight().group_index is not None
+        ]
+
+    def _traits(self, module: Module) -> Hashable:
+        name = module.name
+        role = module.slot.role if module.slot else wording.name_pattern(name)
+        treatment = name in self.singled_out, name in self.folds, name in self.unfoldable
+        return role, id(module.declared), id(module.reading), treatment
+
+
+def block_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def stored_bytes(spec: WeightSpec) -> int:
+    """The size of a module's tensors. An unstructured bitmask is taken to keep half."""
+    half = spec.shape[0], spec.shape[1] // 2
+    return sum(
+        Entry(part.dtype, part.shape or (half if suffix == "compressed" else (2,))).nbytes
+        for suffix, part in full_layout(spec).items()
+    )
+
+
+def _with_act_order(modules: Iterable[Module]) -> Iterable[Module]:
+    for module in modules:
+        scheme = module.spec.encoding.weights if module.spec else None
+        if scheme and scheme.act_order:
+            yield module
+
+
+def _fused_unit(module: Module) -> Hashable:
+    return (module.slot.layer, module.slot.fused_role) if module.slot else module.name

@@ -1,0 +1,1 @@
+"""Lazy views of a weight, each written once for all formats. Building one reads no values."""

@@ -1,0 +1,85 @@
+"""Adds rows and columns that decode to zero, and copies rows."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from repack.checkpoint.tensor import Array
+from repack.formats.bits import RUN, WORD_BITS, constant_row, pack, word_count, word_span
+from repack.formats.weight import Weight
+from repack.rewrite.transforms.axis_map import PADDING, AxisMap, remap, tile_map
+from repack.rewrite.transforms.view import View
+
+
+class MixedScalesError(Exception):
+    """The new layout would put weights with different scales under one."""
+
+
+class Padded(View):
+    def __init__(self, source: Weight, rows: AxisMap, columns: AxisMap) -> None:
+        super().__init__(source, replace(source.spec, shape=(rows.length, columns.length)))
+        self.rows, self.columns = rows, columns
+        if self.spec.encoding.weights:
+            self.row_tiles, self.column_tiles = self._tile_maps()
+
+    def words(self, rows: slice, columns: slice) -> Array:
+        height, width = rows.stop - rows.start, columns.stop - columns.start
+        pieces = [
+            (row_here, column_here, row_there, column_there)
+            for row_here, row_there in self.rows.pieces(rows)
+            for column_here, column_there in self.columns.pieces(columns)
+        ]
+        if not self._works_on_words:
+            codes = np.empty((height, width), f"u{max(self.bits // 8, 1)}")
+            codes[:] = self.zero_codes(rows, columns)
+            for row_here, column_here, *there in pieces:
+                codes[row_here, column_here] = self.source.codes(*there)
+            return pack(codes, self.bits)
+
+        if pieces and pieces[0][:2] == (slice(0, height), slice(0, width)):
+            return self.source.words(*pieces[0][2:])
+        shape = height, word_count(width, self.bits)
+        words = np.empty(shape, np.uint32, order="F" if self.column_major else "C")
+        words[:] = constant_row(self.spec.midpoint, self.bits, width)
+        for row_here, column_here, *there in pieces:
+            words[row_here, word_span(column_here, self.bits)] = self.source.words(*there)
+        return words
+
+    def regrid(self, grid: Array, padding: int) -> Array:
+        return remap(grid, self.row_tiles, self.column_tiles, padding)
+
+    @cached_property
+    def group_index(self) -> Array | None:
+        if self.columns.is_identity or not self.spec.scheme.act_order:
+            return self.source.group_index
+        sources = self.columns.sources()
+        index = self.source.column_groups[sources]
+        added = np.arange(self.columns.source_length, self.columns.length)
+        index[sources == PADDING] = added // self.spec.scheme.group_size
+        return index
+
+    @cached_property
+    def _works_on_words(self) -> bool:
+        """Whether whole words can be copied, and padding has the same code everywhere."""
+        is_aligned = self.columns.is_identity or all(
+            start % RUN == source % RUN == length * self.bits % WORD_BITS == 0
+            for start, source, length in self.columns.runs
+        )
+        if not is_aligned or self.zero_points is None:
+            return is_aligned
+        padded_groups = self.column_groups[self.columns.sources() == PADDING]
+        shares_groups = (self.column_tiles.sources()[padded_groups] != PADDING).any()
+        return not shares_groups and self.spec.scheme.tile(self.spec.shape)[0] == 1
+
+    def _tile_maps(self) -> tuple[AxisMap, AxisMap]:
+        scheme, one_tile = self.spec.scheme, AxisMap.extended(1, 1)
+        rows = one_tile if scheme.strategy == "tensor" else tile_map(self.rows, scheme.block_rows)
+        columns: AxisMap | None = one_tile
+        if scheme.act_order:
+            columns = AxisMap.extended(self.source.spec.grid[1], self.spec.grid[1])
+        elif scheme.group_size:
+            columns = tile_map(self.columns, scheme.group_size)
+        if rows is None or columns is None:
+            raise MixedScalesError
+        return rows, columns
