@@ -54,6 +54,13 @@ class Architecture:
     draft_layers: int = 0
     """Multi-token prediction layers that are stored after the last real one."""
 
+    generates: bool = True
+    """It predicts tokens. An embedding or reward model has no head, or one of its own."""
+
+    @property
+    def stores_head(self) -> bool:
+        return self.generates and not self.tied
+
     @cached_property
     def matrices(self) -> dict[str, Slot]:
         """Every module with a matrix, by name, in forward order. A tied head is included."""

@@ -69,10 +69,22 @@ _GEMMA = {
     "tie_word_embeddings": True,
 }
 
+_QWEN = _SEVEN_B | {"intermediate_size": 22016, "num_key_value_heads": 32, "vocab_size": 151936}
+_QWEN_VL = {
+    "hidden_size": 8192,
+    "intermediate_size": 29568,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 152064,
+}
+_MISTRAL = _SEVEN_B | {"intermediate_size": 14336, "num_key_value_heads": 8}
+
 LLAMA = Family(bias_flags=_ATTENTION_BIAS | {"mlp_bias": MLP}, defaults=_SEVEN_B)
-QWEN2 = Family(biased=QKV)
-QWEN2_VL = replace(QWEN2, reads_head_dim=False)
-QWEN3 = Family(qk_norm="per head", bias_flags=_ATTENTION_BIAS, defaults={"head_dim": 128})
+QWEN2 = Family(biased=QKV, defaults=_QWEN)
+QWEN2_VL = replace(QWEN2, reads_head_dim=False, defaults=_QWEN_VL)
+QWEN3 = Family(qk_norm="per head", bias_flags=_ATTENTION_BIAS, defaults=_QWEN | {"head_dim": 128})
+QWEN3_MOE = replace(QWEN3, experts=Experts(linear_router=True), defaults={})
 GEMMA2 = Family(
     norms=SANDWICH_NORMS, offset_norms=True, bias_flags=_ATTENTION_BIAS, defaults=_GEMMA
 )
@@ -82,13 +94,20 @@ DEEPSEEK_V2 = Family(
     bias_flags={"attention_bias": ("q_a", "kv_a", "o")},
     experts=Experts(shared="shared_experts"),
     reads_head_dim=False,
+    defaults={
+        "q_lora_rank": 1536,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+    },
 )
 MIXTRAL_EXPERTS = Experts("block_sparse_moe", ("w1", "w3", "w2"), "intermediate_size")
 
 FAMILIES: dict[str, Family] = {
     "llama": LLAMA,
-    "mistral": Family(defaults=_SEVEN_B | {"intermediate_size": 14336, "num_key_value_heads": 8}),
-    "mixtral": Family(experts=MIXTRAL_EXPERTS, defaults={"num_key_value_heads": 8}),
+    "mistral": Family(defaults=_MISTRAL),
+    "mixtral": Family(experts=MIXTRAL_EXPERTS, defaults=_MISTRAL | {"num_local_experts": 8}),
     "qwen2": QWEN2,
     "qwen2_vl": QWEN2_VL,
     "qwen2_vl_text": QWEN2_VL,
@@ -101,7 +120,8 @@ FAMILIES: dict[str, Family] = {
     ),
     "qwen3": QWEN3,
     "qwen3_vl_text": QWEN3,
-    "qwen3_moe": replace(QWEN3, experts=Experts(linear_router=True), defaults={}),
+    "qwen3_moe": QWEN3_MOE,
+    "qwen3_vl_moe_text": QWEN3_MOE,
     "gemma2": GEMMA2,
     "gemma3_text": GEMMA3,
     "phi3": Family(attention="fused", fused_mlp=True),
@@ -109,5 +129,15 @@ FAMILIES: dict[str, Family] = {
     "deepseek_v3": replace(DEEPSEEK_V2, experts=Experts(shared="shared_experts", router_bias=True)),
 }
 
-TEXT_MODEL_TYPES = {"gemma3": "gemma3_text", "llava": "llama", "mistral3": "mistral"}
+TEXT_MODEL_TYPES = {
+    "gemma3": "gemma3_text",
+    "llava": "llama",
+    "llava_next": "llama",
+    "mistral3": "mistral",
+    "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
+}
 """The model type of a wrapper's `text_config`, where it may go unstated."""
+
+UNTIED_WRAPPERS = ("llava", "llava_next", "llava_onevision", "idefics3", "qwen3_vl")
+"""Wrappers known not to tie the head unless told to. For others, the tensors decide."""

@@ -8,13 +8,24 @@ from repack.checkpoint.json_file import Json
 from repack.checkpoint.tensor import Tensor
 from repack.errors import CheckpointError, UnsupportedError
 from repack.model.architecture import Architecture
-from repack.model.families import FAMILIES, MIXTRAL_EXPERTS, TEXT_MODEL_TYPES, Experts, Family
+from repack.model.families import (
+    FAMILIES,
+    MIXTRAL_EXPERTS,
+    TEXT_MODEL_TYPES,
+    UNTIED_WRAPPERS,
+    Experts,
+    Family,
+)
 from repack.model.geometry import EXPERT_COUNT_KEYS, ROLE_AXES, read_count, read_geometry
 from repack.model.names import Naming, find_naming
 
-_STACKED_EXPERTS = re.compile(r"\.experts\.(gate_up_proj|down_proj)")
+_STOCK_CLASS = re.compile(
+    r"|(Llama|LLaMA|Mistral|Mixtral|Qwen[23](Moe)?|Gemma[23](Text)?|Phi3|DeepseekV[23])"
+    r"(Model|For(CausalLM|(Sequence|Token)Classification|QuestionAnswering|\w*RewardModel))"
+)
+_HEADLESS_CLASS = re.compile(r"((?<!LMHead)Model|Classification|QuestionAnswering)$")
 _LAYER_NORM = re.compile(r"(\w+norm)\.weight")
-_KV_SCALES = ("k_scale", "v_scale", "q_scale", "kv_scale", "inv_freq")
+_KV_SCALES = ("k_scale", "v_scale", "q_scale", "kv_scale", "_zero_point", "inv_freq")
 
 
 def text_config(config: Json) -> Json:
@@ -30,10 +41,32 @@ def identify(config: Json, tensors: Mapping[str, Tensor]) -> Architecture:
     naming = find_naming(tensors, multimodal=text is not config or "vision_config" in config)
     if model_type not in FAMILIES:
         return _fit_layout(config, model_type, naming, tensors)
-    architecture = _build(config, model_type, FAMILIES[model_type], naming, tensors)
-    if architecture.geometry.experts and any(map(_STACKED_EXPERTS.search, tensors)):
-        raise UnsupportedError(f"{model_type} with its experts stacked in one tensor")
+    family = FAMILIES[model_type]
+    architecture = _build(config, model_type, family, naming, tensors)
+    if architecture.geometry.experts:
+        if any(".experts.gate_up_proj" in name or ".experts.down_proj" in name for name in tensors):
+            raise UnsupportedError(f"{model_type} with its experts stacked in one tensor")
+        if family.experts is MIXTRAL_EXPERTS and any(".mlp.experts." in name for name in tensors):
+            raise UnsupportedError(f"{model_type} with its experts under other names")
+    if tensors and not naming.multimodal and not _STOCK_CLASS.fullmatch(_class_name(config)):
+        # A draft model or remote code borrows a model type, and may have other modules.
+        _fit_layout(config, _class_name(config), naming, tensors)
     return architecture
+
+
+def _class_name(config: Json) -> str:
+    classes = config.get("architectures")
+    return str(classes[0]) if isinstance(classes, list) and classes else ""
+
+
+def _is_tied(config: Json, family: Family, tensors: Mapping[str, Tensor]) -> bool:
+    key = "tie_word_embeddings"
+    if stated := [holder[key] for holder in (config, text_config(config)) if key in holder]:
+        return any(stated)
+    outer_type = str(config.get("model_type"))
+    if key in family.defaults or outer_type in FAMILIES or outer_type in UNTIED_WRAPPERS:
+        return bool(family.defaults.get(key))
+    return not any("lm_head." in name for name in tensors)
 
 
 def _build(
@@ -41,26 +74,35 @@ def _build(
 ) -> Architecture:
     settings = family.defaults | text_config(config)
     geometry = read_geometry(settings, family)
-    tied = bool(config.get("tie_word_embeddings") or settings.get("tie_word_embeddings"))
-    if "tie_word_embeddings" not in config | settings and model_type not in FAMILIES:
-        tied = not any(name.startswith(naming.head) for name in tensors)
     stored_drafts = sum(
         f"{naming.text}layers.{geometry.layers + extra}.input_layernorm.weight" in tensors
         for extra in range(read_count(settings, "num_nextn_predict_layers", 0, most=64))
     )
-    listed = model_type in FAMILIES
-    return Architecture(model_type, listed, family, geometry, settings, naming, tied, stored_drafts)
+    return Architecture(
+        model_type,
+        listed=model_type in FAMILIES,
+        family=family,
+        geometry=geometry,
+        settings=settings,
+        naming=naming,
+        tied=_is_tied(config, family, tensors),
+        draft_layers=stored_drafts,
+        generates=not _HEADLESS_CLASS.search(_class_name(config)),
+    )
 
 
 def _fit_layout(
     config: Json, model_type: str, naming: Naming, tensors: Mapping[str, Tensor]
 ) -> Architecture:
     unknown = UnsupportedError(f"the architecture {model_type!r}, which fits no known layout")
-    layer = re.compile(re.escape(naming.text) + r"layers\.\d+\.(.+)")
-    members = {match[1]: tensors[name] for name in tensors if (match := layer.fullmatch(name))}
-    if tensors and not members:
-        raise unknown
+    layer = re.compile(re.escape(naming.text) + r"layers\.(\d{1,9})\.(.+)")
+    tensors = {naming.correct(name): tensor for name, tensor in tensors.items()}
     try:
+        layers = read_count(text_config(config), "num_hidden_layers", None)
+        matches = filter(None, map(layer.fullmatch, tensors))
+        members = {match[2]: tensors[match[0]] for match in matches if int(match[1]) < layers}
+        if tensors and not members:
+            raise unknown
         family = _family_of(text_config(config), members)
         architecture = _build(config, model_type, family, naming, tensors)
         if _norm_spans_heads(members, architecture):
@@ -73,13 +115,13 @@ def _fit_layout(
         return architecture
 
     # Each kind of tensor must have a place, and each place a tensor in at least one layer.
-    places = {match[1] for name in expected if (match := layer.fullmatch(name))}
+    places = {match[2] for name in expected if (match := layer.fullmatch(name))}
     found = {name if name in places else name.rpartition(".")[0] for name in members}
     strangers = {name for name in members if name not in places}
     strangers = {name for name in strangers if name.rpartition(".")[0] not in places}
     if any(not name.endswith(_KV_SCALES) for name in strangers) or places - found:
         raise unknown
-    if not _widths_fit(architecture, tensors):
+    if not _widths_fit(architecture, tensors) or _renames_an_end(architecture, tensors):
         raise unknown
     return architecture
 
@@ -127,5 +169,13 @@ def _widths_fit(architecture: Architecture, tensors: Mapping[str, Tensor]) -> bo
             suffixes = ("weight", "weight_packed", "scales", "scale_packed", "bitmask")
             if any(rows in t.shape for s in suffixes if (t := tensors.get(f"{name}.{s}"))):
                 unconfirmed.remove(slot.role)
-    final_norm = f"{architecture.naming.text}norm.bias"
-    return not unconfirmed and final_norm not in tensors
+    return not unconfirmed
+
+
+def _renames_an_end(architecture: Architecture, tensors: Mapping[str, Tensor]) -> bool:
+    """Whether the final norm or the head is of another kind or name, rather than lost."""
+    naming = architecture.naming
+    ends = {name.rpartition(".")[0] for name in tensors if ".layers." not in name}
+    wanted = {f"{naming.text}embed_tokens", f"{naming.text}norm"}
+    absent = (wanted | ({naming.head} if architecture.stores_head else set())) - ends
+    return f"{naming.text}norm.bias" in tensors or bool(absent and ends - wanted - {naming.head})

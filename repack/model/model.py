@@ -20,6 +20,7 @@ from repack.model.geometry import ROLE_AXES
 from repack.model.identify import identify, text_config
 from repack.model.module import Module, doubt_lone_relabellings, sort_tensors
 from repack.model.names import Naming
+from repack.model.side_files import SideFiles
 
 _DTYPES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64"}
 
@@ -75,6 +76,10 @@ class Model:
             kinds[id(module.reading), module.slot and module.slot.role].append(module)
         return list(kinds.values())
 
+    @cached_property
+    def side_files(self) -> SideFiles:
+        return SideFiles(self.checkpoint.store)
+
     def weight(self, module: str) -> Format:
         """A lazy reader of a module's codes, scales and zero points."""
         if self.unknown_format:
@@ -123,6 +128,8 @@ def _read_as(checkpoint: Checkpoint, config: Json) -> Model:
     except CheckpointError as error:
         model.config_errors.append(str(error))
     model.unknown_format = foreign_weights(checkpoint) or model.method.unsupported
+    if checkpoint.shards and all(name.startswith("consolidated") for name in checkpoint.shards):
+        model.unknown_format = f"Mistral's own layout ({next(iter(checkpoint.shards))})"
     try:
         if CONFIG in checkpoint.store.files and CONFIG not in checkpoint.unreadable:
             architecture = identify(config, checkpoint.tensors)
@@ -168,7 +175,7 @@ def _read_modules(model: Model) -> None:
     model.modules = {
         name: read(name, slot, stored.get(name, {}))
         for name, slot in matrices.items()
-        if name in stored or not (slot.role == "head" and architecture and architecture.tied)
+        if name in stored or slot.role != "head" or (architecture and architecture.stores_head)
     }
     model.modules |= {
         name: read(name, None, stored[name]) for name in sorted(stored.keys() - matrices)

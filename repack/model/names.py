@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 _WRAPPERS = re.compile(r"(?:(?:model|language_model|module|base_model)\.)*")
@@ -17,11 +17,17 @@ class Naming(NamedTuple):
     head: str = "lm_head"
     towers: str = ""
     multimodal: bool = False
+    stray: str = ""
+    """A prefix that the text model was saved under, in place of `text`."""
 
     def correct(self, name: str) -> str:
         """The name that loaders look for."""
         if name.startswith(self.text + "layers.") and "._" not in name:
             return name
+        if self.stray and name.startswith(self.stray):
+            name = name.removeprefix(self.stray)
+        elif self.stray and ".lm_head." in name:
+            name = name[name.index("lm_head.") :]
         prefix, stem = split_wrappers(_LEFTOVERS.sub("", name))
         if stem.startswith(_TEXT_STEMS):
             return self.text + stem
@@ -59,8 +65,14 @@ def split_wrappers(name: str) -> tuple[str, str]:
     return match[0], name[match.end() :]
 
 
-def find_naming(names: Iterable[str], multimodal: bool) -> Naming:
+def find_naming(names: Collection[str], multimodal: bool) -> Naming:
+    embeddings = [name.partition("embed_tokens.")[0] for name in names if "embed_tokens." in name]
+    prefix = min(embeddings, key=len, default="")
+    is_usual = not split_wrappers(_LEFTOVERS.sub("", prefix))[1] or ".layers." in prefix
     if not multimodal:
-        return Naming()
+        return Naming() if is_usual else Naming(stray=prefix)
+    if not is_usual:  # a wrapper with its own name for the text model, such as Idefics
+        heads = (name.rpartition(".")[0] for name in names if "lm_head." in name)
+        return Naming(prefix, next(heads, "lm_head"), "", True)
     prefixes = Counter(name.partition("layers.")[0] for name in names if "layers." in name)
     return max(_MULTIMODAL, key=lambda naming: prefixes[naming.text])

@@ -1,31 +1,25 @@
 """Needs that edit a setting wherever a checkpoint states it."""
 
-from contextlib import suppress
-
 from repack.checkpoint.checkpoint import CONFIG
-from repack.checkpoint.json_file import Json, read_json
-from repack.errors import CheckpointError
+from repack.checkpoint.json_file import Json
 from repack.formats.methods.detect import SIDE_CONFIGS
 from repack.model.identify import text_config
-from repack.model.model import Model
+from repack.model.model import Model, with_text_settings
 from repack.model.needs import EditJson
 
 Path = tuple[str, ...]
 
 
-def text_path(config: Json) -> Path:
-    """Where the text model's settings are in config.json."""
-    return () if text_config(config) is config else ("text_config",)
-
-
-def side_configs(model: Model) -> dict[str, Json]:
-    """The quantization configs that lie beside config.json, and can be read."""
-    store, found = model.checkpoint.store, {}
-    for name in SIDE_CONFIGS:
-        if name in store.files:
-            with suppress(CheckpointError):
-                found[name] = read_json(store, name)
-    return found
+def edit_text_settings(model: Model, settings: Json) -> tuple[EditJson, ...]:
+    """Sets values of the text model, also where a wrapper repeats them on top."""
+    config = model.checkpoint.config
+    edited = with_text_settings(config, settings)
+    nested = () if text_config(config) is config else settings
+    on_top = [key for key in settings if not nested or edited.get(key) != config.get(key)]
+    return (
+        *(EditJson(CONFIG, (key,), settings[key]) for key in on_top),
+        *(EditJson(CONFIG, ("text_config", key), settings[key]) for key in nested),
+    )
 
 
 def quantization_place(model: Model) -> tuple[str, Path]:
@@ -41,9 +35,7 @@ def edit_quantization(
 ) -> tuple[EditJson, ...]:
     """Edits the quantization config, and each side file that repeats the key."""
     file, root = quantization_place(model)
-    copies = [
-        name for name, side in side_configs(model).items() if name != file and path[0] in side
-    ]
+    copies = [n for n in SIDE_CONFIGS if n != file and path[0] in model.side_files.json(n)]
     return (
         EditJson(file, root + path, value, delete),
         *(EditJson(name, path, value, delete) for name in copies if len(path) == 1),

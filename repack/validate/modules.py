@@ -1,10 +1,19 @@
 """Questions about a model's modules that several header rules ask."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable
 
+import numpy as np
+
+from repack.checkpoint.checkpoint import CONFIG, Checkpoint
+from repack.checkpoint.tensor import Values
+from repack.errors import CheckpointError
 from repack.formats.spec import Quirk
 from repack.model.model import Model
 from repack.model.module import Module
+from repack.validate.finding import Severity
+
+_NUMBERED_SHARD = re.compile(r"(.+-)(\d{1,5})-of-(\d{1,5})\.safetensors")
 
 
 def comparable_kinds(model: Model) -> list[list[Module]]:
@@ -15,10 +24,68 @@ def comparable_kinds(model: Model) -> list[list[Module]]:
     return model.kinds if checkpoint.tensors else []
 
 
-def with_quirk(model: Model, quirk: Quirk) -> list[str]:
-    def names() -> Iterator[str]:
-        for kind in comparable_kinds(model):
-            if kind[0].spec and quirk in kind[0].spec.encoding.quirks:
-                yield from (module.name for module in kind)
+def with_quirk(model: Model, *quirks: Quirk) -> list[str]:
+    return [
+        module.name
+        for kind in comparable_kinds(model)
+        if kind[0].spec and not kind[0].spec.encoding.quirks.isdisjoint(quirks)
+        for module in kind
+    ]
 
-    return list(names())
+
+def absent_files(checkpoint: Checkpoint) -> list[str]:
+    """The weight files that the index, or the numbering of the others, calls for in vain."""
+    wanted = set((checkpoint.index or {}).values())
+    if not wanted:
+        for match in filter(None, map(_NUMBERED_SHARD.fullmatch, checkpoint.shards)):
+            stem, own, total = match.groups()
+            first = 0 if f"{stem}{0:0{len(own)}}-of-{total}.safetensors" in checkpoint.shards else 1
+            numbers = range(first, first + int(total))
+            wanted = {f"{stem}{n:0{len(own)}}-of-{total}.safetensors" for n in numbers}
+            break
+    return sorted(wanted - checkpoint.store.files.keys())
+
+
+def lost_files(checkpoint: Checkpoint) -> list[str]:
+    """The absent files whose tensors are not in other files."""
+    absent = absent_files(checkpoint)
+    if not absent or not checkpoint.index:
+        return absent
+    lacking = {file for name, file in checkpoint.index.items() if name not in checkpoint.tensors}
+    return [file for file in absent if file in lacking]
+
+
+def is_partial(checkpoint: Checkpoint) -> bool:
+    """Whether a weight file is lost or unreadable, which explains any tensor that is missing."""
+    unreadable = any(name.endswith(".safetensors") for name in checkpoint.unreadable)
+    return unreadable or bool(lost_files(checkpoint)) or CONFIG in checkpoint.unreadable
+
+
+def is_draft(model: Model, name: str) -> bool:
+    """Whether a module or tensor serves multi-token prediction, which engines load on request."""
+    if ".mtp" in f".{name}":
+        return True
+    architecture = model.architecture
+    if architecture is None or not architecture.settings.get("num_nextn_predict_layers"):
+        return False
+    layer = name.removeprefix(f"{architecture.naming.text}layers.").partition(".")[0]
+    return layer.isdecimal() and int(layer[:9]) >= architecture.geometry.layers
+
+
+def is_all_zero(model: Model, tensor: Values) -> bool:
+    """Whether a small tensor is known to be zero. It is not fetched from the Hub to find out."""
+    if model.checkpoint.store.folder is None or tensor.dtype == "C64":
+        return False
+    try:
+        return not tensor.array().astype(np.float32).any()
+    except CheckpointError:
+        return False
+
+
+def severity_for(model: Model, names: Iterable[str]) -> Severity:
+    return "warning" if all(is_draft(model, name) for name in names) else "error"
+
+
+def others(names: list[str]) -> str:
+    """What to add to a sentence about the first of these."""
+    return f" (and {len(names) - 1:,} more like it)" if len(names) > 1 else ""

@@ -77,5 +77,5 @@ def marlin24_scale_order(subject: Subject) -> Iterator[Hit]:
             "the config does not say which version wrote it.",
             unknown,
             severity="warning",
-            remedy='If you know the version, add it to the quantization config: "version": "0.8.0".',
+            remedy='If you know it, add it to the quantization config: "version": "0.8.0".',
         )

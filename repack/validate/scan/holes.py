@@ -25,7 +25,7 @@ _TRANSPOSED = ("gptq", "awq", "marlin-24")
 
 
 def empty_cells(data: Array) -> Array | None:
-    """The numbers of the cells that hold nothing but zeros. Most are cleared by their first word."""
+    """The cells that hold nothing but zeros. Nearly all others are told by their first word."""
     cells = data[: len(data) // CELL * CELL].view(np.uint64).reshape(-1, CELL // 8)
     first_words = cells[:, 0]
     if np.count_nonzero(first_words) == len(cells):

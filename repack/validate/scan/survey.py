@@ -10,6 +10,7 @@ from repack import wording
 from repack.model.model import Model
 from repack.model.needs import Need
 from repack.validate.finding import Severity
+from repack.validate.modules import others
 from repack.validate.rule import Hit, RuleSet
 
 
@@ -92,11 +93,9 @@ class Survey:
         if not (defects := self.defects[fault]):
             return []
         names, total = self.names(fault), sum(defect.instances for defect in defects)
-        extent = ""
+        extent = others(names)
         if noun and total > 1:
             extent = f", the first of {wording.count(total, noun)}"
-        elif len(names) > 1:
-            extent = f", and {len(names) - 1:,} more like it"
         return [Hit(f"{defects[0].detail}{extent}. {consequence}", names, needs, severity)]
 
 

@@ -1,0 +1,147 @@
+"""The tokenizer and the other small files beside the weights, each read once and on demand."""
+
+import codecs
+import re
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from repack import limits
+from repack.checkpoint.json_file import LFS_POINTER, Json, read_file, read_json, refuse_lfs_pointer
+from repack.checkpoint.store import Store
+from repack.errors import CheckpointError
+
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+GENERATION_CONFIG = "generation_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+VOCABULARIES = (TOKENIZER, "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
+PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
+JSON_FILES = (
+    *(TOKENIZER_CONFIG, GENERATION_CONFIG, *PROCESSOR_CONFIGS),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.json"),
+)
+"""The small JSON files that loaders parse."""
+
+_LAST_ID = re.compile(rb":\s*(\d{1,12})\s*\}\s*$")
+
+
+class _AddedToken(msgspec.Struct, gc=False):
+    id: int
+    content: str
+
+
+class _Vocabulary(msgspec.Struct):
+    vocab: msgspec.Raw = msgspec.Raw()
+
+
+class Tokenizer(msgspec.Struct):
+    """The few fields of tokenizer.json that the rules need. The vocabulary stays unparsed."""
+
+    model: _Vocabulary
+    added_tokens: list[_AddedToken] = []
+    truncation: dict[str, Any] | None = None
+    padding: dict[str, Any] | None = None
+
+    @property
+    def last_id(self) -> int | None:
+        """The id of the last ordinary token. The library writes them in order."""
+        match = _LAST_ID.search(bytes(memoryview(self.model.vocab)[-64:]))
+        return int(match[1]) if match else None
+
+    def find(self, token: str) -> int | None:
+        for added in self.added_tokens:
+            if added.content == token:
+                return added.id
+        key = re.escape(msgspec.json.encode(token.encode(errors="replace").decode()))
+        match = re.search(key + rb"\s*:\s*(\d{1,12})", memoryview(self.model.vocab))
+        return int(match[1]) if match else None
+
+
+class SideFiles:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._parsed: dict[str, Json] = {}
+        self._damage: dict[str, str] = {}
+
+    def json(self, name: str) -> Json:
+        """A file's contents, or nothing if it is absent or damaged."""
+        if name not in self._parsed and name in self._store.files:
+            try:
+                self._parsed[name] = read_json(self._store, name)
+            except CheckpointError as error:
+                self._parsed[name], self._damage[name] = {}, str(error)
+        return self._parsed.get(name, {})
+
+    @cached_property
+    def damage(self) -> dict[str, str]:
+        """For each file that loaders cannot parse, a message that names it and the cause."""
+        for name in JSON_FILES:
+            self.json(name)
+        _ = self.tokenizer, self.chat_template
+        for name in VOCABULARIES[1:]:
+            if name in self._store.files and TOKENIZER not in self._store.files:
+                try:
+                    refuse_lfs_pointer(name, self._store.read(name, 0, len(LFS_POINTER)))
+                except CheckpointError as error:
+                    self._damage[name] = str(error)
+        return self._damage
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        if TOKENIZER not in self._store.files:
+            return None
+        try:
+            content = read_file(self._store, TOKENIZER, limits.INDEX_BYTES)
+            return msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8), type=Tokenizer)
+        except CheckpointError as error:
+            self._damage[TOKENIZER] = str(error)
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            self._damage[TOKENIZER] = f"{TOKENIZER}: not a valid tokenizer: {error}"
+        return None
+
+    @cached_property
+    def chat_template(self) -> str | None:
+        """The default template, from whichever file has it."""
+        if CHAT_TEMPLATE in self._store.files:
+            try:
+                return read_file(self._store, CHAT_TEMPLATE).decode()
+            except CheckpointError as error:
+                self._damage[CHAT_TEMPLATE] = str(error)
+            except UnicodeDecodeError:
+                self._damage[CHAT_TEMPLATE] = f"{CHAT_TEMPLATE}: not UTF-8 text"
+            return None
+        for name in (TOKENIZER_CONFIG, "chat_template.json"):
+            template = self.json(name).get("chat_template")
+            for entry in template if isinstance(template, list) else ():
+                if isinstance(entry, dict) and entry.get("name") == "default":
+                    template = entry.get("template")
+            if isinstance(template, str):
+                return template
+        return None
+
+    @property
+    def has_vocabulary(self) -> bool:
+        return any(
+            name in VOCABULARIES or name.endswith((".model", ".tiktoken", "vocab.txt"))
+            for name in self._store.files
+        )
+
+    @property
+    def end_token(self) -> str | None:
+        for name in (TOKENIZER_CONFIG, "special_tokens_map.json"):
+            token = self.json(name).get("eos_token")
+            token = token.get("content") if isinstance(token, dict) else token
+            if isinstance(token, str):
+                return token
+        return None
+
+    def token_id(self, token: str) -> int | None:
+        if self.tokenizer:
+            return self.tokenizer.find(token)
+        added = self.json(TOKENIZER_CONFIG).get("added_tokens_decoder")
+        for number, entry in added.items() if isinstance(added, dict) else ():
+            if isinstance(entry, dict) and entry.get("content") == token and number.isdecimal():
+                return int(number[:12])
+        return None

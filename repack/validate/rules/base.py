@@ -1,0 +1,221 @@
+"""What the quantizer lost or changed, judged against the model that `--base` names."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from repack import wording
+from repack.checkpoint.json_file import Json
+from repack.checkpoint.tensor import Array
+from repack.errors import CheckpointError
+from repack.model.identify import text_config
+from repack.model.model import Model
+from repack.model.names import split_wrappers
+from repack.model.needs import CopyFile, EditJson, Need
+from repack.model.side_files import GENERATION_CONFIG, PROCESSOR_CONFIGS, TOKENIZER_CONFIG
+from repack.validate.edits import edit_text_settings
+from repack.validate.lineage import kinship_fault, lost_side_files, restoring, true_base
+from repack.validate.modules import comparable_kinds, is_partial, others, severity_for
+from repack.validate.rule import Hit
+from repack.validate.scan.survey import Survey, value_rule
+from repack.validate.subject import Subject, config_rule, header_rule
+
+_COMPUTING_KEYS = (
+    *("rope_theta", "rope_scaling", "partial_rotary_factor", "max_position_embeddings"),
+    *("rms_norm_eps", "hidden_act", "hidden_activation", "sliding_window", "use_sliding_window"),
+    *("attn_logit_softcapping", "final_logit_softcapping", "query_pre_attn_scalar"),
+    *("num_experts_per_tok", "norm_topk_prob", "routed_scaling_factor", "n_group", "topk_group"),
+)
+_GENERATION_KEYS = ("eos_token_id", "temperature", "top_p", "top_k", "repetition_penalty")
+_NORM_CONSUMERS = {
+    "input_layernorm": "self_attn.q_proj",
+    "pre_feedforward_layernorm": "mlp.up_proj",
+}
+_COMPARED_ROWS = 128
+
+
+@config_rule("warning", remedy="Name the model that was quantized.")
+def wrong_base(subject: Subject) -> Iterator[Hit]:
+    """The model named by `--base` cannot be the one that was quantized, so it is not compared."""
+    if subject.base and (fault := kinship_fault(subject.model, subject.base)):
+        yield Hit(f"{subject.base.label} is not this model's base: {fault}.")
+
+
+@header_rule(
+    "warning",
+    remedy="Copy them from the base model.",
+    symptoms=(r"must provide a chat template", r"chat_template is not set"),
+)
+def lost_file(subject: Subject) -> Iterator[Hit]:
+    """The base has a tokenizer, chat template, generation config or processor that this lacks.
+
+    A lost tokenizer or processor is an error, as vLLM does not start without it.
+    """
+    model, base = subject.model, true_base(subject.model, subject.base)
+    if base is None:
+        return
+    lost = lost_side_files(model, base)
+    needs: list[Need] = [CopyFile(name) for name in lost]
+    template = base.side_files.json(TOKENIZER_CONFIG).get("chat_template")
+    if template and model.side_files.chat_template is None and TOKENIZER_CONFIG not in lost:
+        needs.append(EditJson(TOKENIZER_CONFIG, ("chat_template",), template))
+        lost = [*lost, f"the chat_template in {TOKENIZER_CONFIG}"]
+    if lost:
+        no_processor = model.checkpoint.store.files.keys().isdisjoint(PROCESSOR_CONFIGS)
+        is_fatal = base.side_files.has_vocabulary and not model.side_files.has_vocabulary
+        is_fatal |= no_processor and PROCESSOR_CONFIGS[0] in lost and model.naming.multimodal
+        yield Hit(
+            f"The base model has {wording.listing(lost)}, and this one does not.",
+            needs=tuple(needs),
+            severity="error" if is_fatal else None,
+        )
+
+
+@header_rule(remedy="Copy them from the base model.")
+def lost_tensor(subject: Subject) -> Iterator[Hit]:
+    """The base has tensors that this model lacks, beyond those that its text layers need.
+
+    Quantizers save only what transformers builds, and so drop multi-token prediction layers: a
+    warning, as only speculative decoding uses them. Anything else is an error.
+    """
+    model, base = subject.model, true_base(subject.model, subject.base)
+    if base is None or not comparable_kinds(model) or is_partial(model.checkpoint):
+        return
+    # What the architecture lists is `missing-module`'s to report.
+    listed = model.architecture.vectors if model.architecture else {}
+    ours = {_stem(name) for name in (*model.modules, *model.tensors, *listed)}
+    theirs = [*base.modules, *(name for name in base.tensors if name.endswith(("weight", "bias")))]
+    if model.config.get("model_type") != base.config.get("model_type"):
+        return  # the text model of a multimodal one, on its own
+    names = [
+        name
+        for name in theirs
+        if _stem(name) not in ours and (name not in base.modules or base.modules[name].parts)
+    ]
+    names = [name for name in names if _stem(name) != "lm_head"]
+    if names:
+        yield Hit(
+            f"The base model has {wording.listing(wording.module_patterns(names))}, and this one "
+            "does not.",
+            names,
+            restoring(model, base, names),
+            severity_for(base, names),
+        )
+
+
+def _stem(name: str) -> str:
+    """A name without the parts that differ between versions of transformers."""
+    return split_wrappers(name)[1].replace(".vision_model.", ".")
+
+
+@config_rule("warning", remedy="Restore the base model's values, unless the change was meant.")
+def changed_setting(subject: Subject) -> Iterator[Hit]:
+    """A setting that affects the outputs differs from the base model's.
+
+    `fix` restores a value that was dropped. One that was changed may have been meant, so it stays.
+    """
+    model, base = subject.model, true_base(subject.model, subject.base)
+    if base is None:
+        return
+    ours, theirs = _computing_settings(model), _computing_settings(base)
+    if changed := [key for key in theirs if ours.get(key) != theirs[key]]:
+        stated = text_config(base.config)
+        dropped = {key: stated[key] for key in changed if key not in ours and stated.get(key)}
+        if "rope_parameters" in text_config(model.config):
+            dropped = {key: dropped[key] for key in dropped if not key.startswith("rope")}
+        yield Hit(
+            f"In config.json, {_differences(changed, ours, theirs)}.",
+            needs=edit_text_settings(model, dropped),
+        )
+    if ours := model.side_files.json(GENERATION_CONFIG):
+        theirs = base.side_files.json(GENERATION_CONFIG)
+        changed = [
+            key for key in _GENERATION_KEYS if theirs.get(key, ours.get(key)) != ours.get(key)
+        ]
+        if changed:
+            yield Hit(
+                f"In {GENERATION_CONFIG}, {_differences(changed, ours, theirs)}.",
+                needs=tuple(
+                    EditJson(GENERATION_CONFIG, (key,), theirs[key])
+                    for key in changed
+                    if key not in ours
+                ),
+            )
+
+
+def _computing_settings(model: Model) -> Json:
+    """The settings in the spelling of transformers 4."""
+    settings = dict(text_config(model.config))
+    rope = settings.get("rope_parameters") or settings.get("rope_scaling")
+    if isinstance(rope, dict):
+        if any(isinstance(value, dict) for value in rope.values()):
+            rope = (
+                rope.get("full_attention") if isinstance(rope.get("full_attention"), dict) else {}
+            )
+        rope = {"rope_type": rope.get("type")} | rope
+        settings |= {
+            key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope
+        }
+        scaling = {
+            k: rope[k] for k in rope if k not in ("type", "rope_theta", "partial_rotary_factor")
+        }
+        is_scaled = scaling["rope_type"] not in (None, "default", "mrope")
+        settings["rope_scaling"] = scaling if is_scaled else None
+    if settings.get("use_sliding_window") is False:
+        settings["sliding_window"] = None
+    return {key: settings[key] for key in _COMPUTING_KEYS if settings.get(key) is not None}
+
+
+def _differences(keys: list[str], ours: Json, theirs: Json) -> str:
+    return wording.listing(
+        f"{key} is {ours.get(key, 'absent')!s:.80} where the base has {theirs[key]!s:.80}"
+        for key in keys
+    )
+
+
+@value_rule(remedy="Quantize again with a current llm-compressor.", needs_geometry=True)
+def smoothed_offset_norm(survey: Survey) -> Iterator[Hit]:
+    """AWQ or SmoothQuant divided a norm's weight, although the norm multiplies by one plus it.
+
+    The next module's columns were scaled up to match, so the two no longer cancel and Gemma models
+    print gibberish. It shows against the base: each column's scale undoes the change in the norm's
+    weight, and not in one plus that weight.
+    """
+    model, base = survey.model, true_base(survey.model, survey.base)
+    architecture = model.architecture
+    if not (base and base.checkpoint.store.folder and architecture and architecture.listed):
+        return
+    prefixes = map(architecture.layer_prefix, range(architecture.geometry.layers))
+    names = [
+        f"{prefix}{norm}.weight"
+        for prefix in (prefixes if architecture.family.offset_norms else ())
+        for norm, consumer in _NORM_CONSUMERS.items()
+        if _is_smoothed_wrongly(model, base, f"{prefix}{norm}.weight", prefix + consumer)
+    ]
+    if names:
+        yield Hit(
+            f"{names[0]} was divided by a smoothing factor{others(names)}, but the norm multiplies "
+            "by one plus its weight. The factor does not cancel.",
+            names,
+        )
+
+
+def _is_smoothed_wrongly(model: Model, base: Model, norm: str, consumer: str) -> bool:
+    def read(source: Model) -> tuple[Array, Array]:
+        prefixes = model.naming.text, source.naming.text
+        weight = source.modules[consumer.replace(*prefixes, 1)].weight()
+        rows = weight.values(slice(0, min(_COMPARED_ROWS, weight.spec.shape[0])))
+        return source.tensors[norm.replace(*prefixes, 1)].array().astype(np.float32), rows
+
+    try:
+        (gain, rows), (base_gain, base_rows) = read(model), read(base)
+    except (KeyError, CheckpointError):
+        return False
+    if rows.shape != base_rows.shape or not gain.shape == base_gain.shape == rows.shape[1:]:
+        return False
+    with np.errstate(all="ignore"):
+        factors = (rows * base_rows).sum(axis=0) / np.square(base_rows).sum(axis=0)
+        if_right = np.median(np.abs((1 + gain) * factors - (1 + base_gain)))
+        if_wrong = np.median(np.abs(gain * factors - base_gain))
+        is_smoothed = np.median(np.abs(gain - base_gain)) > 0.02 * np.median(np.abs(base_gain))
+    return bool(is_smoothed and if_right > 3 * if_wrong)

@@ -1,0 +1,71 @@
+"""Biases on modules that the config gives none."""
+
+from collections.abc import Iterator
+
+from repack.model.model import Model
+from repack.model.needs import DropTensors, Need
+from repack.validate.edits import edit_text_settings
+from repack.validate.modules import comparable_kinds, is_all_zero, is_draft, others
+from repack.validate.rule import Hit
+from repack.validate.subject import Subject, header_rule
+
+
+@header_rule(remedy="Drop the biases if they are zero, or else declare them.", needs_geometry=True)
+def undeclared_bias(subject: Subject) -> Iterator[Hit]:
+    """A module has a bias that the config does not give it.
+
+    vLLM skips such a bias without a word, so one that is not zero is an error. AutoGPTQ adds an
+    all-zero bias to every module, which stricter loaders refuse: a warning. The biases are
+    read only if they are on this machine.
+    """
+    model = subject.model
+    architecture = model.architecture
+    if not (architecture and architecture.listed and comparable_kinds(model)):
+        return
+    extra = sorted(
+        name
+        for name in model.tensors.keys() - architecture.vectors.keys()
+        if name.endswith(".bias") and _is_in_text_model(model, name) and not is_draft(model, name)
+    )
+    zero = {name for name in extra if is_all_zero(model, model.tensors[name])}
+    if extra and model.checkpoint.store.folder is None:
+        yield Hit(
+            f"The config has no place for {extra[0]}{others(extra)}. vLLM skips it without an "
+            "error, which is harmless only if it is all zeros.",
+            extra,
+            severity="warning",
+        )
+    elif live := [name for name in extra if name not in zero]:
+        yield Hit(
+            f"{live[0]} is not zero{others(live)}, but the config gives its module no bias. vLLM "
+            "skips it without an error.",
+            live,
+            _declaring(model, live),
+        )
+    elif extra:
+        yield Hit(
+            f"{extra[0]} is all zeros{others(extra)}, and the config gives its module no bias. "
+            "vLLM skips it, but stricter loaders refuse it.",
+            extra,
+            (DropTensors(tuple(extra)),),
+            "warning",
+        )
+
+
+def _is_in_text_model(model: Model, name: str) -> bool:
+    return name.startswith(
+        (f"{model.naming.text}layers.", f"{model.naming.text}norm.", model.naming.head)
+    )
+
+
+def _declaring(model: Model, live: list[str]) -> tuple[Need, ...]:
+    """Sets the config's flags, if they call for all of these biases and for no absent one."""
+    assert model.architecture
+    settings, covered = {}, set()
+    for key, roles in model.architecture.family.bias_flags.items():
+        matrices = model.architecture.matrices
+        biases = {f"{name}.bias" for name, slot in matrices.items() if slot.role in roles}
+        if biases <= model.tensors.keys() and not biases.isdisjoint(live):
+            settings[key] = True
+            covered |= biases
+    return edit_text_settings(model, settings) if covered.issuperset(live) else ()

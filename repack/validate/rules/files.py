@@ -1,0 +1,210 @@
+"""Files that are absent or damaged, and an index that does not match them."""
+
+import codecs
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import PureWindowsPath
+
+from repack import wording
+from repack.checkpoint.checkpoint import CONFIG, INDEX, SINGLE_FILE, Checkpoint
+from repack.errors import CheckpointError
+from repack.model.needs import Resave
+from repack.model.side_files import GENERATION_CONFIG, JSON_FILES, TOKENIZER
+from repack.validate.modules import absent_files, is_partial, lost_files
+from repack.validate.rule import Hit
+from repack.validate.subject import Subject, config_rule, header_rule
+
+DOWNLOAD = "Download or copy it again."
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+@config_rule(
+    remedy=DOWNLOAD,
+    symptoms=(
+        r"HeaderTooLarge|HeaderTooSmall|MetadataIncompleteBuffer|InvalidHeaderDeserialization",
+        r"Error while deserializing header",
+        r"is not a valid JSON file",
+    ),
+)
+def unreadable_file(subject: Subject) -> Iterator[Hit]:
+    """A weight file, the index, the config or a tokenizer file cannot be parsed.
+
+    The usual causes are a download that stopped early, and a clone without Git LFS, which leaves
+    a pointer of about 135 bytes in place of each large file.
+    """
+    checkpoint = subject.model.checkpoint
+    by_cause: dict[str, list[str]] = defaultdict(list)
+    damage = checkpoint.unreadable | subject.model.side_files.damage
+    for name, message in damage.items():
+        cause = message.removeprefix(f"{name}: ")
+        by_cause["truncated" if cause.startswith("truncated") else cause].append(name)
+    for first, *rest in by_cause.values():
+        message = f"{damage[first]}." + f" So is {wording.listing(rest)}." * bool(rest)
+        if first == INDEX and not rest and checkpoint.shards and not is_partial(checkpoint):
+            yield Hit(message, needs=(Resave(),), remedy="Write the index anew from the shards.")
+        elif first == GENERATION_CONFIG and not rest:
+            yield Hit(f"{message} Engines do without it, and its end tokens.", severity="warning")
+        elif first not in " ".join(subject.model.config_errors):
+            yield Hit(message)
+
+
+@config_rule(
+    remedy="Save it as UTF-8 without a byte order mark.",
+    symptoms=(r"Unexpected UTF-8 BOM", r"'utf-8' codec can't decode byte 0xf[fe] in position 0"),
+)
+def byte_order_mark(subject: Subject) -> Iterator[Hit]:
+    """A JSON file starts with a byte order mark, as some Windows editors write.
+
+    transformers, and so vLLM, refuses it as invalid JSON.
+    """
+    checkpoint = subject.model.checkpoint
+    names = [
+        name for name in (CONFIG, INDEX, TOKENIZER, *JSON_FILES) if _is_marked(checkpoint, name)
+    ]
+    if names:
+        yield Hit(
+            f"A byte order mark starts {wording.listing(names)}, and transformers cannot parse it.",
+            needs=(Resave(),),
+            severity="warning" if names == [GENERATION_CONFIG] else None,
+        )
+
+
+def _is_marked(checkpoint: Checkpoint, name: str) -> bool:
+    store = checkpoint.store
+    try:
+        return store.files.get(name, 0) > 3 and store.read(name, 0, 3).startswith(_MARKS)
+    except CheckpointError:
+        return False
+
+
+@header_rule(
+    remedy="Download or copy the whole folder again.",
+    symptoms=(
+        r"does not appear to have a file named config\.json",
+        r"Cannot find any model weights",
+    ),
+)
+def missing_file(subject: Subject) -> Iterator[Hit]:
+    """The folder has weights but no config.json, or a config but no weights."""
+    checkpoint = subject.model.checkpoint
+    if subject.model.unknown_format and not checkpoint.config:
+        return
+    if CONFIG not in checkpoint.store.files:
+        yield Hit(f"There is no {CONFIG}, so no loader can tell what model the weights belong to.")
+    has_files = checkpoint.unread_weight_files or checkpoint.index or is_partial(checkpoint)
+    if not checkpoint.tensors and not has_files:
+        yield Hit(
+            "The folder has no weights.",
+            remedy=f"Download the weights. To check the config alone, name {CONFIG} itself.",
+        )
+
+
+@header_rule(
+    remedy=DOWNLOAD,
+    symptoms=(r"No such file or directory:? .*\.safetensors", r"[Ww]eight files?.*\bmissing\b"),
+)
+def missing_shard(subject: Subject) -> Iterator[Hit]:
+    """A weight file that the index names is absent, and no other file has its tensors.
+
+    Older engines skip it and serve the model with those weights uninitialised.
+    """
+    checkpoint = subject.model.checkpoint
+    lost = [name for name in lost_files(checkpoint) if not _leaves_folder(name)]
+    if lost and checkpoint.index:
+        counts = Counter(checkpoint.index.values())
+        tensors = wording.count(sum(counts[name] for name in lost), "tensor")
+        yield Hit(f"{INDEX} places {tensors} in {wording.listing(lost)}, which the folder lacks.")
+    elif lost:
+        yield Hit(f"The numbers of the shards call for {wording.listing(lost)}, which is absent.")
+
+
+@header_rule(remedy="Put the shards in the folder, and name them in the index without a path.")
+def index_leaves_folder(subject: Subject) -> Iterator[Hit]:
+    """The index points to a file outside the checkpoint's folder.
+
+    A copy or an upload of the folder would lack it, and a hostile index could make a loader open
+    any file. repack does not follow it.
+    """
+    if outside := list(filter(_leaves_folder, absent_files(subject.model.checkpoint))):
+        yield Hit(f"{INDEX} points outside the folder, to {wording.listing(outside)}.")
+
+
+def _leaves_folder(name: str) -> bool:
+    path = PureWindowsPath(name)  # it knows both kinds of separator
+    return bool(path.anchor) or ".." in path.parts
+
+
+@header_rule("warning", remedy="Write the index anew from the shards.")
+def stale_index(subject: Subject) -> Iterator[Hit]:
+    """The index does not describe the weight files, although no tensor is lost.
+
+    It is an error if it names a file that is gone or leaves one out, as vLLM reads just the files
+    that it names. Wrong entries for files that it does name are a warning.
+    """
+    checkpoint = subject.model.checkpoint
+    index, tensors = checkpoint.index, checkpoint.tensors
+    if not index or is_partial(checkpoint):
+        return
+    absent = [name for name in absent_files(checkpoint) if not _leaves_folder(name)]
+    unlisted = sorted(checkpoint.shards.keys() - set(index.values()))
+    if absent or unlisted:
+        faults = [f"names {wording.listing(absent)}, which the folder lacks"] * bool(absent)
+        faults += [f"leaves out {wording.listing(unlisted)}"] * bool(unlisted)
+        message = f"{INDEX} {', and '.join(faults)}. Every tensor that it lists is there."
+        yield Hit(message, needs=(Resave(),), severity="error")
+        return
+    wrong = [name for name, tensor in tensors.items() if index.get(name) != tensor.file.name]
+    if wrong and not _has_duplicates(checkpoint) and not subject.model.renamed:
+        yield Hit(
+            f"{INDEX} does not give the right file for {wording.count(len(wrong), 'tensor')}, "
+            f"such as {wrong[0]} in {tensors[wrong[0]].file.name}.",
+            wrong,
+            (Resave(),),
+        )
+
+
+def _has_duplicates(checkpoint: Checkpoint) -> bool:
+    return sum(map(len, checkpoint.shards.values())) > len(checkpoint.tensors) > 0
+
+
+@header_rule(remedy="Delete the files that are left over from an earlier save.")
+def duplicate_tensor(subject: Subject) -> Iterator[Hit]:
+    """Two weight files hold a tensor of the same name, so the order of loading decides.
+
+    It happens when a model is saved over another with a different number of shards.
+    """
+    checkpoint = subject.model.checkpoint
+    if _has_duplicates(checkpoint):
+        counts = Counter(name for shard in checkpoint.shards.values() for name in shard)
+        names = [name for name, count in counts.items() if count > 1]
+        files = [file for file, shard in checkpoint.shards.items() if names[0] in shard]
+        yield Hit(
+            f"{names[0]} is in {wording.listing(files)}. In all, "
+            f"{wording.count(len(names), 'tensor')} may be loaded from either of two files.",
+            names,
+        )
+
+
+@header_rule(
+    "warning",
+    remedy=f"Keep one set of weights, as {SINGLE_FILE} or as shards with an index.",
+    symptoms=(r"no file named .*model\.safetensors",),
+)
+def weight_file_names(subject: Subject) -> Iterator[Hit]:
+    """transformers would not find the weight files that vLLM loads.
+
+    vLLM takes the files in the index, or else every safetensors file. transformers looks for
+    model.safetensors, and then for an index. AutoGPTQ names its file otherwise.
+    """
+    checkpoint = subject.model.checkpoint
+    files = checkpoint.store.files
+    if subject.model.unknown_format or is_partial(checkpoint) or not checkpoint.shards:
+        return
+    if INDEX not in files and SINGLE_FILE not in files:
+        yield Hit(
+            f"transformers looks for {SINGLE_FILE} or {INDEX}, and will not find "
+            f"{wording.listing(checkpoint.shards)}.",
+            needs=(Resave(),),
+        )
+    elif SINGLE_FILE in checkpoint.unread_weight_files:
+        yield Hit(f"transformers loads {SINGLE_FILE}, while vLLM and repack follow {INDEX}.")

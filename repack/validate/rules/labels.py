@@ -1,0 +1,255 @@
+"""A config that does not describe the tensors: their sizes, or which are quantized and how."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from repack import wording
+from repack.checkpoint.tensor import FLOAT_DTYPES
+from repack.errors import CheckpointError
+from repack.formats.methods.method import KEY
+from repack.formats.reading import FORMATS
+from repack.formats.spec import Scheme, WeightSpec
+from repack.model.identify import text_config
+from repack.model.model import Model
+from repack.model.module import Module
+from repack.model.needs import DropTensors, Need, RecoverConfig, Relabel
+from repack.validate.edits import edit_quantization, edit_text_settings
+from repack.validate.modules import comparable_kinds, is_draft, others, severity_for
+from repack.validate.rule import Hit
+from repack.validate.subject import Subject, header_rule
+
+_ROUTERS = ("router", "shared_router")
+_IGNORE_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert")
+_FUSED_NAMES = {"qkv": "qkv_proj", "gate_up": "gate_up_proj", "shared_gate_up": "gate_up_proj"}
+
+
+@header_rule(
+    remedy="Give the config the sizes that the tensors have.",
+    symptoms=(r"size mismatch for .*copying a param", r"start \(\d+\) \+ length \(\d+\) exceeds"),
+    needs_geometry=True,
+)
+def config_contradicts_tensors(subject: Subject) -> Iterator[Hit]:
+    """A size in the config is not the one that all the tensors agree on.
+
+    People shrink `intermediate_size` to get past a tensor-parallel error. vLLM then cuts the
+    tensors to size without a word, which drops trained channels.
+    """
+    model = subject.model
+    if model.corrections and comparable_kinds(model):
+        stated = text_config(model.checkpoint.config)
+        pairs = (
+            f"{key} is {stated.get(key, 'left at its default')} in the config and {value} in the "
+            "tensors"
+            for key, value in model.corrections.items()
+        )
+        yield Hit(
+            f"{wording.listing(pairs)}. Engines refuse the tensors, or cut them to size without "
+            "an error.",
+            needs=edit_text_settings(model, model.corrections),
+        )
+
+
+@header_rule(
+    remedy="Restore the quantization config. `fix` can rebuild it from a recipe.yaml.",
+    symptoms=(r"Unknown quantization type",),
+)
+def quantization_config_missing(subject: Subject) -> Iterator[Hit]:
+    """The tensors are quantized, and no config says so.
+
+    The block is often deleted to get past a reader that is too old for it. FP8 and INT8 weights
+    then load without their scales.
+    """
+    model = subject.model
+    if not model.method.raw and (modules := _select(model, _is_quantized_but_not_declared)):
+        assert modules[0].spec
+        yield Hit(
+            f"config.json has no {KEY}, but the weights are stored as "
+            f"{modules[0].spec.encoding.format}. Loaders refuse them, or ignore their scales.",
+            [module.name for module in modules],
+            (RecoverConfig(),),
+        )
+
+
+@header_rule(
+    remedy="Add the modules to the config's list of those that are not quantized.",
+    symptoms=(r"no module or parameter named '[^']+\.weight'", r"KeyError: '[^']+\.weight'"),
+)
+def float_module_targeted(subject: Subject) -> Iterator[Hit]:
+    """The config quantizes a module that is stored as floats.
+
+    An engine builds it quantized, and then refuses its weight or casts it and leaves the scale
+    uninitialised. Routers that fell off the ignore list are the commonest case. It is a warning
+    for draft layers, and for modules that repack cannot place, such as a vision tower's.
+    """
+    model = subject.model
+    modules = _select(model, _is_float_but_targeted)
+    if not modules:
+        return
+    names = [module.name for module in modules]
+    certain = [module for module in modules if _is_certain(model, module)]
+    first = (certain or modules)[0]
+    assert first.spec
+    yield Hit(
+        f"{first.name} is stored as {first.spec.dtype} with no scales{others(names)}, but the "
+        f"config does not ignore it and so declares {first.declared.weights}. An engine that "
+        "builds it quantized refuses the weight, or leaves its scale uninitialised.",
+        names,
+        _ignoring(model, names),
+        "error" if certain else "warning",
+    )
+
+
+@header_rule(
+    remedy="Take the modules off the ignore list, or add them to the targets.",
+    symptoms=(
+        r"no module or parameter named '[^']+\.(weight_packed|weight_scale|qweight|weight_shape)",
+        r"KeyError: '[^']+\.(weight_packed|weight_scale|qweight|weight_shape)",
+    ),
+)
+def quantized_module_ignored(subject: Subject) -> Iterator[Hit]:
+    """A module is stored quantized, and the config ignores it or does not target it.
+
+    An engine builds it as floats, and has nowhere to put its codes and scales.
+    """
+    model = subject.model
+    modules = _select(model, _is_quantized_but_not_declared) if model.method.raw else []
+    modules = [module for module in modules if not module.slot or module.slot.role not in _ROUTERS]
+    if modules:
+        names = [module.name for module in modules]
+        assert modules[0].spec
+        yield Hit(
+            f"{names[0]} is stored as {modules[0].spec.encoding}{others(names)}, but the config "
+            "ignores it or does not target it. Engines build it as floats and cannot load it.",
+            names,
+            (Relabel(),),
+            "error" if any(_is_certain(model, module) for module in modules) else "warning",
+        )
+
+
+@header_rule(
+    remedy="Write a quantization config that describes the tensors.",
+    symptoms=(r"Attempted to load weight \(torch\.Size\(.*\) into parameter",),
+)
+def scheme_mismatch(subject: Subject) -> Iterator[Hit]:
+    """The tensors are quantized in another format, width or granularity than the config states.
+
+    The shapes of codes, scales and zero points settle what they are. GPTQ and AWQ use the same
+    tensor names, and are easily mislabelled.
+    """
+    model = subject.model
+    by_cause: dict[str, list[Module]] = defaultdict(list)
+    for kind in comparable_kinds(model):
+        if cause := _mismatch(model, kind[0]):
+            by_cause[cause] += kind
+    for cause, modules in by_cause.items():
+        first, names = modules[0], [module.name for module in modules]
+        shapes = (
+            f"{suffix} {list(tensor.shape)}"
+            for suffix, tensor in sorted(first.parts.items())
+            if len(tensor.shape) == 2
+        )
+        yield Hit(
+            f"{cause}: {first.name} has {wording.listing(shapes)}.",
+            names,
+            _relabelling(model, modules),
+            severity_for(model, names),
+        )
+
+
+def _relabelling(model: Model, modules: list[Module]) -> tuple[Need, ...]:
+    """Older writers saved zero points and group indices that say nothing. Those can just go."""
+    if not all(module.reading.decodable for module in modules):
+        return ()
+    idle = [_idle_part(module) if model.checkpoint.store.folder else None for module in modules]
+    return (DropTensors(tuple(filter(None, idle))),) if all(idle) else (Relabel(),)
+
+
+def _idle_part(module: Module) -> str | None:
+    parts, declared = module.parts, module.declared.weights
+    with suppress(CheckpointError):
+        if declared and declared.symmetric and "weight_zero_point" in parts:
+            is_idle = module.weight().zero_points is None
+            return f"{module.name}.weight_zero_point" if is_idle else None
+        if declared and not declared.act_order and "weight_g_idx" in parts:
+            return f"{module.name}.weight_g_idx" if module.weight().group_index is None else None
+    return None
+
+
+def _mismatch(model: Model, module: Module) -> str | None:
+    spec, declared = module.spec, module.declared
+    if spec is None or bool(spec.encoding.weights) != bool(declared.weights):
+        return None
+    if any(flaw.kind == "dtype" for flaw in module.reading.flaws):
+        return None
+    stored = spec.encoding
+    if stored.format != declared.format and (model.method.raw or stored.weights):
+        return (
+            f"The config declares the format {declared.format}, and the tensors are {stored.format}"
+        )
+    if not stored.weights or not declared.weights or not module.reading.decodable:
+        return None
+    if model.method.name == "fp8" and stored.weights.strategy == "channel":
+        return None  # the engine rules have more to say about this one
+    return _scheme_difference(model, spec, declared.weights)
+
+
+def _scheme_difference(model: Model, spec: WeightSpec, declared: Scheme) -> str | None:
+    stored = spec.scheme
+    if (stored.type, stored.bits) != (declared.type, declared.bits):
+        key = "num_bits" if model.method.name == "compressed-tensors" else "bits"
+        return f"The config's {key} says {declared}, and the codes say {stored}"
+    if stored.grid(spec.shape) != declared.grid(spec.shape):
+        key = {"group": "group_size", "block": "block size"}.get(declared.strategy, "strategy")
+        return f"The config's {key} says {declared}, and the scales say {stored}"
+    if declared.symmetric and not stored.symmetric:
+        return "The config says symmetric, and there is a weight_zero_point"
+    if stored.act_order and not declared.act_order:
+        return "The config has no actorder, and there is a weight_g_idx"
+    return None
+
+
+def _select(model: Model, test: Callable[[Module], bool]) -> list[Module]:
+    return [module for kind in comparable_kinds(model) if test(kind[0]) for module in kind]
+
+
+def _is_float_but_targeted(module: Module) -> bool:
+    spec = module.spec
+    is_plain = spec is not None and not spec.encoding.weights and module.reading.decodable
+    return is_plain and module.declared.weights is not None
+
+
+def _is_quantized_but_not_declared(module: Module) -> bool:
+    spec = module.spec
+    if spec is None or module.declared.weights or not spec.encoding.weights:
+        return False
+    return module.parts[FORMATS[spec.encoding.format].main].dtype not in FLOAT_DTYPES
+
+
+def _is_certain(model: Model, module: Module) -> bool:
+    """Whether engines are sure to build the module as the config declares it by this name."""
+    if is_draft(model, module.name):
+        return False
+    if module.slot is None:
+        is_text = ".layers." in module.name and "vis" not in module.name
+        return model.architecture is None and is_text and module.name.endswith("_proj")
+    if fused := _FUSED_NAMES.get(module.slot.fused_role):  # vLLM honours the fused name too
+        name = f"{module.name.rpartition('.')[0]}.{fused}"
+        lists = (model.method.raw.get(key) for key in _IGNORE_KEYS)
+        return not any(isinstance(ignored, list) and name in ignored for ignored in lists)
+    return True
+
+
+def _ignoring(model: Model, names: list[str]) -> tuple[Need, ...]:
+    raw = model.method.raw
+    if model.method.name == "compressed-tensors":
+        keys = ["ignore"]
+    elif model.method.name == "fp8":
+        keys = [key for key in _IGNORE_KEYS[1:] if raw.get(key)] or list(_IGNORE_KEYS[1:])
+    else:
+        return (Relabel(),)
+    return tuple(
+        edit
+        for key in keys
+        for edit in edit_quantization(model, (key,), [*(raw.get(key) or ()), *names])
+    )

@@ -1,0 +1,155 @@
+"""Tensors that the config calls for, and the files lack."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from repack import wording
+from repack.checkpoint.checkpoint import INDEX
+from repack.formats.spec import Quirk
+from repack.model.model import Model
+from repack.model.needs import DropKvScheme, Reencode, Resave
+from repack.validate.lineage import restoring
+from repack.validate.modules import comparable_kinds, is_partial, others, severity_for, with_quirk
+from repack.validate.rule import Hit
+from repack.validate.subject import Subject, header_rule
+
+UNCHECKED = "vLLM does not check that a quantized model is complete, and leaves the memory unset."
+_KV_SCALES = ("k_scale", "v_scale")
+
+
+@header_rule(
+    remedy="Take the tensors from a complete copy, or quantize the model again.",
+    symptoms=(r"weights were not initialized from checkpoint", r"weight \S+ does not exist"),
+)
+def missing_tensor(subject: Subject) -> Iterator[Hit]:
+    """A scale, a zero point or another part of a module is not in any file.
+
+    The real headers are read, as the index may list what is not there. Experts that calibration
+    never reached often lack their input scale.
+    """
+    model = subject.model
+    if is_partial(model.checkpoint):
+        return
+    by_suffixes: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for kind in comparable_kinds(model):
+        suffixes = tuple(flaw.suffix for flaw in kind[0].reading.flaws if flaw.kind == "missing")
+        if suffixes and kind[0].parts:
+            by_suffixes[suffixes] += [module.name for module in kind]
+    for suffixes, names in by_suffixes.items():
+        fault = f"{names[0]} has no {wording.listing(suffixes, 'or')}{others(names)}"
+        if f"{names[0]}.{suffixes[0]}" in (model.checkpoint.index or ()):
+            fault += f", although {INDEX} lists it"
+        if suffixes == ("weight_shape",):
+            yield Hit(
+                f"{fault}. vLLM does without it, but compressed-tensors cannot unpack the weight.",
+                names,
+                (Resave(),) * all(model.modules[name].slot for name in names),
+                "warning",
+                "Write the shape that the codes have.",
+            )
+        else:
+            yield Hit(f"{fault}. {UNCHECKED}", names, severity=severity_for(model, names))
+
+
+@header_rule(
+    remedy="Take them from a complete copy. With `--base`, `fix` copies those that are floats.",
+    symptoms=(r"weights were not initialized from checkpoint",),
+    needs_geometry=True,
+)
+def missing_module(subject: Subject) -> Iterator[Hit]:
+    """A whole matrix, norm or bias that the architecture has is not in any file.
+
+    A head is expected unless the config ties it to the embedding.
+    """
+    model = subject.model
+    architecture = model.architecture
+    if not architecture or not comparable_kinds(model) or is_partial(model.checkpoint):
+        return
+    names = [module.name for kind in model.kinds if not kind[0].parts for module in kind]
+    names += [name for name in architecture.vectors if name not in model.tensors]
+    if names:
+        verb = "is" if len(names) == 1 else "are"
+        yield Hit(
+            f"{wording.listing(wording.module_patterns(names))} {verb} not in any file."
+            f"{_likely_cause(model, names)} {UNCHECKED}",
+            names,
+            restoring(model, subject.base, names),
+            severity_for(model, names),
+        )
+
+
+def _likely_cause(model: Model, names: list[str]) -> str:
+    assert model.architecture
+    layers = model.architecture.geometry.layers
+    if unread := [n for n in model.checkpoint.unread_weight_files if n.endswith(".safetensors")]:
+        return f" {INDEX} leaves out {wording.listing(unread)}."
+    if names == [model.naming.head]:
+        return " tie_word_embeddings is not true, so the head must be stored."
+    if all(name.endswith(".bias") for name in names):
+        flags = model.architecture.family.bias_flags
+        return "".join(f" {key} is true." for key in flags if model.architecture.settings.get(key))
+    stored = {
+        module.slot.layer for module in model.modules.values() if module.parts and module.slot
+    }
+    if layers - 1 not in stored:
+        return f" num_hidden_layers is {layers}, and {len(stored - {None})} are stored."
+    return ""
+
+
+@header_rule(
+    "warning",
+    remedy="Write a g_idx in natural order.",
+    symptoms=(r"g_idx does not exist",),
+)
+def missing_group_index(subject: Subject) -> Iterator[Hit]:
+    """A GPTQ module without act-order has no `g_idx`, as the oldest writers left it.
+
+    vLLM does without it. Other loaders insist on it.
+    """
+    names = with_quirk(subject.model, Quirk.NO_GROUP_INDEX)
+    if names and not is_partial(subject.model.checkpoint):
+        message = f"{names[0]} has no g_idx{others(names)}. Some loaders refuse that."
+        yield Hit(message, names, (Reencode(),))
+
+
+@header_rule(
+    remedy="Calibrate again, or drop the KV-cache scheme: the weights are unharmed.",
+    needs_geometry=True,
+)
+def missing_kv_scale(subject: Subject) -> Iterator[Hit]:
+    """The config has a static `kv_cache_scheme`, and a layer has no `k_scale` or `v_scale`.
+
+    The scheme switches vLLM to an FP8 cache, which then runs uncalibrated.
+    """
+    model = subject.model
+    architecture, scheme = model.architecture, model.method.kv_scheme
+    if not (architecture and scheme and comparable_kinds(model)) or scheme.dynamic:
+        return
+    names = []
+    for layer in range(architecture.geometry.layers):
+        prefix = f"{architecture.layer_prefix(layer)}self_attn."
+        for scale in _KV_SCALES:
+            spellings = (scale, "kv_scale", f"attn.{scale}", f"{scale[0]}_proj.{scale}")
+            spellings += (f"{scale[0]}_proj.output_scale",)
+            if not any(prefix + spelling in model.tensors for spelling in spellings):
+                names.append(prefix + scale)
+    if names and not is_partial(model.checkpoint):
+        yield Hit(
+            f"The config has a kv_cache_scheme, but {names[0]} is missing{others(names)}.",
+            names,
+            (DropKvScheme(),),
+        )
+
+
+@header_rule("warning", remedy="Quantize again, and save the whole model.", needs_geometry=True)
+def missing_vision_tower(subject: Subject) -> Iterator[Hit]:
+    """The config has a `vision_config`, and every tensor belongs to the text model.
+
+    Text works. Images go through a tower that was never loaded.
+    """
+    model = subject.model
+    if not model.config.get("vision_config") or not comparable_kinds(model) or subject.base:
+        return
+    has_tower = any(kind[0].slot is None for kind in model.kinds)
+    if not has_tower and not is_partial(model.checkpoint):
+        yield Hit("The config has a vision_config, but no tensor belongs to a vision tower.")

@@ -1,0 +1,238 @@
+"""Tensors with the wrong name, shape or dtype, and tensors that the model has no place for."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from repack import wording
+from repack.checkpoint.tensor import FLOAT_DTYPES
+from repack.formats.reading import SCALE_SUFFIXES, Flaw
+from repack.formats.spec import Quirk
+from repack.model.geometry import ROLE_AXES, Axis
+from repack.model.model import Model
+from repack.model.module import Module
+from repack.model.needs import DropTensors, Reencode, Resave
+from repack.validate.modules import (
+    comparable_kinds,
+    is_all_zero,
+    is_draft,
+    others,
+    severity_for,
+    with_quirk,
+)
+from repack.validate.rule import Hit
+from repack.validate.subject import Subject, header_rule
+
+UNKNOWN_NAME = r"There is no module or parameter named", r"KeyError: '[\w.]+'"
+_IGNORED_BY_ENGINES = (
+    *(".bias", "rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"),
+    *(f".{part}_{kind}" for part in ("q", "k", "v", "kv") for kind in ("scale", "zero_point")),
+    *("_proj.output_scale", ".prob_output_scale"),
+)
+_AXIS_KEYS: dict[Axis, tuple[str, ...]] = {
+    "hidden": ("hidden_size",),
+    "vocab": ("vocab_size",),
+    "query": ("num_attention_heads", "head_dim"),
+    "attended": ("num_attention_heads", "head_dim"),
+    "kv": ("num_key_value_heads", "head_dim"),
+    "head": ("head_dim",),
+    "mlp": ("intermediate_size",),
+    "expert": ("the expert width",),
+    "shared": ("the shared expert's width",),
+    "experts": ("the number of experts",),
+}
+
+
+@header_rule(
+    remedy="Rename the tensors.",
+    symptoms=(r"language_model\.language_model|_orig_mod|'model\.model\.",),
+    needs_geometry=True,
+)
+def misnamed_tensor(subject: Subject) -> Iterator[Hit]:
+    """Tensor names have a prefix that loaders do not look for.
+
+    transformers 5.5 repeated `language_model`, and `torch.compile` leaves `_orig_mod`. Loaders
+    refuse the names, or skip them and run on uninitialised weights. Names that merely lack the
+    leading `model.` are a warning, as current loaders add it.
+    """
+    model = subject.model
+    architecture = model.architecture
+    if not (model.renamed and architecture and comparable_kinds(model)):
+        return
+    wrong = [name for name, right in model.renamed.items() if right != f"model.{name}"]
+    if wrong or architecture.generates:
+        names = wrong or list(model.renamed)
+        yield Hit(
+            f"{names[0]} should be {model.renamed[names[0]]}{others(names)}.",
+            names,
+            (Resave(),),
+            "error" if wrong else "warning",
+        )
+
+
+@header_rule(remedy="Delete the tensors, or give the config that has them.", symptoms=UNKNOWN_NAME)
+def unexpected_tensor(subject: Subject) -> Iterator[Hit]:
+    """A tensor has no place in the model that the config describes, and vLLM refuses it.
+
+    What engines skip is not reported: rotary buffers, KV-cache scales, draft layers and other
+    towers. Extra biases have a rule of their own.
+    """
+    model = subject.model
+    by_suffixes: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for kind in comparable_kinds(model):
+        suffixes = tuple(flaw.suffix for flaw in kind[0].reading.flaws if flaw.kind == "stray")
+        if suffixes and model.method.raw and _is_as_declared(kind[0]):
+            by_suffixes[suffixes] += [module.name for module in kind]
+    for suffixes, names in by_suffixes.items():
+        strays = {f"{n}.{s}": model.modules[n].parts[s] for n in names for s in suffixes}
+        is_idle = all(
+            n.endswith("_zero_point") and is_all_zero(model, t) for n, t in strays.items()
+        )
+        yield Hit(
+            f"{names[0]} has {wording.listing(suffixes)}{others(names)}, which its scheme "
+            f"({model.modules[names[0]].declared}) does not use. vLLM refuses it.",
+            names,
+            (DropTensors(tuple(strays)),) * is_idle,
+            severity=severity_for(model, names),
+        )
+    if names := _strangers(model):
+        assert model.architecture
+        yield Hit(
+            f"{model.architecture.model_type} has no place for "
+            f"{wording.listing(wording.module_patterns(names))}. vLLM refuses unknown tensors.",
+            names,
+        )
+
+
+def _is_as_declared(module: Module) -> bool:
+    """If not, another rule reports the label, and the extra tensors follow from that."""
+    spec = module.spec
+    return spec is not None and spec.encoding.format == module.declared.format
+
+
+def _strangers(model: Model) -> list[str]:
+    architecture = model.architecture
+    if not (architecture and architecture.listed and comparable_kinds(model)):
+        return []
+    names = [module.name for kind in model.kinds if not kind[0].slot for module in kind]
+    names += sorted(model.tensors.keys() - architecture.vectors.keys())
+    names = [name for name in names if not name.endswith(_IGNORED_BY_ENGINES)]
+    if architecture.settings.get("num_nextn_predict_layers"):
+        names = [name for name in names if not is_draft(model, name)]
+    if model.naming.multimodal or not architecture.generates:
+        names = [name for name in names if name.startswith(f"{model.naming.text}layers.")]
+    return names
+
+
+@header_rule(
+    remedy="Download the checkpoint again. If it is the same, quantize the model again.",
+    symptoms=(r"The size of tensor a \(\d+\) must match", r"size mismatch for"),
+)
+def malformed_tensor(subject: Subject) -> Iterator[Hit]:
+    """A part of a module has a shape or a dtype that does not fit the module's other parts.
+
+    Float weights beside scales are one case: nothing says whether the scales were applied.
+    """
+    model = subject.model
+    by_cause: dict[tuple[str, str], list[tuple[Module, Flaw]]] = defaultdict(list)
+    for kind in comparable_kinds(model):
+        flaws = (flaw for flaw in kind[0].reading.flaws if flaw.kind in ("shape", "dtype"))
+        if flaw := next(flaws, None):
+            by_cause[flaw.kind, flaw.suffix] += [(module, flaw) for module in kind]
+    for members in by_cause.values():
+        (module, flaw), names = members[0], [module.name for module, _ in members]
+        assert flaw.found and flaw.expected and module.spec
+        found, expected = (
+            part.dtype if flaw.kind == "dtype" else list(part.shape or ())
+            for part in (flaw.found, flaw.expected)
+        )
+        yield Hit(
+            f"{module.name}.{flaw.suffix} is {found}{others(names)}. A {list(module.spec.shape)} "
+            f"weight in {module.spec.encoding} needs {expected}.",
+            names,
+            severity=severity_for(model, names),
+        )
+
+
+@header_rule(
+    remedy="Store the same scales in the shape that the format has.",
+    symptoms=(r"assert .*\.shape == loaded_weight\.shape",),
+)
+def scale_layout(subject: Subject) -> Iterator[Hit]:
+    """Scales are all there, but transposed or with a dimension too few or too many.
+
+    compressed-tensors wants `[outputs, groups]`, also for one group. vLLM dies on a bare
+    assertion otherwise.
+    """
+    model = subject.model
+    for quirk in (Quirk.TRANSPOSED_SCALES, Quirk.RESHAPED_SCALES):
+        names = with_quirk(model, quirk)
+        if model.method.name == "fp8":  # it has no per-channel layout to depart from
+            specs = ((name, model.modules[name].spec) for name in names)
+            names = [name for name, spec in specs if spec and spec.scheme.strategy != "channel"]
+        if names:
+            module = model.modules[names[0]]
+            assert module.spec
+            scales = next(
+                module.parts[suffix] for suffix in SCALE_SUFFIXES if suffix in module.parts
+            )
+            yield Hit(
+                f"{scales.name} is {list(scales.shape)}{others(names)}: {quirk} for a "
+                f"{list(module.spec.shape)} weight in {module.spec.scheme}.",
+                names,
+                (Reencode(),),
+            )
+
+
+@header_rule(
+    remedy="Restore the config that the tensors were saved with.",
+    symptoms=(r"size mismatch for", r"loaded_weight\.shape\[output_dim\] == self\.org_vocab_size"),
+    needs_geometry=True,
+)
+def wrong_shape(subject: Subject) -> Iterator[Hit]:
+    """A matrix, norm or bias is not of the size that the config gives it.
+
+    The tensors do not settle on another value, or more than one edit of the config would explain
+    them, so nothing can be repaired.
+    """
+    model = subject.model
+    if not model.architecture or not comparable_kinds(model):
+        return
+    geometry = model.architecture.geometry
+    faults: dict[str, tuple[tuple[int, ...], tuple[int, ...], list[Axis]]] = {}
+    for kind in model.kinds:
+        slot, spec = kind[0].slot, kind[0].spec
+        if slot and spec and kind[0].reading.decodable:
+            expected, (outputs, inputs) = geometry.shape(slot.role), ROLE_AXES[slot.role]
+            axes = [*outputs] * (spec.shape[0] != expected[0])
+            axes += [inputs] * (spec.shape[1] != expected[1])
+            if axes:
+                faults |= dict.fromkeys((m.name for m in kind), (spec.shape, expected, axes))
+    for name, vector in model.architecture.vectors.items():
+        if (tensor := model.tensors.get(name)) is not None:
+            length = sum(map(geometry.size, vector.axes))
+            if tensor.shape != (length,):
+                faults[name] = tensor.shape, (length,), [*vector.axes]
+    if names := list(faults):
+        found, wanted, axes = faults[names[0]]
+        keys = dict.fromkeys(key for axis in axes for key in _AXIS_KEYS.get(axis, ()))
+        yield Hit(
+            f"{names[0]} is {list(found)}{others(names)}. From "
+            f"{wording.listing(keys) or 'the config'} it should be {list(wanted)}.",
+            names,
+            severity=severity_for(model, names),
+        )
+
+
+@header_rule(remedy="Take the tensors from the base model.", needs_geometry=True)
+def vector_dtype(subject: Subject) -> Iterator[Hit]:
+    """A norm or a bias is stored as integers or FP8, with no scale.
+
+    A cast of the whole model did it. Loaders cast it back, but its precision is gone.
+    """
+    model = subject.model
+    vectors = model.architecture.vectors if model.architecture and comparable_kinds(model) else {}
+    names = [
+        n for n in vectors if n in model.tensors and model.tensors[n].dtype not in FLOAT_DTYPES
+    ]
+    if names:
+        yield Hit(f"{names[0]} is {model.tensors[names[0]].dtype}{others(names)}.", names)

@@ -1,0 +1,203 @@
+"""The tokenizer, the chat template, the end tokens and the processor files."""
+
+import re
+from collections.abc import Iterator
+
+from repack import wording
+from repack.checkpoint.checkpoint import CONFIG
+from repack.model.identify import text_config
+from repack.model.model import Model
+from repack.model.needs import EditJson
+from repack.model.side_files import (
+    GENERATION_CONFIG,
+    PROCESSOR_CONFIGS,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+)
+from repack.validate.lineage import lost_side_files
+from repack.validate.rule import Hit
+from repack.validate.subject import Subject, header_rule
+
+COPY = "Copy the files from the base model. With `--base`, `fix` does that."
+END_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|eot|>")
+_TAG_START = re.compile(r"\{[{%#]")
+_TAG_REST = re.compile(r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[^'"%]|%(?!\}))*+%\}""", re.S)
+_EXPRESSION_REST = re.compile(
+    r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[^'"}]|\}(?!\}))*+\}\}""", re.S
+)
+_COMMENT_REST = re.compile(r".*?#\}", re.S)
+_BLOCKS = ("if", "for", "macro", "generation")
+
+
+@header_rule(
+    "warning",
+    remedy=COPY,
+    symptoms=(r"Can't load tokenizer for", r"Couldn't instantiate the backend tokenizer"),
+)
+def tokenizer_missing(subject: Subject) -> Iterator[Hit]:
+    """The checkpoint has no tokenizer, so it can be served only with `--tokenizer`.
+
+    The probe cannot run either.
+    """
+    model = subject.model
+    is_reported = subject.base is not None and subject.base.side_files.has_vocabulary
+    if model.config and not model.side_files.has_vocabulary and not is_reported:
+        yield Hit(f"There is no {TOKENIZER} or tokenizer.model. vLLM needs --tokenizer to start.")
+
+
+@header_rule(
+    "warning", remedy="Set them to null.", symptoms=(r"Mismatch in `?image`? token count",)
+)
+def tokenizer_truncates(subject: Subject) -> Iterator[Hit]:
+    """tokenizer.json has truncation or fixed padding switched on.
+
+    Quantizers save the limits that they set for calibration. Whatever reads the file directly then
+    cuts long prompts, images and audio short.
+    """
+    tokenizer = subject.model.side_files.tokenizer
+    architecture = subject.model.architecture
+    if tokenizer is None or (architecture and not architecture.generates):
+        return
+    faults = {}
+    if tokenizer.truncation:
+        faults["truncation"] = (
+            f"truncation to {tokenizer.truncation.get('max_length')!r:.20} tokens"
+        )
+    if tokenizer.padding and isinstance(tokenizer.padding.get("strategy"), dict):
+        faults["padding"] = "padding to a fixed length"
+    if faults:
+        yield Hit(
+            f"{TOKENIZER} applies {wording.listing(faults.values())} to every input.",
+            needs=tuple(EditJson(TOKENIZER, (key,), None) for key in faults),
+        )
+
+
+@header_rule(
+    remedy="Restore tokenizer_class from the base model.",
+    symptoms=(r"Tokenizer class \w+ does not exist",),
+)
+def tokenizer_class(subject: Subject) -> Iterator[Hit]:
+    """`tokenizer_class` names a class that no transformers has.
+
+    GPTQModel added `Fast` to a name from transformers 5, or to one that had it already.
+    """
+    name = subject.model.side_files.json(TOKENIZER_CONFIG).get("tokenizer_class")
+    if isinstance(name, str) and name.endswith(("BackendFast", "FastFast")):
+        yield Hit(
+            f"{TOKENIZER_CONFIG} has the tokenizer_class {name:.80}, which does not exist.",
+            needs=(EditJson(TOKENIZER_CONFIG, ("tokenizer_class",), name.removesuffix("Fast")),),
+        )
+
+
+@header_rule(
+    remedy="Use the tokenizer of the base model.",
+    symptoms=(r"Token id \d+ is out of vocabulary", r"srcIndex < srcSelectDimSize"),
+    needs_geometry=True,
+)
+def tokenizer_too_large(subject: Subject) -> Iterator[Hit]:
+    """The tokenizer has ids for which the embedding has no row.
+
+    If ordinary tokens are among them, it belongs to another model: an error. An added token that
+    the chat template or the end of text uses is a warning.
+    """
+    model = subject.model
+    side, tokenizer = model.side_files, model.side_files.tokenizer
+    if tokenizer is None or model.architecture is None:
+        return
+    vocab = model.architecture.geometry.vocab
+    if (last := tokenizer.last_id or 0) >= vocab:
+        yield Hit(f"{TOKENIZER} has ids up to {last:,}, and vocab_size is {vocab:,}.")
+        return
+    used = f"{side.chat_template} {side.end_token}"
+    beyond = [t.content for t in tokenizer.added_tokens if t.id >= vocab and t.content in used]
+    if beyond:
+        yield Hit(
+            f"{TOKENIZER} adds {wording.listing(beyond)} beyond the vocab_size of {vocab:,}.",
+            severity="warning",
+        )
+
+
+@header_rule("warning", remedy=f"List every end token under eos_token_id in {GENERATION_CONFIG}.")
+def end_tokens(subject: Subject) -> Iterator[Hit]:
+    """The configs stop on other tokens than the tokenizer or the chat template ends with.
+
+    Generation may then run on to the length limit. Which file is right depends on how the model
+    was trained, so repack does not choose.
+    """
+    model = subject.model
+    side, stops = model.side_files, _stop_ids(model)
+    if not stops or (model.architecture and not model.architecture.generates):
+        return
+    stated = (
+        f"The eos_token_id of {CONFIG} and {GENERATION_CONFIG} is {wording.listing(sorted(stops))}"
+    )
+    end = side.token_id(side.end_token) if side.end_token else None
+    if end is not None and end not in stops:
+        yield Hit(f"{stated}, but the tokenizer's eos_token {side.end_token!r:.40} is {end}.")
+        return
+    turns = {t: side.token_id(t) for t in END_OF_TURN if t in (side.chat_template or "")}
+    turns = {token: number for token, number in turns.items() if number is not None}
+    if turns and stops.isdisjoint(turns.values()):
+        token, number = next(iter(turns.items()))
+        yield Hit(f"{stated}, but the chat template ends a turn with {token}, which is {number}.")
+
+
+def _stop_ids(model: Model) -> set[int]:
+    holders = model.config, text_config(model.config), model.side_files.json(GENERATION_CONFIG)
+    stated = (holder.get("eos_token_id") for holder in holders)
+    ids = (n for value in stated for n in (value if isinstance(value, list) else [value]))
+    return {number for number in ids if type(number) is int}
+
+
+@header_rule(
+    "warning", remedy=COPY, symptoms=(r"TemplateSyntaxError", r"Unexpected end of template")
+)
+def chat_template_broken(subject: Subject) -> Iterator[Hit]:
+    """The chat template is empty, or leaves a tag or a block open, so chat requests fail.
+
+    The template is scanned, never run.
+    """
+    template = subject.model.side_files.chat_template
+    if template is not None and (fault := _template_fault(template)):
+        yield Hit(f"The chat template {fault}. Completions work, and chat requests do not.")
+
+
+def _template_fault(template: str) -> str | None:
+    rests = {"{%": _TAG_REST, "{{": _EXPRESSION_REST, "{#": _COMMENT_REST}
+    opened: list[str] = []
+    position = 0
+    while start := _TAG_START.search(template, position):
+        rest = rests[start[0]].match(template, start.end())
+        if rest is None:
+            return f"never closes the {start[0]} at character {start.start():,}"
+        position = rest.end()
+        words = re.findall(r"\w+", rest[0][:40]) if start[0] == "{%" else []
+        keyword = words[0] if words else ""
+        if keyword == "raw":
+            return None
+        if keyword in _BLOCKS:
+            opened.append(keyword)
+        elif opened and keyword == f"end{opened[-1]}":
+            opened.pop()
+        elif keyword.removeprefix("end") in _BLOCKS:
+            return f"has a stray {keyword} at character {start.start():,}"
+    if opened:
+        return f"lacks an end{opened[-1]}"
+    return None if template.strip() else "is empty"
+
+
+@header_rule(
+    "warning",
+    remedy=COPY,
+    symptoms=(r"Can't load (image processor|feature extractor)", r"preprocessor_config\.json"),
+)
+def processor_missing(subject: Subject) -> Iterator[Hit]:
+    """A vision-language model has no preprocessor_config.json or processor_config.json.
+
+    Quantizers save the model and the tokenizer, and leave the processor behind. vLLM cannot start
+    without it unless images are switched off.
+    """
+    model = subject.model
+    found = {*model.checkpoint.store.files, *lost_side_files(model, subject.base)}
+    if model.config.get("vision_config") and found.isdisjoint(PROCESSOR_CONFIGS):
+        yield Hit(f"The config has a vision_config, but there is no {PROCESSOR_CONFIGS[0]}.")

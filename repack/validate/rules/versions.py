@@ -1,0 +1,219 @@
+"""Configs and layouts that other versions of the libraries refuse or misread."""
+
+from collections.abc import Iterator
+
+from repack import wording
+from repack.checkpoint.checkpoint import CONFIG
+from repack.checkpoint.json_file import Json
+from repack.formats.methods.compressed_tensors import BITMASK_FORMATS, CompressedTensors
+from repack.formats.methods.method import KEY, LEGACY_KEY
+from repack.formats.spec import Quirk
+from repack.model.model import Model
+from repack.model.needs import EditJson, Need, Reencode
+from repack.validate.edits import Path, edit_quantization, quantization_place
+from repack.validate.modules import comparable_kinds, with_quirk
+from repack.validate.rule import Hit
+from repack.validate.subject import Subject, config_rule, header_rule
+
+_SPARSE_FORMATS = ("marlin-24", *BITMASK_FORMATS)
+_GROUP_KEYS = {"targets", "weights", "input_activations", "output_activations", "format"}
+_ARGUMENT_KEYS = {
+    *("num_bits", "type", "symmetric", "group_size", "strategy", "block_structure"),
+    *("sub_block_structure", "dynamic", "actorder", "scale_dtype", "zp_dtype"),
+    *("observer", "observer_kwargs"),
+}
+_NEEDLESS = {"scale_dtype": (None,), "zp_dtype": (None, "torch.int8")}
+
+
+def _groups(model: Model) -> Iterator[tuple[Path, Json]]:
+    if isinstance(model.method, CompressedTensors):
+        for name, group in (model.method.raw.get("config_groups") or {}).items():
+            yield ("config_groups", name), group
+
+
+def _schemes(model: Model) -> Iterator[tuple[Path, Json]]:
+    for path, group in _groups(model):
+        for key in ("weights", "input_activations", "output_activations"):
+            if group.get(key):
+                yield (*path, key), group[key]
+    if isinstance(model.method, CompressedTensors) and model.method.raw.get("kv_cache_scheme"):
+        yield ("kv_cache_scheme",), model.method.raw["kv_cache_scheme"]
+
+
+def _deleting(model: Model, paths: list[Path]) -> tuple[Need, ...]:
+    return tuple(edit for path in paths for edit in edit_quantization(model, path, delete=True))
+
+
+@config_rule(
+    "warning",
+    remedy="Delete the keys, or upgrade the reader.",
+    symptoms=(r"Extra inputs are not permitted", r"block_structure[\s\S]{0,80}valid string"),
+)
+def config_key_too_new(subject: Subject) -> Iterator[Hit]:
+    """A compressed-tensors scheme has a key that some readers forbid.
+
+    compressed-tensors 0.12.2 (vLLM 0.13) refuses `scale_dtype` and `zp_dtype`. They are reported
+    when they hold their defaults, and can simply go. A key that 0.21 does not know either is an
+    error. vLLM 0.10.0 also wants `block_structure` as a string, and must be upgraded.
+    """
+    model = subject.model
+    needless = [
+        (*path, key)
+        for path, scheme in _schemes(model)
+        for key, defaults in _NEEDLESS.items()
+        if key in scheme and scheme[key] in defaults
+    ]
+    if needless:
+        keys = wording.listing(dict.fromkeys(path[-1] for path in needless))
+        yield Hit(
+            f"The config spells out the default of {keys}. compressed-tensors 0.12.2 (vLLM 0.13) "
+            "stops with `Extra inputs are not permitted`.",
+            needs=_deleting(model, needless),
+        )
+    holders = [(path, group, _GROUP_KEYS) for path, group in _groups(model)]
+    holders += [(path, scheme, _ARGUMENT_KEYS) for path, scheme in _schemes(model)]
+    unknown = {
+        (*path, key): holder[key]
+        for path, holder, known in holders
+        for key in holder.keys() - known
+    }
+    if unknown:
+        paths = sorted(unknown)
+        yield Hit(
+            f"compressed-tensors 0.21 does not know {wording.listing(map('.'.join, paths))}, and "
+            "vLLM stops with `Extra inputs are not permitted`.",
+            needs=() if any(v is not None for v in unknown.values()) else _deleting(model, paths),
+            severity="error",
+        )
+
+
+@config_rule(
+    "warning",
+    remedy="Set actorder to null. It changes nothing without groups.",
+    symptoms=(r"Must use group.{0,40}activation ordering",),
+)
+def actorder_without_groups(subject: Subject) -> Iterator[Hit]:
+    """A per-channel or per-tensor scheme has an activation order.
+
+    llm-compressor 0.11 writes `actorder: static` on them, and the compressed-tensors of vLLM 0.22
+    refuses the config.
+    """
+    model = subject.model
+    paths = [
+        (*path, "actorder")
+        for path, scheme in _schemes(model)
+        if scheme.get("actorder") and scheme.get("strategy") in ("channel", "tensor", "block")
+    ]
+    if paths:
+        yield Hit(
+            f"{'.'.join(paths[0])} is set on a scheme with no groups, which older readers refuse.",
+            needs=tuple(edit for path in paths for edit in edit_quantization(model, path, None)),
+        )
+
+
+@config_rule(
+    "warning", remedy=f"Name the block {KEY}, and set its quantization_status to compressed."
+)
+def legacy_config(subject: Subject) -> Iterator[Hit]:
+    """The compressed-tensors config is in its 2024 form, which transformers loads as garbage.
+
+    transformers 5 ignores `compression_config`, and takes `quantization_status: frozen` to mean
+    that weights are not packed. Either way it logs a report of keys and carries on with random or
+    unscaled weights. vLLM reads both.
+    """
+    model = subject.model
+    raw = model.method.raw
+    if not isinstance(model.method, CompressedTensors):
+        return
+    is_frozen = raw.get("quantization_status") == "frozen" and raw.get("format") != "dense"
+    faults = [f"is under {LEGACY_KEY}"] * (model.method.origin == LEGACY_KEY)
+    faults += ["has quantization_status: frozen"] * is_frozen
+    faults += ["has quant_method: sparseml"] * (raw.get("quant_method") == "sparseml")
+    if not faults or _sparse_format(model):  # renaming would lose the date of marlin-24 scales
+        return
+    file, path = quantization_place(model)
+    current = raw | {"quant_method": CompressedTensors.name}
+    current |= {"quantization_status": "compressed"} if is_frozen else {}
+    needs = [EditJson(file, (*path[:-1], KEY), current)] if file == CONFIG else []
+    needs += [EditJson(file, path, delete=True)] * (model.method.origin == LEGACY_KEY)
+    yield Hit(
+        f"The quantization config {wording.listing(faults)}. transformers 5 loads random or "
+        "unscaled weights from it, and raises no error.",
+        needs=tuple(needs),
+    )
+
+
+def _sparse_format(model: Model) -> str | None:
+    sparsity = model.method.raw.get("sparsity_config")
+    formats = model.method.raw.get("format"), isinstance(sparsity, dict) and sparsity.get("format")
+    return next((name for name in _SPARSE_FORMATS if name in formats), None)
+
+
+@config_rule(
+    "warning",
+    remedy="For transformers, convert it with `repack fix --format compressed-tensors`.",
+    symptoms=(r"normal_kernel_cpu.? not implemented", r"ignore_mismatched_sizes"),
+)
+def transformers_misreads(subject: Subject) -> Iterator[Hit]:
+    """transformers 5 loads this format as garbage, or stops with a misleading error.
+
+    It has no reader for the sparse formats, drops the per-tensor scales of `quant_method: fp8`,
+    and multiplies by GPTQModel's FP8 scales where they divide.
+    """
+    method = subject.model.method
+    if sparse := _sparse_format(subject.model):
+        yield Hit(
+            f"transformers 5 has no reader for {sparse}. It loads random weights in their place, "
+            "or stops with an error about something else."
+        )
+    elif method.name == "fp8":
+        encoding = method.encoding_of([""], "Linear")
+        if Quirk.DIVIDING_SCALES in encoding.quirks:
+            yield Hit(
+                "GPTQModel's weight_scale_inv divides. transformers 5 multiplies by it, and gives "
+                "garbage without any message."
+            )
+        elif encoding.format == "float-quantized":
+            yield Hit(
+                "transformers 5 drops the per-tensor weight_scale of quant_method fp8, and gives "
+                "garbage with only a logged report of keys."
+            )
+
+
+@header_rule("warning", remedy="Store the same values in today's layout.")
+def legacy_layout(subject: Subject) -> Iterator[Hit]:
+    """Tensors are laid out as an older compressed-tensors wrote them, under the same format name.
+
+    Zero points were not packed before 0.9.4, and fields of 3, 5, 6 or 7 bits did not run across
+    words before 0.18. Today's library fails on their sizes, or decodes them wrongly.
+    """
+    for quirk in (Quirk.UNPACKED_ZEROS, Quirk.PADDED_WORDS):
+        if names := with_quirk(subject.model, quirk):
+            message = f"The modules have {quirk}, which today's transformers cannot load."
+            yield Hit(message, names, (Reencode(),))
+
+
+@header_rule("warning", remedy="List each module under both of its names.", needs_geometry=True)
+def ignore_list_prefix(subject: Subject) -> Iterator[Hit]:
+    """An FP8 vision-language model excludes text modules only by their multimodal names.
+
+    A text-only load in transformers calls them `model.layers...`, finds no exclusion, and casts
+    their weights to FP8 with no scale.
+    """
+    model = subject.model
+    key = "modules_to_not_convert"
+    if model.method.name != "fp8" or not model.naming.multimodal or not comparable_kinds(model):
+        return
+    listed = model.method.raw.get(key) or []
+    known, prefix = set(listed), "model.language_model.layers."
+    plain = {
+        name: "model.layers." + name.removeprefix(prefix)
+        for name in listed
+        if name.startswith(prefix) and name.endswith("_proj")
+    }
+    if names := [name for name in plain if plain[name] not in known]:
+        yield Hit(
+            f"{key} has {names[0]} but not {plain[names[0]]}, which a text-only load looks for.",
+            names,
+            edit_quantization(model, (key,), [*listed, *(plain[name] for name in names)]),
+        )
