@@ -1,42 +1,177 @@
 """What vLLM will do with a model on a target."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
+from repack import wording
+from repack.engines import features
+from repack.engines.dtypes import dtype_obstacles, resolve_dtype
+from repack.engines.faults import TURING, gpu_faults
+from repack.engines.gpus import CAPABILITIES, generation
+from repack.engines.kernels.choose import choose_kernel
+from repack.engines.kernels.placement import HOPPER, Placement
+from repack.engines.layers import NOT_LINEAR, UNPLACED, Layer, fuse, quantizes_at_load
+from repack.engines.loading import loading_obstacles
+from repack.engines.module_lists import misread_lists
 from repack.engines.obstacle import Obstacle
+from repack.engines.releases import NEWEST, Release
+from repack.engines.sharding import Shard, shard_of, uneven_cuts
+from repack.engines.support import config_obstacles, has_sparse_targets
 from repack.engines.target import Target
-from repack.model.geometry import ROLE_AXES
 from repack.model.model import Model
-from repack.model.needs import Align, Regroup, SplitHeads
 
-__all__ = ["Obstacle", "Prediction", "predict"]
+__all__ = ["Obstacle", "Prediction", "predict", "working_sizes"]
+
+USUAL_SIZES = (1, 2, 3, 4, 6, 8, 16)
+SLOW = ("slow-kernel", "slow-prefill")
 
 
 @dataclass(frozen=True)
 class Prediction:
     obstacles: tuple[Obstacle, ...] = ()
     kernels: dict[str, str] = field(default_factory=dict)
+    """The kernel of each fused role. With no GPU named, only those that every GPU agrees on."""
+
     slow: int = 0
+    """How many fused roles get a slower kernel than their scheme could have."""
+
     dtype: str | None = None
     notes: tuple[str, ...] = ()
 
+    @property
+    def runs(self) -> bool:
+        return all(obstacle.severity != "error" for obstacle in self.obstacles)
+
 
 def predict(model: Model, target: Target) -> Prediction:
-    dtype = {"F16": "float16"}.get(model.dtype or "F16", "bfloat16")
-    dtype = dtype if target.dtype == "auto" else target.dtype
-    if model.architecture is None:
-        return Prediction(dtype=dtype)
-    geometry, tp, obstacles = model.architecture.geometry, target.tp, []
-    if geometry.heads % tp or (geometry.kv_heads % tp and tp % geometry.kv_heads):
-        message = f"{geometry.heads} heads do not share out among {tp} ranks."
-        obstacles.append(Obstacle("head-split", message, (SplitHeads(tp),)))
-    seen = set()
-    for module in model.modules.values():
-        scheme = module.declared.weights
-        role = module.slot.role if module.slot else ""
-        if role in ("o", "down", "expert_down") and role not in seen and scheme:
-            seen.add(role)
-            axis, size = ROLE_AXES[role][1], scheme.group_size
-            if size and geometry.size(axis) % (size * tp):
-                cures = Align(axis, size * tp), Regroup(size // 2)
-                obstacles.append(Obstacle("group-split", "A group is cut.", cures, (module.name,)))
-    return Prediction(tuple(obstacles), dtype=dtype)
+    """Judge the model on the target's GPU or, if it names none, on each that the release runs on."""
+    return _predict(model, fuse(model, target), target)
+
+
+def working_sizes(model: Model, target: Target) -> list[int]:
+    """The usual TP sizes at which the target runs the model."""
+    layers = fuse(model, target)
+    return [tp for tp in USUAL_SIZES if _predict(model, layers, replace(target, tp=tp)).runs]
+
+
+def _predict(model: Model, layers: list[Layer], target: Target) -> Prediction:
+    geometry = model.architecture.geometry if model.architecture else None
+    shards = [
+        (layer, geometry and shard_of(layer, geometry, target))
+        for layer in layers
+        if not layer.is_mixed and not model.unknown_format
+    ]
+    capabilities = [target.gpu.capability] if target.gpu else _generations(target.release)
+    outcome = _combine({each: _on_gpu(model, shards, target, each) for each in capabilities})
+    obstacles = [
+        *config_obstacles(model, target),
+        *uneven_cuts(model, layers, target),
+        *loading_obstacles(model, layers, target),
+        *misread_lists(model, layers, target),
+        *outcome.obstacles,
+    ]
+    return replace(outcome, obstacles=_merge(obstacles), notes=_notes(model, target))
+
+
+def _on_gpu(
+    model: Model, shards: list[tuple[Layer, Shard | None]], target: Target, capability: int
+) -> Prediction:
+    dtype = resolve_dtype(model, target, capability)
+    method = "fp8" if quantizes_at_load(model, target) else model.method.name
+    is_quantized = any(layer.encoding.weights for layer, _ in shards)
+    obstacles = [
+        *dtype_obstacles(model, target, capability, dtype, is_quantized=is_quantized),
+        *gpu_faults(model, target, capability, is_quantized=is_quantized),
+    ]
+    kernels: dict[str, set[str]] = {}
+    slow = set()
+    sparse_targets = has_sparse_targets(model)
+    for layer, shard in shards:
+        encoding = layer.encoding
+        if layer.role == "embedding" or (layer.role in NOT_LINEAR and encoding.format == "dense"):
+            continue
+        placement = Placement(target, capability, dtype, method, encoding, shard)
+        is_routed = layer.role == "experts"
+        kernel = choose_kernel(placement, is_routed=is_routed, sparse_targets=sparse_targets)
+        if kernel and layer.role != UNPLACED:
+            kernels.setdefault(layer.role, set()).add(kernel)
+        for obstacle in placement.obstacles:
+            obstacles.append(replace(obstacle, modules=layer.names))
+            if obstacle.code in SLOW:
+                slow.add(layer.role)
+    names = {role: "+".join(sorted(each)) for role, each in kernels.items()}
+    return Prediction(_merge(obstacles), names, len(slow), dtype)
+
+
+def _generations(release: Release) -> list[int]:
+    oldest = 70 if release.has(features.PASCAL_AND_VOLTA) else TURING
+    newest = HOPPER if release.has(features.HOPPER_AND_OLDER_ONLY) else CAPABILITIES[-1]
+    return [capability for capability in CAPABILITIES if oldest <= capability <= newest]
+
+
+def _combine(outcomes: dict[int, Prediction]) -> Prediction:
+    """One verdict for several GPUs. What holds on only some is a warning that names them."""
+    *others, newest = outcomes.values()
+    if not others:
+        return newest
+    places: dict[tuple[str, str], dict[int, Obstacle]] = {}
+    for capability, outcome in outcomes.items():
+        for obstacle in outcome.obstacles:
+            places.setdefault((obstacle.code, obstacle.message), {})[capability] = obstacle
+
+    # If every GPU fails, though not all for one reason, each reason stays an error.
+    has_common_error = any(
+        len(found) == len(outcomes) and next(iter(found.values())).severity == "error"
+        for found in places.values()
+    )
+    stays_error = not has_common_error and not any(each.runs for each in outcomes.values())
+    obstacles = []
+    for found in places.values():
+        obstacle = next(iter(found.values()))
+        if len(found) == len(outcomes):
+            obstacles.append(obstacle)
+        elif obstacle.severity == "error":
+            gpus = wording.listing(map(generation, found), most=len(CAPABILITIES))
+            obstacles.append(
+                replace(
+                    obstacle,
+                    message=f"On {gpus}: {obstacle.message}",
+                    cures=obstacle.cures if stays_error else (),
+                    severity="error" if stays_error else "warning",
+                )
+            )
+    kernels = {
+        role: kernel
+        for role, kernel in newest.kernels.items()
+        if all(other.kernels.get(role) == kernel for other in others)
+    }
+    slow = min(outcome.slow for outcome in outcomes.values())
+    return Prediction(tuple(obstacles), kernels, slow, newest.dtype)
+
+
+def _merge(obstacles: Iterable[Obstacle]) -> tuple[Obstacle, ...]:
+    """One obstacle for each cause, with all the modules that it touches."""
+    merged: dict[tuple[str, str], Obstacle] = {}
+    for obstacle in obstacles:
+        key = obstacle.code, obstacle.message
+        if earlier := merged.get(key):
+            obstacle = replace(earlier, modules=earlier.modules + obstacle.modules)
+        merged[key] = obstacle
+    return tuple(merged.values())
+
+
+def _notes(model: Model, target: Target) -> tuple[str, ...]:
+    release, notes = target.release, []
+    if release.version > NEWEST:
+        notes.append(
+            f"{release} is newer than any that repack knows, so it is judged as {Release()}."
+        )
+    elif release.version < NEWEST:
+        notes.append(
+            f"The verdict for {release} rests on reading vLLM's source, not on running it."
+        )
+    if model.architecture is None and target.tp > 1:
+        notes.append(
+            f"The architecture is unknown, so its split among {target.tp} ranks is not checked."
+        )
+    return tuple(notes)

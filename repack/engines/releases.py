@@ -1,13 +1,11 @@
-"""vLLM's releases as data: which of them have each feature or fault."""
+"""A release of vLLM, as the user names it."""
 
 import re
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from repack.engines.features import HEAD_DIM_KEY, Span, Version
 from repack.errors import UsageError
 from repack.model.architecture import Architecture
-
-Version = tuple[int, int, int]
 
 OLDEST: Version = (0, 5, 0)
 NEWEST: Version = (0, 36, 0)
@@ -19,13 +17,6 @@ _ENGINE = re.compile(
 )
 
 
-class Span(NamedTuple):
-    """The releases from `first` to `last`."""
-
-    first: Version = (0, 0, 0)
-    last: Version = (10_000, 0, 0)
-
-
 @dataclass(frozen=True)
 class Release:
     version: Version = NEWEST
@@ -33,6 +24,12 @@ class Release:
 
     def has(self, span: Span) -> bool:
         return span.first <= self.version <= span.last
+
+    def lacks(self, span: Span, what: str) -> str:
+        """A sentence that says which releases have `what`, as this one does not."""
+        if self.version > span.last:
+            return f"{self} does not support {what}; {dotted(span.last)} was the last that did."
+        return f"{self} does not support {what}, which needs {dotted(span.first)} or later."
 
     @property
     def number(self) -> str:
@@ -65,4 +62,5 @@ def parse_release(engine: str) -> Release:
 
 def reads_head_dim(architecture: Architecture, release: Release) -> bool:
     """Whether the release takes the head size from the config, so that heads can be added."""
-    return architecture.family.reads_head_dim
+    span = HEAD_DIM_KEY.get(architecture.model_type, Span())
+    return architecture.family.reads_head_dim and release.has(span)

@@ -1,16 +1,71 @@
-"""How to serve a model that passes, and what it takes on each GPU."""
+"""How to serve a model that passes, and what its weights take on each GPU."""
 
 import shlex
+from collections import Counter
+from math import prod
 
+from repack.checkpoint.tensor import DTYPE_BITS
+from repack.engines.layers import NOT_LINEAR, quantizes_at_load
+from repack.engines.sharding import cut_axis
 from repack.engines.target import Target
+from repack.formats.reading import FORMATS, full_layout
+from repack.formats.spec import Encoding, Matrix, WeightSpec, ceil_div
+from repack.model.geometry import ROLE_AXES, Geometry
 from repack.model.model import Model
+
+_HALF_BYTES = 2
+_DENSE_BYTES = {"float32": 4}
 
 
 def serve_command(source_label: str, model: Model, target: Target) -> str:
-    words = ["vllm", "serve", source_label]
+    """The `vllm serve` line for the target, quoted for a POSIX shell."""
+    source = f"./{source_label}" if source_label.startswith("-") else source_label
+    words = ["vllm", "serve", "MODEL" if model.checkpoint.config_only else source]
     words += ["--tensor-parallel-size", str(target.tp)] * (target.tp > 1)
+    words += ["--dtype", target.dtype] * (target.dtype != "auto")
+    words += ["--quantization", target.quantization] if target.quantization else []
+    words += ["--enable-expert-parallel"] * target.expert_parallel
     return shlex.join(words)
 
 
 def weight_bytes_per_gpu(model: Model, target: Target) -> int:
-    return sum(module.nbytes for module in model.modules.values()) // target.tp
+    """The weights on the fullest rank, before a kernel pads them. The KV cache comes on top."""
+    dense_bytes = _DENSE_BYTES.get(target.dtype, _HALF_BYTES)
+    total = sum(prod(tensor.shape) * dense_bytes for tensor in model.tensors.values())
+    kinds: Counter[tuple[str, int]] = Counter()
+    encodings = {}
+    for module in model.modules.values():
+        role = module.slot.role if module.slot else None
+        if role is None or model.architecture is None:
+            total += module.nbytes // target.tp
+        elif role != "head" or not model.architecture.tied:
+            encoding = module.spec.encoding if module.spec else module.declared
+            encodings[id(encoding)] = encoding
+            kinds[role, id(encoding)] += 1
+
+    for (role, identity), count in kinds.items():
+        assert model.architecture
+        geometry, encoding = model.architecture.geometry, encodings[identity]
+        shape = _shape_on_rank(role, geometry, target)
+        if role.startswith("expert_") and target.expert_parallel:
+            count = count * ceil_div(geometry.experts, target.tp) // geometry.experts
+        if encoding.weights and encoding.format in FORMATS and all(shape):
+            total += count * _packed_bytes(shape, encoding)
+        else:
+            is_fp8 = quantizes_at_load(model, target) and role not in NOT_LINEAR
+            total += count * prod(shape) * (1 if is_fp8 else dense_bytes)
+    return total
+
+
+def _shape_on_rank(role: str, geometry: Geometry, target: Target) -> Matrix:
+    outputs, inputs = ROLE_AXES[role]
+    columns, *rows = (cut_axis(axis, geometry, target).size for axis in (inputs, *outputs))
+    return sum(rows), columns
+
+
+def _packed_bytes(shape: Matrix, encoding: Encoding) -> int:
+    assert encoding.weights
+    parts = full_layout(WeightSpec(shape, encoding, "F16")).values()
+    if any(part.shape is None for part in parts):  # a bitmask's values, taken as dense
+        return prod(shape) * encoding.weights.bits // 8
+    return sum(prod(part.shape or ()) * DTYPE_BITS[part.dtype] for part in parts) // 8

@@ -1,0 +1,67 @@
+"""The dtype that vLLM computes in, and the models and GPUs that refuse one."""
+
+from collections.abc import Iterator
+
+from repack.engines import features
+from repack.engines.obstacle import Obstacle
+from repack.engines.target import Target
+from repack.model.model import Model
+
+BFLOAT16_CAPABILITY = 80
+_UNSTABLE_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
+_HALVES = {"F16": "float16", "BF16": "bfloat16"}
+
+
+def resolve_dtype(model: Model, target: Target, capability: int) -> str:
+    if target.dtype != "auto":
+        return target.dtype
+    stated = _HALVES.get(model.dtype or "")
+    if not target.release.has(features.DTYPE_FITS_GPU):
+        return stated or ("bfloat16" if _is_unstable(model) else "float16")
+    usable = ["bfloat16"] * (capability >= BFLOAT16_CAPABILITY)
+    usable += ["float16"] * (not _bans_float16(model, target)) + ["float32"]
+    return stated if stated and stated in usable else usable[0]
+
+
+def dtype_obstacles(
+    model: Model, target: Target, capability: int, dtype: str, *, is_quantized: bool
+) -> Iterator[Obstacle]:
+    model_type = model.config.get("model_type")
+    if dtype == "float16" and _bans_float16(model, target):
+        yield _refusal(
+            f"vLLM stops with \"The model type '{model_type}' does not support float16. Reason: "
+            'Numerical instability". Use --dtype bfloat16.'
+        )
+    if dtype == "bfloat16" and capability < BFLOAT16_CAPABILITY:
+        yield _refusal(
+            'vLLM stops with "Bfloat16 is only supported on GPUs with compute capability of at '
+            'least 8.0". Use --dtype float16.'
+        )
+    if dtype != "float32":
+        return
+    reason = "" if target.dtype == dtype else f"Without bfloat16, {model_type} runs in float32. "
+    if is_quantized and model.method.name == "compressed-tensors":
+        yield _refusal(
+            f"{reason}Quantized kernels take float16 or bfloat16 only, so in float32 vLLM fails "
+            "at the first forward pass, if not before."
+        )
+    elif is_quantized:
+        yield _refusal(
+            f'{reason}vLLM stops with "torch.float32 is not supported for quantization method".'
+        )
+    if model.architecture and model.architecture.geometry.latent:
+        yield _refusal(
+            'Latent attention has no float32 kernel: "No valid attention backend found".'
+        )
+
+
+def _refusal(message: str) -> Obstacle:
+    return Obstacle("dtype-refused", message)
+
+
+def _is_unstable(model: Model) -> bool:
+    return model.config.get("model_type") in _UNSTABLE_IN_FLOAT16
+
+
+def _bans_float16(model: Model, target: Target) -> bool:
+    return _is_unstable(model) and target.release.has(features.FLOAT16_BAN)

@@ -1,0 +1,50 @@
+"""Known faults of particular releases on particular GPUs."""
+
+from collections.abc import Iterator
+
+from repack.engines import features
+from repack.engines.kernels.eight_bit import FP8_CAPABILITY
+from repack.engines.layers import quantizes_at_load
+from repack.engines.obstacle import Obstacle
+from repack.engines.target import Target
+from repack.model.model import Model
+
+TURING = 75
+_SMALL_SHARED_MEMORY = (86, 89)
+
+
+def gpu_faults(
+    model: Model, target: Target, capability: int, *, is_quantized: bool
+) -> Iterator[Obstacle]:
+    release = target.release
+    if capability < TURING and not is_quantized and not release.has(features.PASCAL_AND_VOLTA):
+        message = (
+            f"The published build of {release} has kernels for sm_75 (T4) and newer only. "
+            "An older GPU needs a build from source."
+        )
+        yield Obstacle("kernel-limit", message, severity="warning")
+
+    uses_marlin = 80 <= capability < FP8_CAPABILITY
+    if uses_marlin and release.has(features.ONLINE_FP8_MARLIN_CRASH):
+        if quantizes_at_load(model, target):
+            yield Obstacle(
+                "fp8-at-load",
+                f"Without FP8 hardware {release} uses Marlin, which wants one scale for each "
+                "channel, but --quantization fp8 gives it one for each tensor. It stops with "
+                "\"shape '[-1, 32]' is invalid for input of size 1\". vLLM 0.5.5 mends that.",
+            )
+
+    architecture = model.architecture
+    if (
+        architecture
+        and architecture.model_type == "gemma2"  # its soft-capped attention needed FlashInfer
+        and architecture.geometry.head_dim >= 256
+        and capability in _SMALL_SHARED_MEMORY
+        and release.has(features.OLD_FLASHINFER)
+    ):
+        message = (
+            f"{release} runs this model on FlashInfer, whose early releases lack the shared "
+            f"memory here for a head size of {architecture.geometry.head_dim}. Inputs of 1 or 2 "
+            'tokens stop with "Unsupported max_frags_z: 0". Install FlashInfer 0.1.1 or later.'
+        )
+        yield Obstacle("flashinfer-head-size", message, severity="warning")

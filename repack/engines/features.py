@@ -1,0 +1,125 @@
+"""Which releases of vLLM have each feature or fault.
+
+The bounds come from the source of 38 releases. Where a bound lies between two of them, the
+releases in between get the benefit of the doubt.
+"""
+
+from typing import NamedTuple
+
+Version = tuple[int, int, int]
+
+
+class Span(NamedTuple):
+    """The releases from `first` to `last`."""
+
+    first: Version = (0, 0, 0)
+    last: Version = (10_000, 0, 0)
+
+
+# GPUs and dtypes
+PASCAL_AND_VOLTA = Span(last=(0, 21, 0))
+HOPPER_AND_OLDER_ONLY = Span(last=(0, 7, 3))
+MARLIN_ON_TURING = Span(first=(0, 14, 0))
+DTYPE_FITS_GPU = Span(first=(0, 9, 0))
+FLOAT16_BAN = Span(first=(0, 9, 1))
+PLAIN_AWQ_BFLOAT16 = Span(first=(0, 23, 0))
+
+# Models
+EXPERT_PARALLEL = Span(first=(0, 8, 0))
+FUSED_LATENT_INPUTS = Span(first=(0, 10, 0))
+QUANTIZED_LINEAR_ROUTER = Span(first=(0, 11, 0))
+TRANSFORMERS_5 = Span(first=(0, 24, 0))
+MODEL_TYPES = {
+    "gemma2": Span(first=(0, 5, 1)),
+    "deepseek_v2": Span(first=(0, 5, 1)),
+    "qwen2_vl": Span(first=(0, 6, 1)),
+    "deepseek_v3": Span(first=(0, 6, 6)),
+    "qwen2_5_vl": Span(first=(0, 7, 1)),
+    "gemma3": Span(first=(0, 8, 0)),
+    "gemma3_text": Span(first=(0, 8, 0)),
+    "mistral3": Span(first=(0, 8, 1)),
+    "qwen3": Span(first=(0, 8, 1)),
+    "qwen3_moe": Span(first=(0, 8, 1)),
+    "qwen3_vl": Span(first=(0, 11, 0)),
+}
+HEAD_DIM_KEY = {
+    "llama": Span(first=(0, 5, 3)),
+    "mistral": Span(first=(0, 5, 3)),
+    "mixtral": Span(first=(0, 8, 0)),
+    "qwen2": Span(first=(0, 36, 0)),
+    "qwen2_moe": Span(first=(0, 36, 0)),
+    "phi3": Span(first=(0, 5, 3)),
+}
+"""Where a model class reads `head_dim`. Otherwise it divides the hidden size by the heads."""
+
+# Quantization methods
+FOREIGN_METHODS = {
+    "bitsandbytes": Span(last=(0, 28, 0)),
+    "fbgemm_fp8": Span(first=(0, 5, 3), last=(0, 13, 0)),
+}
+"""Methods that repack does not read, but knows that vLLM has dropped."""
+
+SKIPS_FLOAT_MODULES = Span(first=(0, 11, 0))
+ACT_ORDER = Span(last=(0, 29, 0))
+
+# GPTQ and AWQ
+PLAIN_GPTQ = Span(last=(0, 21, 0))
+GPTQ_V2 = Span(first=(0, 11, 1))
+GPTQ_OVERRIDES = Span(first=(0, 7, 3))
+GPTQ_MARLIN_LAYOUT = Span(last=(0, 10, 1))
+GPTQ_HEAD = Span(first=(0, 5, 1))
+AWQ_MARLIN = Span(first=(0, 5, 3))
+AWQ_FALLS_BACK = Span(first=(0, 7, 3))
+
+# compressed-tensors
+CT_PACKED = Span(first=(0, 5, 1))
+CT_FP8 = Span(first=(0, 5, 2))
+CT_FP8_WEIGHT_ONLY = Span(first=(0, 5, 4))
+CT_ACT_ORDER = Span(first=(0, 6, 1), last=ACT_ORDER.last)
+CT_ASYMMETRIC_INPUTS = Span(first=(0, 6, 3))
+CT_ZERO_POINTS = Span(first=(0, 8, 5))
+CT_NVFP4 = Span(first=(0, 9, 0))
+CT_FP8_INPUTS_FOR_INT4 = Span(first=(0, 10, 1))
+CT_FP8_BLOCKS = Span(first=(0, 11, 0))
+CT_MXFP4 = Span(first=(0, 14, 0))
+CT_HEAD = Span(first=(0, 20, 0))
+CT_EMBEDDING = Span(first=(0, 23, 0))
+CT_ANY_BITS = Span(first=(0, 25, 0))
+CT_INT_INPUTS_FOR_PACKED = Span(first=(0, 25, 0))
+
+# Sparsity
+MARLIN_24 = Span(first=(0, 5, 1), last=(0, 15, 1))
+SPARSE_CUTLASS = Span(first=(0, 6, 6), last=(0, 18, 1))
+SPARSE_CUTLASS_STUB = Span(first=(0, 19, 0), last=(0, 21, 0))
+BITMASK_24 = Span(first=(0, 7, 1), last=SPARSE_CUTLASS.last)
+REFUSES_SPARSITY_CONFIG = Span(first=(0, 22, 0))
+
+# fp8
+FP8_MARLIN = Span(first=(0, 5, 1))
+FP8_BLOCKS = Span(first=(0, 6, 6))
+FP8_BLOCK_MARLIN = Span(first=(0, 9, 0))
+FP8_SKIPS_BLOCK_CHECK = Span(first=(0, 14, 0))
+
+# Kernels
+MACHETE = Span(first=(0, 6, 2))
+EXLLAMA_FALLBACK = Span(first=(0, 6, 4), last=(0, 35, 0))
+INT8_TRITON_FALLBACK = Span(first=(0, 8, 5))
+HUMMING = Span(first=(0, 23, 0))
+MARLIN_PADS = Span(first=(0, 24, 0))
+HUMMING_FP8 = Span(first=(0, 25, 0))
+HUMMING_FIRST_ON_HOPPER = Span(first=(0, 32, 0))
+
+# Experts
+CT_EXPERTS = Span(first=(0, 6, 0))
+GPTQ_EXPERTS = Span(first=(0, 6, 1))
+AWQ_EXPERTS = Span(first=(0, 6, 3))
+TRITON_INTEGER_EXPERTS = Span(first=(0, 7, 1))
+INT8_EXPERTS = Span(first=(0, 9, 0))
+FP8_MARLIN_EXPERTS = Span(first=(0, 9, 0))
+CT_ASYMMETRIC_EXPERTS = Span(first=(0, 20, 0))
+REFINES_EXPERT_BLOCKS = Span(first=(0, 27, 0))
+
+# Faults
+CHANNEL_SCALES_LOST = Span(first=(0, 5, 2), last=(0, 5, 3))
+ONLINE_FP8_MARLIN_CRASH = Span(first=(0, 5, 4), last=(0, 5, 4))
+OLD_FLASHINFER = Span(first=(0, 5, 1), last=(0, 5, 3))

@@ -1,0 +1,1 @@
+"""The kernel that vLLM gives a layer, one file for each family of schemes."""

@@ -1,0 +1,69 @@
+"""Linear layers in AWQ's format."""
+
+from repack.engines import features
+from repack.engines.kernels.placement import (
+    MARLIN_GROUPS,
+    TO_COMPRESSED_TENSORS,
+    Placement,
+)
+from repack.engines.kernels.weight_only import (
+    MARLIN_TILE,
+    MISALIGNED,
+    fits_marlin,
+    mixed_precision,
+    refuse_marlin_shape,
+    require_float16,
+)
+
+
+def awq(layer: Placement) -> str | None:
+    scheme, shard = layer.scheme, layer.shard
+    if not accepts_awq(layer):
+        return None
+    if shard:
+        layer.require_whole_words(*shard.outputs, noun="outputs")
+    if not scheme.group_size and layer.splits_inputs:
+        message = f"AWQ cannot cut inputs that form one group (group_size -1). {MISALIGNED}"
+        layer.refuse("group-split", message, *layer.regroupings(), TO_COMPRESSED_TENSORS)
+        return None
+    if not layer.require_whole_groups(MISALIGNED):
+        return None
+
+    if is_plain_awq(layer):
+        if not layer.has(features.PLAIN_AWQ_BFLOAT16):
+            require_float16(layer, "awq")
+        if layer.has(features.AWQ_MARLIN):
+            cures = layer.regroupings() if scheme.group_size not in MARLIN_GROUPS else []
+            reason = f"Marlin does not take this AWQ config ({scheme}) on this GPU"
+            layer.fall_back("the plain AWQ kernel", "Marlin", reason, *cures)
+        return "AWQ"
+    if not fits_marlin(layer) and layer.has(features.AWQ_FALLS_BACK):
+        reason, padding = layer.tile_misfit(**MARLIN_TILE)
+        layer.fall_back("the plain AWQ kernel", "Marlin", reason, *padding)
+        return "AWQ"
+    if layer.has(features.PLAIN_AWQ_BFLOAT16):
+        return mixed_precision(layer)
+    return "Marlin" if fits_marlin(layer) else refuse_marlin_shape(layer)
+
+
+def accepts_awq(layer: Placement) -> bool:
+    bits = layer.scheme.bits
+    is_marlin_only = bits == 8 and not is_plain_awq(layer)
+    if bits != 4 and not (is_marlin_only and not layer.has(features.PLAIN_AWQ_BFLOAT16)):
+        layer.refuse_scheme(
+            f'vLLM takes AWQ at 4 bits only: "Unsupported num_bits = {bits}".',
+            TO_COMPRESSED_TENSORS,
+        )
+        return False
+    return layer.require_gpu(75, "AWQ")
+
+
+def is_plain_awq(layer: Placement) -> bool:
+    is_forced = layer.target.quantization == "awq" and not layer.has(features.PLAIN_AWQ_BFLOAT16)
+    return (
+        is_forced
+        or not layer.has(features.AWQ_MARLIN)
+        or layer.capability < layer.marlin_floor
+        or layer.scheme.symmetric
+        or layer.scheme.group_size not in MARLIN_GROUPS
+    )

@@ -1,0 +1,88 @@
+"""Linear layers in compressed-tensors' pack-quantized format."""
+
+from repack.engines import features
+from repack.engines.kernels.placement import (
+    HOPPER,
+    TO_DENSE,
+    Placement,
+)
+from repack.engines.kernels.weight_only import (
+    NOT_WHOLE_GROUPS,
+    mixed_precision,
+    require_act_order,
+)
+from repack.model.needs import Convert
+
+
+def pack_quantized(layer: Placement) -> str | None:
+    scheme, shard = layer.scheme, layer.shard
+    if not accepts_packed(layer):
+        return None
+    if shard and layer.splits_inputs and not scheme.group_size:
+        layer.require_whole_words(shard.inputs, noun="inputs")
+        if layer.has(features.CHANNEL_SCALES_LOST):
+            message = (
+                f"At TP {layer.target.tp}, {layer.target.release} gives row-parallel layers an "
+                'empty tensor for their per-channel scales, and fails with "illegal memory '
+                'access". vLLM 0.5.4 mends that.'
+            )
+            layer.refuse("channel-scales-lost", message, *layer.regroupings())
+    if shard and not scheme.symmetric and shard.outputs[0].ranks * len(shard.outputs) > 1:
+        layer.require_whole_words(*shard.outputs, noun="outputs")
+    if not layer.require_whole_groups(NOT_WHOLE_GROUPS):
+        return None
+    inputs = layer.encoding.activations
+    if inputs is None:
+        return mixed_precision(layer)
+    if inputs.type == "float":
+        return _fp8_inputs(layer)
+    if not (inputs.dynamic and inputs.symmetric and inputs.bits in (4, 8)) or (
+        inputs.strategy not in ("token", "group")
+    ):
+        return layer.no_scheme()
+    what = "packed weights with integer activations"
+    has_kernel = layer.require(features.CT_INT_INPUTS_FOR_PACKED, what)
+    return mixed_precision(layer) if has_kernel else None
+
+
+def accepts_packed(layer: Placement) -> bool:
+    scheme = layer.scheme
+    require_act_order(layer, features.CT_ACT_ORDER, "actorder: group")
+    if scheme.strategy not in ("channel", "group") or scheme.dynamic or not 2 <= scheme.bits <= 8:
+        return bool(layer.no_scheme())
+    to_gptq = [Convert("gptq")] * layer.has(features.PLAIN_GPTQ)
+    return (
+        layer.require(features.CT_PACKED, "pack-quantized weights", *to_gptq)
+        and (
+            scheme.symmetric
+            or layer.require(
+                features.CT_ZERO_POINTS, "pack-quantized zero points", Convert("awq"), *to_gptq
+            )
+        )
+        and (
+            scheme.bits in (4, 8)
+            or layer.require(features.CT_ANY_BITS, f"{scheme.bits}-bit pack-quantized", *to_gptq)
+        )
+        and layer.require_gpu(layer.marlin_floor, "pack-quantized weights", *to_gptq)
+    )
+
+
+def _fp8_inputs(layer: Placement) -> str | None:
+    scheme, inputs = layer.scheme, layer.encoding.activations
+    assert inputs
+    is_w4a8 = (scheme.bits, scheme.group_size, inputs.bits, inputs.strategy) == (4, 128, 8, "token")
+    if not (is_w4a8 and scheme.symmetric and inputs.symmetric and inputs.dynamic):
+        return layer.no_scheme()
+    if not layer.require(features.CT_FP8_INPUTS_FOR_INT4, "int4 weights with FP8 activations"):
+        return None
+    if layer.capability != HOPPER:
+        layer.refuse_scheme("vLLM runs int4 weights with FP8 activations on sm_90 (H100) only.")
+        return None
+    if layer.dtype == "bfloat16" and layer.fits(inputs=128, outputs=128):
+        return "CUTLASS"
+    reason = "CUTLASS needs bfloat16, and multiples of 128 inputs and outputs on each rank"
+    if not layer.has(features.HUMMING):
+        layer.refuse("kernel-shape", f"{reason}.", TO_DENSE)
+        return None
+    layer.fall_back("Humming", "CUTLASS", reason)
+    return "Humming"

@@ -1,0 +1,82 @@
+"""GPTQ's and AWQ's lists of modules, which vLLM reads otherwise than their writers do."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+
+from repack.engines import features
+from repack.engines.kernels.placement import TO_COMPRESSED_TENSORS
+from repack.engines.layers import NOT_LINEAR, Layer, are_alike
+from repack.engines.obstacle import Obstacle
+from repack.engines.target import Target
+from repack.errors import CheckpointError
+from repack.formats.methods.method import Method
+from repack.formats.spec import DENSE, Encoding
+from repack.model.model import Model
+from repack.model.needs import Relabel
+
+_OVERRIDES = "dynamic"
+_LISTS = {"gptq": "modules_in_block_to_quantize", "awq": "modules_to_not_convert"}
+
+
+class _Reader:
+    """The config as vLLM applies it: lists to a layer's parts, and overrides to its fused name."""
+
+    def __init__(self, model: Model, target: Target) -> None:
+        self._method = model.method
+        self._spellings = model.naming.spellings
+        self._applies_overrides = target.release.has(features.GPTQ_OVERRIDES)
+
+    def built_as(self, layer: Layer, module: str) -> Encoding:
+        fused = self._spellings(layer.fused_name(module))
+        is_whole = layer.role == "experts" and self._method.name == "awq"
+        listed = self._lists.encoding_of(fused if is_whole else self._spellings(module), "Linear")
+        if listed == DENSE or not (self._applies_overrides and self._method.raw.get(_OVERRIDES)):
+            return listed
+        return self._overrides.encoding_of(fused, "Linear")
+
+    @cached_property
+    def _lists(self) -> Method:
+        return self._without(_OVERRIDES)
+
+    @cached_property
+    def _overrides(self) -> Method:
+        return self._without(_LISTS["gptq"])
+
+    def _without(self, key: str) -> Method:
+        method = self._method
+        return type(method)(method.raw | {key: None}) if method.raw.get(key) else method
+
+
+def misread_lists(model: Model, layers: list[Layer], target: Target) -> Iterator[Obstacle]:
+    method = model.method
+    if method.name not in _LISTS or model.unknown_format:
+        return
+    # With no list of its own, a config leaves unquantized whatever is stored as floats.
+    infers = target.release.has(features.SKIPS_FLOAT_MODULES)
+    infers = infers and not method.raw.get(_LISTS[method.name])
+    has_packed_experts = any(layer.role == "experts" and layer.encoding.weights for layer in layers)
+    reader = _Reader(model, target)
+    for layer in layers:
+        if layer.role in NOT_LINEAR or layer.is_mixed:
+            continue
+        if layer.encoding.weights:
+            is_safe = not method.raw.get(_OVERRIDES)
+        else:
+            is_safe = infers and (layer.role != "experts" or has_packed_experts)
+        if not is_safe:
+            with suppress(CheckpointError):  # a pattern that runs out of time is judged elsewhere
+                yield from _misread(reader, layer, target)
+
+
+def _misread(reader: _Reader, layer: Layer, target: Target) -> Iterator[Obstacle]:
+    readings = [(fused, reader.built_as(layer, fused[0].name)) for fused in layer.members]
+    misread = [(fused, built) for fused, built in readings if not are_alike(built, layer.encoding)]
+    if misread:
+        (example, *_), built = misread[0]
+        message = (
+            f"By the config, {target.release} builds {layer.fused_name(example.name)} as {built}, "
+            f"but its modules are {layer.encoding}. It fails while loading them, or skips them."
+        )
+        names = tuple(module.name for fused, _ in misread for module in fused)
+        yield Obstacle("misread-config", message, (Relabel(), TO_COMPRESSED_TENSORS), names)

@@ -1,0 +1,158 @@
+"""How tensor parallelism cuts a model, and the sizes that it cannot cut."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from repack.engines.layers import Layer
+from repack.engines.obstacle import Obstacle
+from repack.engines.target import Target
+from repack.formats.spec import round_up
+from repack.model.geometry import ROLE_AXES, Axis, Geometry
+from repack.model.model import Model
+from repack.model.needs import Align, Need, SplitHeads
+
+VOCABULARY_STEP = 64
+_BY_HEAD = ("query", "kv", "attended", "latent_kv")
+_PADDABLE = ("query", "kv", "attended", "mlp", "expert", "shared", "vocab")
+_WIDTHS: dict[Axis, str] = {
+    "mlp": "The MLP's width",
+    "expert": "Each expert's width",
+    "shared": "The shared experts' width",
+}
+_MADE_OF = {
+    "experts": ("expert_down",),
+    "shared_gate_up": ("shared_gate", "shared_up"),
+    "qkv_a": ("q_a", "kv_a"),
+}
+_TOWER_HEAD_KEYS = ("num_attention_heads", "num_heads")
+
+
+class Cut(NamedTuple):
+    """One axis of a matrix, shared out among `ranks`."""
+
+    axis: Axis
+    whole: int
+    ranks: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.whole // self.ranks
+
+    def padding(self, multiple: int) -> tuple[Need, ...]:
+        """The cure that makes each rank's share a multiple of `multiple`, if there is one."""
+        return (Align(self.axis, multiple * self.ranks),) if self.axis in _PADDABLE else ()
+
+    def share(self, noun: str) -> str:
+        if self.ranks == 1:
+            return f"A module has {self.whole} {noun}"
+        return f"Each of {self.ranks} ranks gets {self.size} of {self.whole} {noun}"
+
+
+class Shard(NamedTuple):
+    """One rank's piece of a fused layer. For experts, it is that of `down`."""
+
+    inputs: Cut
+    outputs: tuple[Cut, ...]
+
+    @property
+    def width(self) -> int:
+        return sum(cut.size for cut in self.outputs)
+
+
+def cut_axis(axis: Axis, geometry: Geometry, target: Target) -> Cut:
+    whole, ranks = geometry.size(axis), target.tp
+    if axis == "vocab":
+        whole = round_up(whole, VOCABULARY_STEP)
+    elif axis == "kv":
+        ranks = min(ranks, geometry.kv_heads)  # further ranks hold copies
+    elif axis not in _PADDABLE + _BY_HEAD or (axis == "expert" and target.expert_parallel):
+        ranks = 1
+    return Cut(axis, whole, ranks)
+
+
+def shard_of(layer: Layer, geometry: Geometry, target: Target) -> Shard | None:
+    """None if the layer's shape is unknown, or does not share out evenly."""
+    roles = _MADE_OF.get(layer.role, (layer.role,))
+    if roles[0] not in ROLE_AXES:
+        return None
+    axes = [ROLE_AXES[roles[0]][1], *(axis for role in roles for axis in ROLE_AXES[role][0])]
+    cuts = [cut_axis(axis, geometry, target) for axis in axes]
+    by_head = any(axis in _BY_HEAD for axis in axes)
+    if any(cut.whole % cut.ranks or not cut.whole for cut in cuts) or (
+        by_head and not _heads_share_out(geometry, target.tp)
+    ):
+        return None
+    return Shard(cuts[0], tuple(cuts[1:]))
+
+
+def uneven_cuts(model: Model, layers: list[Layer], target: Target) -> Iterator[Obstacle]:
+    """Whatever the ranks cannot share out, whichever way it is quantized."""
+    tp = target.tp
+    if tp == 1 or model.architecture is None:
+        return
+    geometry = model.architecture.geometry
+
+    def along(*axes: str) -> tuple[str, ...]:
+        def is_cut(role: str) -> bool:
+            return role in ROLE_AXES and any(
+                a in axes for a in (*ROLE_AXES[role][0], ROLE_AXES[role][1])
+            )
+
+        return tuple(name for layer in layers if is_cut(layer.parts[0][0]) for name in layer.names)
+
+    if not _heads_share_out(geometry, tp):
+        message = _describe_heads(geometry, tp)
+        yield Obstacle("head-split", message, (SplitHeads(tp),), along(*_BY_HEAD))
+
+    for axis, subject in (*_WIDTHS.items(), ("vocab", "The vocabulary, once padded")):
+        cut = cut_axis(axis, geometry, target)
+        if cut.whole % cut.ranks and (modules := along(axis)):
+            error = "an AssertionError" if axis == "expert" else _not_divisible(cut.whole, tp)
+            message = (
+                f"{subject}, {cut.whole}, does not share out among {tp} ranks. "
+                f"vLLM stops with {error}."
+            )
+            step = VOCABULARY_STEP if axis == "vocab" else 1
+            yield Obstacle("width-split", message, cut.padding(step), modules)
+
+    if model.architecture.model_type == "qwen3_moe" and 0 < geometry.experts < tp:
+        yield Obstacle(
+            "width-split",
+            f'vLLM stops with "Tensor parallel size {tp} is greater than the number of experts '
+            f'{geometry.experts}".',
+        )
+    yield from _uneven_tower(model, tp)
+
+
+def _heads_share_out(geometry: Geometry, tp: int) -> bool:
+    return not geometry.heads % tp and not (geometry.kv_heads % tp and tp % geometry.kv_heads)
+
+
+def _describe_heads(geometry: Geometry, tp: int) -> str:
+    if geometry.heads % tp:
+        return (
+            f"The {geometry.heads} attention heads do not share out among {tp} ranks. vLLM stops "
+            f'with "Total number of attention heads ({geometry.heads}) must be divisible by '
+            f'tensor parallel size ({tp})".'
+        )
+    return (
+        f"The {geometry.kv_heads} KV heads can neither be shared out among {tp} ranks nor copied "
+        "evenly to them. vLLM stops with an AssertionError."
+    )
+
+
+def _uneven_tower(model: Model, tp: int) -> Iterator[Obstacle]:
+    tower = model.config.get("vision_config")
+    for key in (*_TOWER_HEAD_KEYS, "intermediate_size") if isinstance(tower, dict) else ():
+        size = model.config["vision_config"].get(key)
+        if type(size) is int and size % tp:
+            yield Obstacle(
+                "tower-split",
+                f"The vision tower's {key}, {size}, does not share out among {tp} ranks. "
+                f"vLLM stops with {_not_divisible(size, tp)}.",
+            )
+            return
+
+
+def _not_divisible(size: int, tp: int) -> str:
+    return f'"{size} is not divisible by {tp}"'

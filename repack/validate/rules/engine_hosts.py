@@ -1,0 +1,148 @@
+"""GPUs, dtypes and flags that refuse a model or slow it down."""
+
+from repack.validate.obstacles import obstacles
+from repack.validate.rule import Hit
+from repack.validate.subject import Subject, config_rule
+
+
+@config_rule(
+    remedy="Use a newer GPU or an older release, or `repack fix --format dense`.",
+    blame="target",
+    symptoms=(
+        r"not supported for (.{0,6})the current GPU",
+        r"Marlin does not support weight_bits = \w+\. Only types = \[\]",
+        r"Failed to find a kernel that can implement the MXFP4",
+        r"Marlin FP4 not available",
+        r"no kernel image is available",
+    ),
+)
+def gpu_too_old(subject: Subject) -> list[Hit]:
+    """The scheme needs a newer GPU.
+
+    Since vLLM 0.22, every quantized scheme needs sm_75 (T4) or newer. Before 0.14, Marlin needs
+    sm_80 (A100).
+    """
+    return obstacles(subject, "gpu-too-old")
+
+
+@config_rule(
+    remedy="Choose another --dtype.",
+    blame="target",
+    symptoms=(
+        r"The model type '\w+' does not support float16",
+        r"Bfloat16 is only supported on GPUs with compute capability",
+        r"torch\.\w+ is not supported for quantization method",
+        r"No valid attention backend found.{0,200}float32",
+        r"`a` must be float16 or bfloat16",
+    ),
+)
+def dtype_refused(subject: Subject) -> list[Hit]:
+    """The model, the method or the GPU does not run in this dtype.
+
+    Gemma 2 and 3 are refused in float16, where they overflow. bfloat16 needs sm_80 (A100).
+    Quantized kernels do not take float32, and the plain GPTQ and AWQ kernels of older releases take
+    float16 only.
+    """
+    return obstacles(subject, "dtype-refused")
+
+
+@config_rule(
+    remedy="Leave the flag out.",
+    blame="target",
+    symptoms=(
+        r"does not match the quantization method specified in the .quantization. argument",
+        r"Number of experts in the model must be greater than 0",
+        r"Cannot find the config file for \w+",
+    ),
+)
+def flag_conflict(subject: Subject) -> list[Hit]:
+    """A flag does not suit the model.
+
+    `--quantization` must name the checkpoint's own method, or `fp8` for a checkpoint that is not
+    quantized. Expert parallelism needs experts.
+    """
+    return obstacles(subject, "flag-conflict")
+
+
+@config_rule(
+    remedy="Use vLLM 0.5.5 or later, a GPU from sm_89 on, or a checkpoint stored in FP8.",
+    blame="target",
+    symptoms=(r"shape '\[-1, 32\]' is invalid for input of size 1\b",),
+)
+def fp8_at_load(subject: Subject) -> list[Hit]:
+    """vLLM 0.5.4 cannot quantize to FP8 while loading on a GPU without FP8 hardware.
+
+    On Ampere it uses Marlin, which wants one scale for each channel, and hands it one for each
+    tensor. Checkpoints that are stored in FP8 are not affected.
+    """
+    return obstacles(subject, "fp8-at-load")
+
+
+@config_rule(
+    "warning",
+    remedy="It runs as it is. `repack inspect` shows the kernel for other TP sizes and GPUs.",
+    blame="target",
+    symptoms=(
+        r"is not supported by \w*Marlin\w*\. Falling back",
+        r"does not have native support for FP[48] computation",
+        r"quantization is not fully optimized yet",
+    ),
+)
+def slow_kernel(subject: Subject) -> list[Hit]:
+    """A layer gets a slower kernel than its scheme could have.
+
+    vLLM takes the first kernel in its order of preference that accepts the GPU, the group size and
+    the layer's shape on one rank. The results are still right.
+    """
+    return obstacles(subject, "slow-kernel")
+
+
+@config_rule(
+    "warning",
+    remedy="Raise VLLM_ENGINE_ITERATION_TIMEOUT_S, or use `repack fix --format dense`.",
+    blame="target",
+    symptoms=(
+        r"asyncio\.(exceptions\.)?TimeoutError",
+        r"Engine iteration timed out",
+    ),
+)
+def slow_prefill(subject: Subject) -> list[Hit]:
+    """GPTQ is so slow on Pascal GPUs that long prompts time out.
+
+    The kernel computes in float16, which cards such as the P40 barely support. Short prompts work,
+    and long ones outlast the engine's watchdog. Unquantized weights are not affected.
+    """
+    return obstacles(subject, "slow-prefill")
+
+
+@config_rule(
+    "warning",
+    remedy="Install FlashInfer 0.1.1 or later.",
+    blame="target",
+    symptoms=(r"Unsupported max_frags_z: \d+",),
+)
+def flashinfer_head_size(subject: Subject) -> list[Hit]:
+    """FlashInfer before 0.1.1 fails on heads of 256 on GPUs with little shared memory.
+
+    vLLM 0.5.1 to 0.5.3 need FlashInfer for Gemma 2. On sm_86 and sm_89, inputs of one or two tokens
+    then fail for the 2B and 9B models. The checkpoint is not at fault.
+    """
+    return obstacles(subject, "flashinfer-head-size")
+
+
+@config_rule(
+    "warning",
+    remedy="Send one request on the real GPU before you rely on it.",
+    blame="target",
+    symptoms=(
+        r"Int8 not supported on SM\d*",
+        r"last dimension of `x` \d+ must be divisible by `group_size`",
+    ),
+)
+def kernel_limit(subject: Subject) -> list[Hit]:
+    """vLLM accepts the model, but its kernel may refuse to run.
+
+    These limits lie past the point to which repack's verdicts are compared with real vLLM. They are
+    known from its source and its binary, so they are warnings.
+    """
+    return obstacles(subject, "kernel-limit")

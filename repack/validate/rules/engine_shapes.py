@@ -1,0 +1,152 @@
+"""Sizes that tensor parallelism or a kernel cannot take."""
+
+from repack.validate.obstacles import obstacles_with_sizes
+from repack.validate.rule import Hit
+from repack.validate.subject import Subject, config_rule
+
+
+@config_rule(
+    remedy="Use a TP size that works, or add zero heads with `repack fix`.",
+    blame="target",
+    symptoms=(
+        r"Total number of attention heads \(\d+\) must be divisible",
+        r"assert self\.total_num_(kv_)?heads % tp_size == 0",
+        r"assert tp_size % self\.total_num_kv_heads == 0",
+    ),
+)
+def head_split(subject: Subject) -> list[Hit]:
+    """The attention heads cannot be shared out among the ranks.
+
+    The TP size must divide the number of heads. It must also divide the number of KV heads, or be a
+    multiple of it, in which case ranks hold copies. Heads of zeros can be added without changing
+    what the model computes.
+    """
+    return obstacles_with_sizes(subject, "head-split")
+
+
+@config_rule(
+    remedy="Use a TP size that works, or pad the width with `repack fix`.",
+    blame="target",
+    symptoms=(
+        r"AssertionError: \d+ is not divisible by \d+",
+        r"assert self\.intermediate_size % tp_size == 0",
+        r"Tensor parallel size \d+ is greater than the number of experts",
+    ),
+)
+def width_split(subject: Subject) -> list[Hit]:
+    """The MLP, the experts or the vocabulary cannot be shared out among the ranks.
+
+    Each rank takes an equal slice of the MLP, of every expert, and of the vocabulary once that is
+    padded to a multiple of 64. With `--enable-expert-parallel`, ranks take whole experts instead.
+    """
+    return obstacles_with_sizes(subject, "width-split")
+
+
+@config_rule(
+    remedy="Use a TP size that works, or serve with `--mm-encoder-tp-mode data`.",
+    blame="target",
+    symptoms=(r"\d+ is not divisible by \d+\b",),
+)
+def tower_split(subject: Subject) -> list[Hit]:
+    """The vision tower cannot be shared out among the ranks.
+
+    By default vLLM cuts the tower's heads and MLP as it does the text model's. With
+    `--mm-encoder-tp-mode data`, each rank holds a whole copy instead.
+    """
+    return obstacles_with_sizes(subject, "tower-split")
+
+
+@config_rule(
+    remedy="Use a TP size that works, or pad or regroup with `repack fix`.",
+    blame="target",
+    symptoms=(
+        r"input size is not aligned with the quantized weight shape",
+        r"input_size_per_partition ?= ?\d+.{0,200} is not divisible by group_size",
+        r"WNA16 MoE .{0,200} to be divisible by group_size",
+        r"must evenly divide both hidden size",
+        r"assert input_size_per_partition % group_size == 0",
+        r"assert group_size >= 32",
+        r"size_k = \d+, is not divisible by b_scales",
+    ),
+)
+def group_split(subject: Subject) -> list[Hit]:
+    """A rank's share of a module's inputs ends inside a group of scales.
+
+    Tensor parallelism cuts the inputs of `o_proj` and `down_proj`, and each share must hold whole
+    groups. A width that is no multiple of the group size fails on one GPU too. vLLM refuses AWQ and
+    pack-quantized weights like this, but recent releases load GPTQ and FP4 without an error and
+    pair the weights with the wrong scales. Padding with zeros and splitting the groups are both
+    exact.
+    """
+    return obstacles_with_sizes(subject, "group-split")
+
+
+@config_rule(
+    remedy="Use a TP size that works, or pad with `repack fix`.",
+    blame="target",
+    symptoms=(
+        r"is not divisible by weight quantization block_[nk] = \d+",
+        r"No FP8 MoE backend supports the deployment",
+    ),
+)
+def block_split(subject: Subject) -> list[Hit]:
+    """A rank's share of a module, or one part of a fused layer, ends inside an FP8 block.
+
+    Each block has one scale, so a block cannot span two ranks, nor two of the modules that vLLM
+    joins. Under `quant_method: fp8`, recent releases skip that check for fused layers and apply the
+    wrong scales.
+    """
+    return obstacles_with_sizes(subject, "block-split")
+
+
+@config_rule(
+    remedy="Use a TP size that works, or pad with `repack fix`.",
+    blame="target",
+    symptoms=(
+        r"output size is not aligned with the quantized weight shape",
+        r"must be divisible by packed_factor",
+    ),
+)
+def word_split(subject: Subject) -> list[Hit]:
+    """A rank's share of a module ends inside a 32-bit word of packed codes.
+
+    A word holds eight 4-bit codes, and 3-bit codes fill whole words only in runs of 32. vLLM cuts
+    tensors between words, so it builds such a layer and then cannot fill it.
+    """
+    return obstacles_with_sizes(subject, "word-split")
+
+
+@config_rule(
+    remedy="Use a TP size that works, or pad or convert with `repack fix`.",
+    blame="target",
+    symptoms=(
+        r"prob_[mnk] = \d+ is not divisible by thread_[mnk] = \d+",
+        r"is not divisible by\s+min_thread_[nk] = \d+",
+        r"Failed to find a kernel that can implement the WNA16",
+        r"(hidden_size|per_partition)=\d+ must be divisible by 256",
+        r"assert .?b\.shape\[0\] % 16 == 0",
+    ),
+)
+def kernel_shape(subject: Subject) -> list[Hit]:
+    """The only kernel for this scheme does not take the layer's shape.
+
+    Kernels work in tiles. Before vLLM 0.24, Marlin needs a multiple of 128 inputs and 64 outputs on
+    each rank. The marlin-24 kernel has been seen to need 512 outputs, and says so only at the first
+    forward pass.
+    """
+    return obstacles_with_sizes(subject, "kernel-shape")
+
+
+@config_rule(
+    remedy="Use vLLM 0.5.4 or later, or regroup with `repack fix`.",
+    blame="target",
+    symptoms=(r"illegal memory access",),
+)
+def channel_scales_lost(subject: Subject) -> list[Hit]:
+    """vLLM 0.5.2 and 0.5.3 lose per-channel scales when a layer's inputs are cut.
+
+    Those releases give `o_proj` and `down_proj` an empty scale tensor for pack-quantized weights,
+    and the kernel reads past its end. One GPU is fine. Repeating each channel's scale for groups of
+    128 is exact and avoids the fault.
+    """
+    return obstacles_with_sizes(subject, "channel-scales-lost")
