@@ -11,12 +11,15 @@ from huggingface_hub import (
     constants,
     errors,
     get_cached_repo_tree,
+    get_session,
     hf_hub_url,
+    hf_raise_for_status,
     snapshot_download,
     try_to_load_from_cache,
 )
-from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, httpx
+from huggingface_hub.utils import build_hf_headers, httpx  # type: ignore[attr-defined]
 
+from repack import limits
 from repack.checkpoint.checkpoint import INDEX, is_weight_file, read_checkpoint
 from repack.checkpoint.remote_calls import (
     TIMEOUT_SECONDS,
@@ -46,12 +49,18 @@ class RemoteStore:
         self.commit = commit
         self.folder: Path | None = None
         self.files: Mapping[str, int] = list_files(repo_id, commit)
+        self._read_whole: dict[str, bytes] = {}
 
     def read(self, name: str, start: int, length: int) -> bytes:
         length = min(length, self.files[name] - start)
         if length <= 0:
             return b""
-        return call_hub(self.label, partial(self._read, name, start, length))
+        if name in self._read_whole:
+            return self._read_whole[name][start : start + length]
+        content = call_hub(self.label, partial(self._read, name, start, length))
+        if length == self.files[name] <= limits.CONFIG_BYTES:
+            self._read_whole[name] = content
+        return content
 
     def needed_files(self) -> dict[str, int]:
         """The model's own shards and side files, without other copies of the weights."""

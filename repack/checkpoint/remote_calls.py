@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from huggingface_hub import constants, errors, get_token
-from huggingface_hub.utils import httpx, parse_ratelimit_headers
+from huggingface_hub.utils import httpx, parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from repack.errors import HubError
 

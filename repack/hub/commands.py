@@ -9,10 +9,11 @@ import click
 
 from repack import options
 from repack.errors import MissingExtraError
-from repack.hub.webhook.settings import Settings, parse_targets
+from repack.hub.webhook.settings import Settings
 from repack.validate.finding import STAGES, Stage
 
 if TYPE_CHECKING:
+    from repack.report.check import Report
     from repack.report.console import Console
 
 _GIGABYTES = click.FloatRange(0, 1e6, min_open=True)
@@ -44,8 +45,13 @@ def upload(console: "Console", source: str, repo_id: str, **choices: Any) -> Non
     from repack.hub.upload import upload
     from repack.report.console import progress_bar, say
 
+    def before_probe(report: "Report", estimate: str) -> None:
+        console.preview(report.document())
+        say(estimate)
+
     with progress_bar() as progress:
-        result = upload(source, repo_id, on_plan=console.preview, progress=progress, **choices)
+        choices |= {"before_probe": before_probe, "on_plan": console.preview, "progress": progress}
+        result = upload(source, repo_id, **choices)
     console.show(result)
     if result.plan and result.plan.private and choices["public"]:
         say(f"{result.repo_id} stays private: --public applies only to a new repo.")
@@ -124,6 +130,7 @@ def serve(
     Job, it handles that one delivery and exits.
     """
     from repack.hub.webhook.once import handle_once
+    from repack.hub.webhook.targets import parse_targets
 
     settings = Settings(
         watch=watch,

@@ -6,6 +6,7 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 from safetensors.numpy import save
 
+import repack
 from repack.checkpoint import remote
 from repack.checkpoint.header import FIRST_READ
 from repack.checkpoint.source import open_checkpoint
@@ -147,6 +148,16 @@ def test_a_network_failure_is_never_damage(hub, repo, pattern, handle, message):
     hub.intercept(pattern, handle, inf)
     with pytest.raises(HubError, match=message):
         open_checkpoint(NAME, download=False)
+
+
+def test_a_check_asks_for_nothing_twice_and_no_rule_swallows_a_failure(hub, repo):
+    assert repack.check(NAME).findings == repack.check(SHARDED, depth="headers").findings
+    paths = [read.path for read in hub.seen("/resolve/")]
+    assert len(paths) == len(set(paths)) > len(SHARDS)
+    for path in paths:
+        hub.fail(path, 403)
+        with pytest.raises(HubError, match="403"):
+            repack.check(NAME)
 
 
 @pytest.mark.parametrize("pattern", [f"{NAME}$", "/tree/"])

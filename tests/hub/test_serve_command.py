@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from repack.errors import RepackError
 from repack.hub.commands import serve
-from repack.hub.webhook.settings import parse_targets
+from repack.hub.webhook.targets import parse_targets
 from tests.support.hub_models import SHARDED, without
 from tests.support.hub_webhook import SECRET, push_payload
 

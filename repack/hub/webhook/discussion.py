@@ -1,7 +1,6 @@
 """Keeps one report in a repo's discussions, and one in each pull request."""
 
-from huggingface_hub import DiscussionComment, DiscussionWithDetails, HfApi
-from huggingface_hub.utils import get_session
+from huggingface_hub import DiscussionComment, DiscussionWithDetails, HfApi, get_session
 
 from repack.checkpoint.remote_calls import TIMEOUT_SECONDS, call_hub
 from repack.hub.webhook.comment import MARKER, Section, parse_comment, section_key, write_comment
