@@ -4,6 +4,8 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from transformers.models.auto import modeling_auto
 
 from repack import limits
 from repack.checkpoint.checkpoint import CONFIG
-from repack.checkpoint.json_file import Json
+from repack.checkpoint.json_file import Json, dump_json
 from repack.errors import CheckpointError, RepackError, UnsupportedError
 from repack.model.model import Model
 from repack.runtime.rounding import KV_ATTENTION
@@ -25,27 +27,34 @@ GENERATOR_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 # We apply quantization ourselves, and the rest can name code to download and run.
 _WITHHELD_KEY = re.compile(
     r"(quantization|compression)_config|auto_map|_?(attn|experts)_implementation\w*"
-    r"|output_(attentions|hidden_states|router_logits)|return_dict"
+    r"|output_(attentions|hidden_states|router_logits)|return_dict|configuration_files"
 )
 _LAYER_COUNT_KEY = re.compile(r"(n|num)_(\w+_)?(layers?|blocks)")
 
 
 @contextmanager
-def calling_library(failure: str, error: type[RepackError] = UnsupportedError) -> Iterator[None]:
-    """A model class may raise anything at a config that it did not expect."""
+def quiet_library() -> Iterator[None]:
     log = transformers.logging.get_logger()
     level = log.level
     log.setLevel(transformers.logging.CRITICAL)
     try:
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        log.setLevel(level)
+
+
+@contextmanager
+def calling_library(failure: str, error: type[RepackError] = UnsupportedError) -> Iterator[None]:
+    """A model class may raise anything at a config that it did not expect."""
+    try:
+        with torch.no_grad():
             yield
     except RepackError:
         raise
     except Exception as cause:
         reason = " ".join(str(cause).split())[:300]
         raise error(f"{failure}: {type(cause).__name__}: {reason}") from cause
-    finally:
-        log.setLevel(level)
 
 
 def read_config(model: Model) -> Any:
@@ -55,8 +64,10 @@ def read_config(model: Model) -> Any:
             f"transformers {version} has no model type {model_type!r:.60}, "
             "and repack never runs a checkpoint's own code"
         )
-    with calling_library(f"transformers {version} refuses {CONFIG}", CheckpointError):
-        return transformers.CONFIG_MAPPING[model_type].from_dict(_cleaned(model.config))
+    refusal = calling_library(f"transformers {version} refuses {CONFIG}", CheckpointError)
+    with TemporaryDirectory() as folder, refusal:  # only a file gets all of its legacy readings
+        Path(folder, CONFIG).write_bytes(dump_json(_cleaned(model.config)))
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 def build_skeleton(config: Any, dtype: torch.dtype, rounds_kv: bool) -> Network:

@@ -8,6 +8,7 @@ from math import prod
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from repack.errors import CheckpointError, UnsupportedError
 from repack.model.model import Model
@@ -15,7 +16,7 @@ from repack.runtime.binding import Binding
 from repack.runtime.cpu import CpuDecoder
 from repack.runtime.device import Compute, choose_dtype, describe_compute
 from repack.runtime.gpu import GpuDecoder
-from repack.runtime.library import build_skeleton, calling_library, read_config
+from repack.runtime.library import build_skeleton, calling_library, quiet_library, read_config
 from repack.runtime.sources import Supply, Unusable
 from repack.runtime.streamed import Streamed
 
@@ -109,9 +110,10 @@ class Runtime:
         self._supply.decoder.close()
 
     def _find_decoder(self) -> torch.nn.Module:
-        decoder: torch.nn.Module = self.network.get_decoder()
-        is_head = decoder is self.network.get_output_embeddings()
-        return self.network.base_model if is_head else decoder
+        """The innermost whole model that has the embeddings: all but the head and other towers."""
+        embeddings = self.network.get_input_embeddings()
+        models = (part for part in self.network.modules() if isinstance(part, PreTrainedModel))
+        return [model for model in models if embeddings in model.modules()][-1]
 
     def _watch(self, stored_names: dict[torch.nn.Module, str]) -> None:
         """Matrices record their own peaks. This adds layers, norms, embeddings and the like."""
@@ -153,7 +155,7 @@ def open_runtime(
     weights = sum(prod(module.spec.shape) for module in model.modules.values() if module.spec)
     served_in = served_in or ("bfloat16" if model.dtype == "BF16" else None)
     compute = describe_compute(device, choose_dtype(device, served_in, weights))
-    with closing(Runtime(model, compute)) as runtime:
+    with quiet_library(), closing(Runtime(model, compute)) as runtime:
         yield runtime
 
 

@@ -12,18 +12,13 @@ from repack.errors import CheckpointError, UnsupportedError
 from repack.model.model import Model
 from repack.runtime.library import calling_library
 
-VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tekken.json", "vocab.txt", ".model")
 TEMPLATE_SECONDS = 5
 ANSWER = "Here is the answer."
 
 
-def has_tokenizer(model: Model) -> bool:
-    return any(name.endswith(VOCABULARY_FILES) for name in model.checkpoint.store.files)
-
-
 class Tokenizer:
     def __init__(self, model: Model, config: Any) -> None:
-        if not has_tokenizer(model):  # transformers would make up an empty one
+        if not model.side_files.has_vocabulary:  # transformers would make up an empty one
             raise UnsupportedError(f"{model.label} has no tokenizer, such as a tokenizer.json")
         self._failure = f"transformers cannot use the tokenizer of {model.label}"
         with calling_library(self._failure, CheckpointError):

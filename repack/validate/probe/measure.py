@@ -6,13 +6,13 @@ from contextlib import ExitStack, closing
 import numpy as np
 
 from repack import wording
-from repack.errors import CheckpointError, UsageError
+from repack.errors import CheckpointError, UnsupportedError, UsageError
 from repack.model.model import Model
 from repack.runtime.device import find_device
 from repack.runtime.generation import generate
 from repack.runtime.runtime import Runtime, open_runtime, require_runnable
 from repack.runtime.scoring import Predictions, Scorer, Window
-from repack.runtime.tokenizer import Tokenizer, has_tokenizer
+from repack.runtime.tokenizer import Tokenizer
 from repack.validate.probe import statistics, text, windows
 from repack.validate.probe.options import ProbeOptions
 from repack.validate.probe.result import (
@@ -74,7 +74,10 @@ class _Probe:
         result.peaks = peaks.highest
         if first := peaks.first_non_finite:
             result.first_non_finite = first.module, first.is_input
-        self._generate()
+        try:
+            result.samples = self._generate()
+        except UnsupportedError as error:
+            result.notes.append(f"No sample was generated, so looping was not checked: {error}.")
         return result
 
     def _score_own_text(self, budget: int) -> tuple[list[Window], list[Predictions]]:
@@ -150,7 +153,7 @@ class _Probe:
             result.comparison = statistics.compare(predictions, layers)
 
     def _require_same_tokens(self, base: Runtime) -> None:
-        if has_tokenizer(base.model):
+        if base.model.side_files.has_vocabulary:
             own, other = self._tokenizer, Tokenizer(base.model, base.config)
             passage = text.read_passage(text.LONG_PASSAGE)
             if own.encode(passage) != other.encode(passage):
@@ -159,28 +162,23 @@ class _Probe:
                     f"{self._runtime.model.label}, so their predictions cannot be compared"
                 )
 
-    def _generate(self) -> None:
-        runtime, tokenizer, result = self._runtime, self._tokenizer, self._result
+    def _generate(self) -> list[Sample]:
+        runtime, tokenizer = self._runtime, self._tokenizer
         if not runtime.keeps_weights:
-            result.notes.append(
-                "No sample was generated, and so looping was not checked: "
-                "each token would take another pass over the weights."
-            )
-            return
+            raise UnsupportedError("each token would take another pass over the weights")
         prompts = [text.SHOWN_PROMPT, *text.SAMPLED_PROMPTS]
         inputs = [self._encode_prompt(prompt) for prompt in prompts]
         tokens = min(text.SAMPLE_TOKENS, self._length - max(map(len, inputs)))
         if tokens < 1 or not all(inputs) or max(map(max, inputs)) >= runtime.vocabulary:
-            result.notes.append("No sample was generated: the prompts do not fit the model.")
-            return
+            raise UnsupportedError("the prompts do not fit the model")
         temperatures = [0.0] + [text.TEMPERATURE] * len(text.SAMPLED_PROMPTS)
-        end = tokenizer.library.eos_token_id
-        for prompt, ids in zip(
-            prompts, generate(runtime, inputs, temperatures, tokens), strict=True
-        ):
-            has_ended = end in ids and result.first_non_finite is None
+        outputs = generate(runtime, inputs, temperatures, tokens)
+        samples, end = [], tokenizer.library.eos_token_id
+        for prompt, ids in zip(prompts, outputs, strict=True):
+            has_ended = end in ids and self._result.first_non_finite is None
             kept = ids[: ids.index(end) + 1] if has_ended else ids
-            result.samples.append(Sample(prompt.text, tokenizer.decode(kept), has_ended))
+            samples.append(Sample(prompt.text, tokenizer.decode(kept), has_ended))
+        return samples
 
     def _encode_prompt(self, prompt: text.Prompt) -> list[int]:
         tokenizer, notes = self._tokenizer, self._result.notes
