@@ -58,7 +58,7 @@ def _draw_case(random: Random, small: bool) -> Json:
     dtype = random.choice(("bfloat16",) * 6 + ("float16",) * 3 + ("float32",))
     config["torch_dtype"] = dtype
     draw = random.choice((_gptq,) * 4 + (_awq,) * 3 + (_fp8,) * 3 + (_compressed,) * 10 + (None,))
-    if draw:
+    if draw and not (is_wrapped and draw is _fp8):  # fp8 has no patterns to spare a tower with
         excluded = [random.choice(EXCLUSIONS)] * (random.random() < 0.15)
         excluded += [f".*{tower}" for tower in TOWERS] * is_wrapped
         config["quantization_config"] = draw(random, [*ROUTERS * has_experts, *excluded])

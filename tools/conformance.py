@@ -37,7 +37,9 @@ def gather_cases(seed: int, configs: int, loads: int) -> dict[str, list[Json]]:
 
 
 def ask_oracle(python: str, suites: dict[str, list[Json]], scratch: Path) -> list[Json]:
-    requests = [case | {"suite": suite} for suite, cases in suites.items() for case in cases]
+    requests: list[Json] = [
+        case | {"suite": suite} for suite, cases in suites.items() for case in cases
+    ]
     requests.sort(key=lambda request: (request["capability"], request["cuda_toolkit"]))
     for number, request in enumerate(requests):
         if "checkpoint" in request:

@@ -25,14 +25,14 @@ def gpu_faults(
         yield Obstacle("kernel-limit", message, severity="warning")
 
     uses_marlin = 80 <= capability < FP8_CAPABILITY
-    if uses_marlin and release.has(features.ONLINE_FP8_MARLIN_CRASH):
-        if quantizes_at_load(model, target):
-            yield Obstacle(
-                "fp8-at-load",
-                f"Without FP8 hardware {release} uses Marlin, which wants one scale for each "
-                "channel, but --quantization fp8 gives it one for each tensor. It stops with "
-                "\"shape '[-1, 32]' is invalid for input of size 1\". vLLM 0.5.5 mends that.",
-            )
+    crashes = uses_marlin and release.has(features.ONLINE_FP8_MARLIN_CRASH)
+    if crashes and quantizes_at_load(model, target):
+        yield Obstacle(
+            "fp8-at-load",
+            f"Without FP8 hardware {release} uses Marlin, which wants one scale for each "
+            "channel, but --quantization fp8 gives it one for each tensor. It stops with "
+            "\"shape '[-1, 32]' is invalid for input of size 1\". vLLM 0.5.5 mends that.",
+        )
 
     architecture = model.architecture
     if (

@@ -28,6 +28,9 @@ PLAIN_AWQ_BFLOAT16 = Span(first=(0, 23, 0))
 EXPERT_PARALLEL = Span(first=(0, 8, 0))
 FUSED_LATENT_INPUTS = Span(first=(0, 10, 0))
 QUANTIZED_LINEAR_ROUTER = Span(first=(0, 11, 0))
+TRANSFORMERS_BACKEND = Span(first=(0, 36, 0))
+"""Llama, Qwen2, Qwen2-MoE and Phi-3 run on transformers' own model classes."""
+
 TRANSFORMERS_5 = Span(first=(0, 24, 0))
 MODEL_TYPES = {
     "gemma2": Span(first=(0, 5, 1)),

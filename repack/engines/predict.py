@@ -44,7 +44,7 @@ class Prediction:
 
 
 def predict(model: Model, target: Target) -> Prediction:
-    """Judge the model on the target's GPU or, if it names none, on each that the release runs on."""
+    """Judge the model on the target's GPU or, if it names none, on each that the release runs."""
     return _predict(model, fuse(model, target), target)
 
 
@@ -55,9 +55,8 @@ def working_sizes(model: Model, target: Target) -> list[int]:
 
 
 def _predict(model: Model, layers: list[Layer], target: Target) -> Prediction:
-    geometry = model.architecture.geometry if model.architecture else None
     shards = [
-        (layer, geometry and shard_of(layer, geometry, target))
+        (layer, shard_of(layer, model.architecture, target) if model.architecture else None)
         for layer in layers
         if not layer.is_mixed and not model.unknown_format
     ]

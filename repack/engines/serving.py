@@ -10,7 +10,8 @@ from repack.engines.sharding import cut_axis
 from repack.engines.target import Target
 from repack.formats.reading import FORMATS, full_layout
 from repack.formats.spec import Encoding, Matrix, WeightSpec, ceil_div
-from repack.model.geometry import ROLE_AXES, Geometry
+from repack.model.architecture import Architecture
+from repack.model.geometry import ROLE_AXES
 from repack.model.model import Model
 
 _HALF_BYTES = 2
@@ -46,7 +47,7 @@ def weight_bytes_per_gpu(model: Model, target: Target) -> int:
     for (role, identity), count in kinds.items():
         assert model.architecture
         geometry, encoding = model.architecture.geometry, encodings[identity]
-        shape = _shape_on_rank(role, geometry, target)
+        shape = _shape_on_rank(role, model.architecture, target)
         if role.startswith("expert_") and target.expert_parallel:
             count = count * ceil_div(geometry.experts, target.tp) // geometry.experts
         if encoding.weights and encoding.format in FORMATS and all(shape):
@@ -57,9 +58,9 @@ def weight_bytes_per_gpu(model: Model, target: Target) -> int:
     return total
 
 
-def _shape_on_rank(role: str, geometry: Geometry, target: Target) -> Matrix:
+def _shape_on_rank(role: str, architecture: Architecture, target: Target) -> Matrix:
     outputs, inputs = ROLE_AXES[role]
-    columns, *rows = (cut_axis(axis, geometry, target).size for axis in (inputs, *outputs))
+    columns, *rows = (cut_axis(axis, architecture, target).size for axis in (inputs, *outputs))
     return sum(rows), columns
 
 

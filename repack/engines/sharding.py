@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from repack.engines import features
 from repack.engines.layers import Layer
 from repack.engines.obstacle import Obstacle
 from repack.engines.target import Target
 from repack.formats.spec import round_up
+from repack.model.architecture import Architecture
 from repack.model.geometry import ROLE_AXES, Axis, Geometry
 from repack.model.model import Model
 from repack.model.needs import Align, Need, SplitHeads
@@ -59,29 +61,41 @@ class Shard(NamedTuple):
         return sum(cut.size for cut in self.outputs)
 
 
-def cut_axis(axis: Axis, geometry: Geometry, target: Target) -> Cut:
+def cut_axis(axis: Axis, architecture: Architecture, target: Target) -> Cut:
+    geometry = architecture.geometry
     whole, ranks = geometry.size(axis), target.tp
     if axis == "vocab":
         whole = round_up(whole, VOCABULARY_STEP)
     elif axis == "kv":
         ranks = min(ranks, geometry.kv_heads)  # further ranks hold copies
-    elif axis not in _PADDABLE + _BY_HEAD or (axis == "expert" and target.expert_parallel):
+    elif (
+        axis not in _PADDABLE + _BY_HEAD
+        or (axis == "expert" and target.expert_parallel)
+        or (axis == "shared" and whole % ranks and _copies_odd_shared_expert(architecture, target))
+    ):
         ranks = 1
     return Cut(axis, whole, ranks)
 
 
-def shard_of(layer: Layer, geometry: Geometry, target: Target) -> Shard | None:
+def _copies_odd_shared_expert(architecture: Architecture, target: Target) -> bool:
+    is_qwen = architecture.model_type == "qwen2_moe"
+    return is_qwen and target.release.has(features.TRANSFORMERS_BACKEND)
+
+
+def shard_of(layer: Layer, architecture: Architecture, target: Target) -> Shard | None:
     """None if the layer's shape is unknown, or does not share out evenly."""
-    roles = _MADE_OF.get(layer.role, (layer.role,))
-    if roles[0] not in ROLE_AXES:
+    geometry = architecture.geometry
+    if not (axes := _axes(layer)):
         return None
-    axes = [ROLE_AXES[roles[0]][1], *(axis for role in roles for axis in ROLE_AXES[role][0])]
-    cuts = [cut_axis(axis, geometry, target) for axis in axes]
+    cuts = [cut_axis(axis, architecture, target) for axis in axes]
     by_head = any(axis in _BY_HEAD for axis in axes)
     if any(cut.whole % cut.ranks or not cut.whole for cut in cuts) or (
         by_head and not _heads_share_out(geometry, target.tp)
     ):
         return None
+    is_stored_fused = layer.parts[0][0] == "gate_up"
+    if is_stored_fused and target.release.has(features.TRANSFORMERS_BACKEND):
+        return Shard(cuts[0], (Cut("mlp", 2 * geometry.mlp, target.tp),))
     return Shard(cuts[0], tuple(cuts[1:]))
 
 
@@ -93,19 +107,15 @@ def uneven_cuts(model: Model, layers: list[Layer], target: Target) -> Iterator[O
     geometry = model.architecture.geometry
 
     def along(*axes: str) -> tuple[str, ...]:
-        def is_cut(role: str) -> bool:
-            return role in ROLE_AXES and any(
-                a in axes for a in (*ROLE_AXES[role][0], ROLE_AXES[role][1])
-            )
-
-        return tuple(name for layer in layers if is_cut(layer.parts[0][0]) for name in layer.names)
+        cut = (layer for layer in layers if any(axis in axes for axis in _axes(layer)))
+        return tuple(name for layer in cut for name in layer.names)
 
     if not _heads_share_out(geometry, tp):
         message = _describe_heads(geometry, tp)
         yield Obstacle("head-split", message, (SplitHeads(tp),), along(*_BY_HEAD))
 
-    for axis, subject in (*_WIDTHS.items(), ("vocab", "The vocabulary, once padded")):
-        cut = cut_axis(axis, geometry, target)
+    for axis, subject in (*_WIDTHS.items(), ("vocab", "The padded vocabulary")):
+        cut = cut_axis(axis, model.architecture, target)
         if cut.whole % cut.ranks and (modules := along(axis)):
             error = "an AssertionError" if axis == "expert" else _not_divisible(cut.whole, tp)
             message = (
@@ -122,6 +132,14 @@ def uneven_cuts(model: Model, layers: list[Layer], target: Target) -> Iterator[O
             f'{geometry.experts}".',
         )
     yield from _uneven_tower(model, tp)
+
+
+def _axes(layer: Layer) -> list[Axis]:
+    """The axis of the layer's inputs, then those of its outputs."""
+    roles = _MADE_OF.get(layer.role, (layer.role,))
+    if roles[0] not in ROLE_AXES:
+        return []
+    return [ROLE_AXES[roles[0]][1], *(axis for role in roles for axis in ROLE_AXES[role][0])]
 
 
 def _heads_share_out(geometry: Geometry, tp: int) -> bool:

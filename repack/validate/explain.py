@@ -12,14 +12,14 @@ _COLOURS = re.compile(r"\x1b\[[\d;]{0,20}m")
 
 
 def match_log(text: str) -> list[Rule[Any]]:
-    """The rules whose symptoms are in the log. The more of the log a rule explains, the earlier."""
+    """The rules whose symptoms are in the log. Those with the longest, most telling ones lead."""
     log = _distinct_lines(text)
-    explained = {}
-    for rule in all_rules():
-        matches = (re.search(symptom, log) for symptom in rule.symptoms)
-        if length := sum(len(match[0]) for match in matches if match):
-            explained[rule.code] = length, rule
-    return [rule for _, rule in sorted(explained.values(), key=lambda pair: -pair[0])]
+    scores = {
+        rule.code: sum(len(symptom) for symptom in rule.symptoms if re.search(symptom, log))
+        for rule in all_rules()
+    }
+    matched = (rule for rule in all_rules() if scores[rule.code])
+    return sorted(matched, key=lambda rule: -scores[rule.code])
 
 
 def _distinct_lines(text: str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from repack.engines import features
 from repack.engines.kernels import awq, eight_bit, experts, fp4, gptq, packed, sparse
 from repack.engines.kernels.placement import Placement
+from repack.formats.methods.compressed_tensors import BITMASK_FORMATS
 
 Chooser = Callable[[Placement], str | None]
 
@@ -19,8 +20,7 @@ _CHOOSERS: dict[str, tuple[Chooser, Chooser]] = {
     "nvfp4-pack-quantized": (fp4.nvfp4, experts.nvfp4_experts),
     "mxfp4-pack-quantized": (fp4.mxfp4, experts.mxfp4_experts),
     "marlin-24": (sparse.marlin24, sparse.marlin24),
-    "sparse-bitmask": (sparse.bitmask, sparse.bitmask),
-    "sparse-24-bitmask": (sparse.bitmask, sparse.bitmask),
+    **dict.fromkeys(BITMASK_FORMATS, (sparse.bitmask, sparse.bitmask)),
 }
 """For each format: what chooses the kernel of a linear layer, and of routed experts."""
 
@@ -31,9 +31,14 @@ def choose_kernel(layer: Placement, *, is_routed: bool, sparse_targets: bool) ->
     looks_for_sparsity = layer.has(features.SPARSE_CUTLASS) or layer.has(
         features.SPARSE_CUTLASS_STUB
     )
-    if sparse_targets and looks_for_sparsity and "bitmask" not in encoding.format:
-        if sparse.suits_sparse_cutlass(layer):
-            return sparse.sparse_cutlass(layer)
+    is_stored_dense = encoding.format not in BITMASK_FORMATS
+    if (
+        sparse_targets
+        and looks_for_sparsity
+        and is_stored_dense
+        and sparse.suits_sparse_cutlass(layer)
+    ):
+        return sparse.sparse_cutlass(layer)
     if encoding.format == "dense":
         return UNQUANTIZED
     choosers = _CHOOSERS.get(encoding.format)

@@ -55,7 +55,9 @@ def packed_experts(layer: Placement) -> str | None:
     if layer.encoding.activations:
         return _fp8_inputs(layer)
 
-    common_type = scheme.bits == 4 or (scheme.bits == 8 and scheme.symmetric)
+    if scheme.bits == 8 and not scheme.symmetric:
+        return _no_backend(layer)
+    common_type = scheme.bits in (4, 8)
     if common_type and _suits_marlin(layer) and not layer.prefers_humming:
         is_trtllm = (scheme.bits, scheme.group_size, scheme.symmetric) == (4, 32, True)
         return "FlashInfer" if is_trtllm and _has_trtllm(layer) else "Marlin"
@@ -166,16 +168,14 @@ def fp8_experts(layer: Placement) -> str | None:
 def _expert_block(layer: Placement) -> int | None:
     """The side of the blocks that vLLM gives the experts, which `fp8` shrinks to fit."""
     rows, columns = layer.scheme.block_rows, layer.scheme.group_size
-    if (
-        layer.shard is None
-        or layer.fits(inputs=rows)
-        and (not layer.splits_inputs or layer.fits(inputs=columns))
+    if layer.shard is None or (
+        layer.fits(inputs=rows) and (not layer.splits_inputs or layer.fits(inputs=columns))
     ):
         return rows
     fitted = gcd(rows, columns, layer.shard.inputs.size, layer.shard.width)
-    if layer.method == "fp8" and layer.has(features.REFINES_EXPERT_BLOCKS):
-        if fitted >= SMALLEST_GROUP:
-            return fitted
+    refines = layer.method == "fp8" and layer.has(features.REFINES_EXPERT_BLOCKS)
+    if refines and fitted >= SMALLEST_GROUP:
+        return fitted
     outcome = f'vLLM stops with "is not divisible by weight quantization block_n = {rows}".'
     eight_bit.refuse_cut_block(layer, layer.shard.inputs, "inputs", max(rows, columns), outcome)
     return None

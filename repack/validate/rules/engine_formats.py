@@ -157,7 +157,8 @@ def misread_config(subject: Subject) -> list[Hit]:
     remedy="Store it as floats with `repack fix --allow-lossy`.",
     blame="target",
     symptoms=(
-        r"(KeyError:|parameter named) '[\w.]{0,200}(\bgate|lm_head|embed_tokens)\.(qweight|g_idx|weight_packed|weight_scale)",
+        r"(KeyError:|parameter named) '[\w.]{0,200}(\bgate|lm_head|embed_tokens)"
+        r"\.(qweight|g_idx|weight_packed|weight_scale)",
     ),
 )
 def unquantizable_module(subject: Subject) -> list[Hit]:

@@ -45,7 +45,7 @@ def width_split(subject: Subject) -> list[Hit]:
 @config_rule(
     remedy="Use a TP size that works, or serve with `--mm-encoder-tp-mode data`.",
     blame="target",
-    symptoms=(r"\d+ is not divisible by \d+\b",),
+    symptoms=(r"Error: \d+ is not divisible by \d+",),
 )
 def tower_split(subject: Subject) -> list[Hit]:
     """The vision tower cannot be shared out among the ranks.
