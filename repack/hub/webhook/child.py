@@ -23,7 +23,7 @@ from repack.validate.finding import STAGES, Stage
 def main(order_file: Path, answer_file: Path) -> None:
     order = msgspec.json.decode(order_file.read_bytes(), type=Order)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    os.nice(10)
+    os.nice(5)  # answering deliveries comes first
     limit = int(order.settings.memory_limit * GIGABYTE)
     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))  # mapped files do not count
 

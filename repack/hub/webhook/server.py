@@ -7,6 +7,7 @@ import socket
 import sqlite3
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import uvicorn
@@ -49,7 +50,8 @@ def run_server(settings: Settings, host: str, port: int, folder: Path) -> None:
         )
         address = f"[{host}]" if ":" in host else host
         log.info("listening on http://%s:%d/webhook", address, listener.getsockname()[1])
-        uvicorn.Server(config).run([listener])
+        with suppress(KeyboardInterrupt):  # the usual way to stop a server
+            uvicorn.Server(config).run([listener])
 
 
 def build_app(
