@@ -128,7 +128,7 @@ def fix(
     if model.checkpoint.config_only and not dry_run:
         raise UsageError(f"{model.label} is a lone config, which has no weights. Try --dry-run")
     if is_hub_id(source) and not dry_run:
-        model = _open(source, getattr(model.checkpoint.store, "commit", revision), download=True)
+        model = _open(source, model.checkpoint.store.commit, download=True)
     subject = Subject(model, request.targets[0], _open_base(base, download=not dry_run))
 
     if dry_run:

@@ -17,11 +17,17 @@ class Store(Protocol):
     folder: Path | None
     """Where the files lie, if they are on this machine."""
 
+    @property
+    def commit(self) -> str | None:
+        """The commit that a Hub repo was read at."""
+
     def read(self, name: str, start: int, length: int) -> bytes:
         """Up to `length` bytes of a file. Safe to call from several threads."""
 
 
 class FolderStore:
+    commit: str | None = None
+
     def __init__(self, folder: Path, label: str | None = None) -> None:
         self.label = label or str(folder)
         self._root = folder.absolute()
@@ -47,6 +53,7 @@ class MemoryStore:
     def __init__(self, label: str, contents: Mapping[str, bytes], behind: Store | None = None):
         self.label = label
         self.folder = behind.folder if behind else None
+        self.commit = behind.commit if behind else None
         sizes = {name: len(content) for name, content in contents.items()}
         self.files: Mapping[str, int] = {**(behind.files if behind else {}), **sizes}
         self._contents = contents

@@ -46,7 +46,7 @@ def unpack(words: Array, bits: int, count: int) -> Array:
         return pairs.view(np.uint8)[:, :count]
     # Eight fields fill `bits` bytes. Spread each such run over the bytes of one uint64.
     runs = _widen(data, bits).reshape(len(data), -1, bits)
-    lanes = _widen(runs, 8).view(np.uint64)
+    lanes: Array = _widen(runs, 8).view(np.uint64)
     for fields in (4, 2, 1):
         low = _lane_mask(fields * bits, 16 * fields)
         lanes = lanes & low | (lanes >> fields * bits & low) << 8 * fields
@@ -62,7 +62,7 @@ def pack(fields: Array, bits: int) -> Array:
         pairs = data.view(np.uint16)
         packed = (pairs | pairs >> 4).astype(np.uint8)
     else:
-        lanes = data.view(np.uint64)
+        lanes: Array = data.view(np.uint64)
         for run in (1, 2, 4):
             low = _lane_mask(8 * run, 16 * run)
             lanes = lanes & low | (lanes >> 8 * run & low) << run * bits

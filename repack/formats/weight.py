@@ -139,7 +139,7 @@ class Weight(ABC):
         if scheme is None:
             return codes.view(NUMPY_DTYPES[self.spec.dtype]).astype(np.float32)
         if scheme.type == "float":
-            values = FLOAT_CODES[scheme.bits].take(codes)
+            values: Array = FLOAT_CODES[scheme.bits].take(codes)
         else:
             values = codes.astype(np.float32)
             values -= self.zero_codes(rows, columns)

@@ -62,6 +62,7 @@ class Report(Result):
             "schema": SCHEMA,
             "verdict": self.verdict,
             "source": self.source,
+            "commit": self.subject.model.checkpoint.store.commit,
             "target": self.target.to_dict(),
             "stages": self.stages,
             "could_not_run": dict(self.outcome.gaps),
@@ -75,6 +76,8 @@ class Report(Result):
 
     def document(self) -> Document:
         facts = [("model", self._summary()), ("target", str(self.target))]
+        if commit := self.subject.model.checkpoint.store.commit:
+            facts.append(("commit", commit))
         if self.subject.prediction.kernels:
             facts.append(("kernels", describe_kernels(self.subject.prediction.kernels)))
         if (sparsity := self._sparsity()) is not None:

@@ -34,10 +34,10 @@ class Console:
 
     def preview(self, document: Document) -> None:
         """Show what is known so far. `show` will not repeat it."""
-        early = replace(document, verdict=None, next_command=None)
+        early = replace(self._unseen(document), verdict=None, next_command=None)
         is_piped_form = self.as_json or self.as_markdown
         _echo(terminal.render(early, _width()) + "\n", err=is_piped_form)
-        self._shown = list(early.blocks)
+        self._shown += early.blocks
 
     def show(self, result: Result) -> None:
         if self.as_json:
@@ -45,16 +45,16 @@ class Console:
         elif self.as_markdown:
             click.echo(result.to_markdown(), nl=False)
         else:
-            document = result.document()
-            if self._shown:
-                unseen = [block for block in document.blocks if block not in self._shown]
-                document = replace(document, title="", blocks=unseen)
-            _echo(terminal.render(document, _width()))
+            _echo(terminal.render(self._unseen(result.document()), _width()))
         if self.html:
             try:
                 self.html.write_text(result.to_html(), "utf-8")
             except OSError as error:
                 raise OutputError(f"{self.html}: {error.strerror}") from None
+
+    def _unseen(self, document: Document) -> Document:
+        blocks = [block for block in document.blocks if block not in self._shown]
+        return replace(document, title="" if self._shown else document.title, blocks=blocks)
 
 
 def say(message: str) -> None:

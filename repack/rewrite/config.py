@@ -69,7 +69,7 @@ def _without_labels(config: Json) -> Json:
 def _linears(survey: Survey, encodings: Mapping[str, Encoding]) -> dict[str, Encoding]:
     """What a config has to speak of, under every name that a loader may give it."""
     naming = survey.architecture.naming
-    linears = {}
+    linears: dict[str, Encoding] = {}
     for name, encoding in {**encodings, naming.head: encodings.get(naming.head, DENSE)}.items():
         if encoding.weights or name != f"{naming.text}embed_tokens":
             linears |= dict.fromkeys(naming.spellings(name), encoding)

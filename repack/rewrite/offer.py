@@ -51,7 +51,7 @@ def _offer(subject: Subject, plan: Plan) -> str:
     cost += f", {plan.draft.growth:+.1%} size" if round(plan.draft.growth, 3) else ""
     cost += f", {plan.draft.kv_growth:+.0%} KV cache" if plan.draft.kv_growth else ""
     source = model.label.rstrip("/") or "/"
-    commit = getattr(model.checkpoint.store, "commit", None)
+    commit = model.checkpoint.store.commit
     if model.checkpoint.config_only:
         cost, source = f"{cost}, once it is quantized", "MODEL"
     out = source.rpartition("/")[2] if commit else source

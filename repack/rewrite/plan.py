@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from repack import wording
+from repack.engines.predict import predict
+from repack.engines.target import Target
 from repack.errors import CheckpointError, FixRefusedError
 from repack.formats.methods.compressed_tensors import CompressedTensors
 from repack.formats.methods.detect import METHODS
@@ -69,7 +71,7 @@ class Plan:
 
 def make_plan(source: Repaired, request: Request, survey: Survey | None = None) -> Plan:
     """Raises FixRefusedError if an error would remain."""
-    survey = survey or survey_of(source)
+    survey = survey or survey_of(source, request.targets[0])
     start = _starting_choices(survey, source.findings, request)
     search = Search(survey, request.targets, method_is_fixed=request.format is not None)
     if draft := search.run(start):
@@ -107,13 +109,14 @@ def _other_tp_sizes(survey: Survey, start: Choices, request: Request) -> list[in
     ]
 
 
-def survey_of(source: Repaired) -> Survey:
+def survey_of(source: Repaired, target: Target) -> Survey:
     """Raises FixRefusedError if the source has damage that nothing can mend."""
     model = source.model
     if unknown := model.unknown_format or model.unknown_architecture:
         raise FixRefusedError(f"repack does not model {unknown}, so it cannot prove a rewrite.")
-    damage = [f for f in source.findings if f.severity == "error" and not f.needs]
-    if damage := [finding for finding in damage if finding.blame == "checkpoint"]:
+    obstacles = {obstacle.code for obstacle in predict(model, target).obstacles}
+    errors = (finding for finding in source.findings if finding.severity == "error")
+    if damage := [f for f in errors if not f.needs and f.code not in obstacles]:
         raise FixRefusedError("\n".join(explain_finding(finding) for finding in damage[:3]))
     if model.architecture is None:
         raise FixRefusedError(" ".join(model.config_errors) or "The checkpoint has no config.")
@@ -135,6 +138,10 @@ def explain_finding(finding: Finding) -> str:
 def _starting_choices(survey: Survey, findings: Sequence[Finding], request: Request) -> Choices:
     choices = Choices(survey.model.method.name, survey.architecture.geometry)
     wanted = [need for finding in findings for need in applied_needs(finding)]
+    if request.format in ("gptq", "awq") and not survey.is_quantized:
+        raise FixRefusedError(
+            f"These weights are floats, and {request.format.upper()} would round them."
+        )
     if request.channel_scales:
         wanted += _channel_scale_needs(survey)
     for need in wanted:

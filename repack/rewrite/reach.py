@@ -57,7 +57,7 @@ def reach(
     source = survey = None
     with suppress(FixRefusedError, CheckpointError):
         source = repair_from_headers(subject, findings)
-        survey = survey_of(source)
+        survey = survey_of(source, subject.target)
 
     def cell(gpu: Gpu, tp: int, nbytes: int) -> Cell:
         target = replace(subject.target, gpu=gpu, tp=tp)

@@ -48,6 +48,10 @@ def carry_out(plan: Plan, out: Path, shard_bytes: int, workers: Workers) -> Writ
             _require_proof(proof, plan)
             flushing.result()
         (folder / RECEIPT).write_bytes(dump_json(make_receipt(plan, proof)))
+    # What a producer lost stays lost, though the new format no longer shows it.
+    codes = {warning.code for warning in warnings}
+    inherited = (f for f in plan.source.findings if f.stage == "weights" and not f.needs)
+    warnings += tuple(finding for finding in inherited if finding.code not in codes)
     return Written(proof, warnings, side_files.left_behind)
 
 

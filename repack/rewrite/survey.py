@@ -61,6 +61,10 @@ class Survey:
             kinds[layer, traits[name]].append(module)
         return {members[0].name: members for members in kinds.values()}
 
+    @property
+    def is_quantized(self) -> bool:
+        return any(m.spec and m.spec.encoding.weights for m, *_ in self.kinds.values())
+
     @cached_property
     def nbytes(self) -> int:
         specs = ((members[0].spec, len(members)) for members in self.kinds.values())

@@ -179,8 +179,8 @@ class CompressedTensors(Method):
             targets = ["Linear", *beyond_class] if len(counts) == 1 else names
             groups[f"group_{number}"] = {
                 "targets": targets,
-                "weights": _write_scheme(encoding.weights),
-                "input_activations": _write_scheme(encoding.activations),
+                "weights": write_scheme(encoding.weights),
+                "input_activations": write_scheme(encoding.activations),
                 "output_activations": None,
                 "format": encoding.format,
             }
@@ -191,7 +191,7 @@ class CompressedTensors(Method):
             "quantization_status": "compressed",
             "config_groups": groups,
             "ignore": [name for name, encoding in linears.items() if not encoding.weights],
-            "kv_cache_scheme": _write_scheme(kv_scheme),
+            "kv_cache_scheme": write_scheme(kv_scheme),
         }
 
 
@@ -242,7 +242,7 @@ def _read_scheme(arguments: _Arguments | None) -> Scheme | None:
     raise CheckpointError(f"{strategy!r} is not a quantization strategy")
 
 
-def _write_scheme(scheme: Scheme | None) -> Json | None:
+def write_scheme(scheme: Scheme | None) -> Json | None:
     if scheme is None:
         return None
     arguments: Json = {

@@ -69,6 +69,6 @@ def _pair_channels(a: Weight, b: Weight) -> Pairing:
     rows = slice(0, min(SAMPLE_ROWS, a.spec.shape[0], b.spec.shape[0]))
     sample_a, sample_b = a.values(rows), b.values(rows)
     return min(
-        (in_order, Pairing(*sides, in_order.lengths)),
+        (in_order, Pairing(sides[0], sides[1], in_order.lengths)),
         key=lambda pairing: float(np.abs(sample_a[:, pairing.a] - sample_b[:, pairing.b]).sum()),
     )

@@ -34,7 +34,7 @@ class Tally:
     def add(self, first: Array, second: Array) -> Array:
         """Count in some values, and return the size of each error."""
         with np.errstate(all="ignore"):
-            error = np.abs(first - second)
+            error: Array = np.abs(first - second)
             self.squared_error += _sum_of_squares(error)
             self.squared_size += _sum_of_squares(first)
         self.largest = float(np.maximum(self.largest, error.max(initial=0)))

@@ -1,0 +1,51 @@
+PYTHON ?= python3
+VENV ?= .venv
+VLLM_VENV ?= .venv-vllm
+BIN := $(VENV)/bin
+TORCH := torch==2.13.0
+
+.PHONY: demo test lint docs bench conformance fuzz
+
+demo: $(VENV)/.installed
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m tools.demo
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest -n auto
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed
+	$(BIN)/python -m tools.rule_reference > docs/rules.md
+
+bench: $(VENV)/.installed-dev $(VLLM_VENV)/.installed
+	$(BIN)/python -m benchmarks.speed --vllm $(VLLM_VENV)/bin/python $(ARGS)
+	$(BIN)/python -m benchmarks.probe
+	$(BIN)/python -m benchmarks.webhook
+
+conformance: $(VENV)/.installed-dev $(VLLM_VENV)/.installed
+	$(BIN)/python -m tools.conformance $(VLLM_VENV)/bin/python $(ARGS)
+	$(BIN)/python -m tools.fix_conformance $(VLLM_VENV)/bin/python
+
+fuzz: $(VENV)/.installed-dev
+	REPACK_FUZZ_INPUTS=300000 REPACK_TEST_EXAMPLES=2000 $(BIN)/pytest -n auto -k "fuzz or properties"
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+$(VLLM_VENV)/.installed: tools/oracle-requirements.txt
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/pip install --quiet $(TORCH)
+	$(VLLM_VENV)/bin/pip install --quiet --requirement $<
+	$(VLLM_VENV)/bin/pip install --quiet --no-deps vllm==0.36.0 humming-kernels==0.1.20 xgrammar==0.2.9
+	touch $@

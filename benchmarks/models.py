@@ -1,0 +1,79 @@
+"""Checkpoints with real geometries and random values."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from repack.checkpoint.source import open_checkpoint
+from repack.checkpoint.writer import DEFAULT_SHARD_BYTES, Entry, create_shards, write_tensor
+from tests.support.families import family_config
+from tests.support.synthetic import write_checkpoint
+
+
+def geometry(family, hidden, mlp, heads, kv_heads, vocabulary, **more):
+    return family_config(
+        family,
+        hidden_size=hidden,
+        intermediate_size=mlp,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        vocab_size=vocabulary,
+        **more,
+    )
+
+
+GEOMETRIES = {
+    "8B": geometry("llama", 4096, 14336, 32, 8, 128256),
+    "70B": geometry("llama", 8192, 28672, 64, 8, 128256),
+    "MoE": geometry(
+        "qwen3_moe", 4096, 12288, 64, 4, 151936, num_experts=128, moe_intermediate_size=1536
+    ),
+    # These keep a small vocabulary, so that a few layers are most of the bytes.
+    "8B-wide": geometry("llama", 4096, 14336, 32, 8, 4096),
+    "7B-wide": geometry("qwen2", 3584, 18944, 28, 4, 4096),
+    "72B-wide": geometry("qwen2", 8192, 29568, 64, 8, 4096),
+    "narrow-MoE": geometry(
+        "qwen3_moe", 512, 1024, 8, 4, 4096, num_experts=128, moe_intermediate_size=384
+    ),
+}
+
+
+def write_layers(
+    folder: Path,
+    config: dict,
+    scheme: object,
+    layers: int,
+    *,
+    values: bool = True,
+    shard_bytes: int = DEFAULT_SHARD_BYTES,
+) -> Path:
+    """Every layer is a copy of the first. Without `values` the files are sparse and take no room."""
+    seed = write_checkpoint(folder, config | {"num_hidden_layers": 1}, scheme)
+    checkpoint = open_checkpoint(seed.rename(folder.with_name(f"{folder.name}-seed")))
+    seed = checkpoint.store.folder
+    shutil.copytree(seed, folder, ignore=shutil.ignore_patterns("model*"))
+    (folder / "config.json").write_text(json.dumps(_deepened(checkpoint.config, layers)))
+    modules = {}
+    for layer in range(layers):
+        for name, tensor in checkpoint.tensors.items():
+            name = name.replace(".layers.0.", f".layers.{layer}.")
+            modules.setdefault(name.rpartition(".")[0], {})[name] = tensor
+    groups = ({n: Entry(t.dtype, t.shape) for n, t in parts.items()} for parts in modules.values())
+    places = create_shards(folder, groups, shard_bytes)
+    tensors = {name: tensor for parts in modules.values() for name, tensor in parts.items()}
+    scattered = sorted(tensors, key=lambda name: name[::-1])  # so threads write to different files
+    with ThreadPoolExecutor() as threads:
+        copies = threads.map(
+            lambda n: write_tensor(places[n], [tensors[n].raw()]), scattered if values else ()
+        )
+        list(copies)
+    shutil.rmtree(seed)
+    return folder
+
+
+def _deepened(config: dict, layers: int) -> dict:
+    """The config for more layers, each with the first one's ignored modules."""
+    ignored = config.get("quantization_config", {}).get("ignore", [])
+    ignored[:] = {n.replace(".0.", f".{layer}."): 0 for n in ignored for layer in range(layers)}
+    return config | {"num_hidden_layers": layers}

@@ -1,0 +1,108 @@
+"""A reshaped model gives its source's logits under transformers, in float64."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+import repack
+from repack.model.geometry import EXPERT_COUNT_KEYS
+from tests.support.editing import copy_checkpoint, edit_tensors
+from tests.support.families import FAMILIES, family_config, save_with_transformers, wrapper_config
+from tests.support.files import config_of
+from tests.support.synthetic import write_checkpoint
+
+ODD_HEADS = {"hidden_size": 384, "num_attention_heads": 6, "num_key_value_heads": 3}
+
+
+def float64_logits(folder):
+    """Of transformers' model for the folder's config, holding the decoded weights."""
+    model, dense = repack.load(folder), folder.with_name(f"{folder.name}-float64")
+    tensors = {f"{name}.weight": model.dequantize(name) for name in model.modules}
+    tensors |= {name: tensor.array() for name, tensor in model.tensors.items()}
+    dense.mkdir()
+    tensors = {name: torch.from_numpy(array.astype(float)) for name, array in tensors.items()}
+    save_file(tensors, dense / "model.safetensors", {"format": "pt"})
+    config = {k: v for k, v in config_of(folder).items() if k != "quantization_config"}
+    (dense / "config.json").write_text(json.dumps(config))
+    network, report = getattr(transformers, config["architectures"][0]).from_pretrained(
+        dense, dtype=torch.float64, experts_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values())
+    with torch.no_grad():
+        return network(torch.arange(24)[None] * 7).logits
+
+
+def assert_same_logits(source, out):
+    before, after = float64_logits(source), float64_logits(out)
+    assert before.std() > 0.01
+    torch.testing.assert_close(after, before, rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_padding_and_new_heads_keep_the_logits(model_type, tmp_path):
+    is_latent = model_type.startswith("deepseek")
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 8} if is_latent else ODD_HEADS
+    config = family_config(model_type, intermediate_size=384, **heads)
+    config |= {key: 8 for key in EXPERT_COUNT_KEYS if key in config}
+    source = write_checkpoint(tmp_path / "source", config, "w4a16-asym")
+    repack.fix(source, tmp_path / "out", tp=8, gpu="h100")
+    after = config_of(tmp_path / "out")
+    assert after["num_attention_heads"] % 8 == 0
+    assert any(after[key] > config[key] for key in config if key.endswith("intermediate_size"))
+    assert_same_logits(source, tmp_path / "out")
+
+
+def test_copied_kv_heads_and_biases_keep_the_logits(tmp_path):
+    sizes = {"hidden_size": 384, "num_attention_heads": 6, "num_key_value_heads": 1, "head_dim": 64}
+    config = family_config("llama", attention_bias=True, mlp_bias=True, **sizes)
+    config |= {"num_attention_heads": 12, "num_key_value_heads": 3}
+    source = write_checkpoint(tmp_path / "source", config, "fp8")
+    repack.fix(source, tmp_path / "out", tp=2, gpu="h100")
+    assert config_of(tmp_path / "out")["num_key_value_heads"] > 3
+    assert_same_logits(source, tmp_path / "out")
+
+
+@pytest.mark.parametrize("model_type", ["llava", "gemma3", "mistral3", "qwen3_vl"])
+def test_a_vision_tower_is_left_alone(model_type, tmp_path):
+    source, out = tmp_path / "source", tmp_path / "out"
+    save_with_transformers(source, wrapper_config(model_type, **ODD_HEADS))
+    (source / "preprocessor_config.json").write_text("{}")
+    repack.fix(source, out, tp=2)
+    assert config_of(out)["vision_config"] == config_of(source)["vision_config"]
+    assert config_of(out)["text_config"]["num_key_value_heads"] > 3
+    assert_same_logits(source, out)
+
+
+def test_folded_act_order_keeps_the_logits(tmp_path):
+    source = copy_checkpoint("ct-w4a16-actorder-group", tmp_path / "source")
+    with edit_tensors(source) as tensors:
+        for name, index in tensors.items():
+            if name.endswith("g_idx") and "down_proj" not in name:
+                index.sort()
+    assert repack.fix(source, tmp_path / "out", tp=2).exact
+    assert_same_logits(source, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("config", "engine", "reason"),
+    [
+        (wrapper_config("qwen2_5_vl", **ODD_HEADS), "vllm", "transformers does not read head_dim"),
+        (family_config("qwen2", **ODD_HEADS), "vllm==0.5.4", "vLLM release does not read head_dim"),
+        (
+            family_config("llama", **ODD_HEADS)
+            | {"model_type": "olmo2", "architectures": ["Olmo2ForCausalLM"]},
+            "vllm",
+            "norms, which span all heads",
+        ),
+    ],
+    ids=["qwen2.5-vl", "old-qwen2", "olmo2"],
+)
+def test_heads_are_not_added_where_that_would_change_the_model(config, engine, reason, tmp_path):
+    save_with_transformers(tmp_path / "source", config)
+    (tmp_path / "source" / "preprocessor_config.json").write_text("{}")
+    with pytest.raises(repack.FixRefusedError, match=reason) as refusal:
+        repack.fix(tmp_path / "source", tmp_path / "out", tp=2, engine=engine)
+    assert "at TP 1" in str(refusal.value)

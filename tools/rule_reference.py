@@ -1,0 +1,7 @@
+"""Prints docs/rules.md."""
+
+from repack.report.rules import reference_page
+from repack.validate.catalog import all_rules
+
+if __name__ == "__main__":
+    print(reference_page(all_rules()), end="")
