@@ -13,6 +13,11 @@ from repack.model.model import Model
 from repack.model.module import Module
 from repack.validate.finding import Severity
 
+_IGNORED_BY_ENGINES = (
+    *(".bias", "rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"),
+    *(f".{part}_{kind}" for part in ("q", "k", "v", "kv") for kind in ("scale", "zero_point")),
+    *("_proj.output_scale", ".prob_output_scale"),
+)
 _NUMBERED_SHARD = re.compile(r"(.+-)(\d{1,5})-of-(\d{1,5})\.safetensors")
 
 
@@ -70,6 +75,21 @@ def is_draft(model: Model, name: str) -> bool:
         return False
     layer = name.removeprefix(f"{architecture.naming.text}layers.").partition(".")[0]
     return layer.isdecimal() and int(layer[:9]) >= architecture.geometry.layers
+
+
+def strangers(model: Model) -> list[str]:
+    """The modules and tensors that engines have no place for, and do not skip."""
+    architecture = model.architecture
+    if not (architecture and architecture.listed and comparable_kinds(model)):
+        return []
+    names = [module.name for kind in model.kinds if not kind[0].slot for module in kind]
+    names += sorted(model.tensors.keys() - architecture.vectors.keys())
+    names = [name for name in names if not name.endswith(_IGNORED_BY_ENGINES)]
+    if architecture.settings.get("num_nextn_predict_layers"):
+        names = [name for name in names if not is_draft(model, name)]
+    if model.naming.multimodal or not architecture.generates:
+        names = [name for name in names if name.startswith(f"{model.naming.text}layers.")]
+    return names
 
 
 def is_all_zero(model: Model, tensor: Values) -> bool:

@@ -2,12 +2,14 @@ import pytest
 
 import repack
 from tests.support.faults import CASES
+from tests.support.findings import ABOUT_THE_PRODUCER, faults, is_about_the_engine
 from tests.support.paths import CHECKPOINT_NAMES, CHECKPOINTS
 
 PRODUCER_BUGS = {
-    "autogptq-w4-zero-wrap": "zero-point-wrap",
-    "ct-sparse24-bitmask-int8": "dropped-int8-minimum",
-    "ct2024-marlin24-w4-g128": "marlin24-scale-order",
+    "autogptq-w4-zero-wrap": [("zero-point-wrap", "error")],
+    "gptq-v1-w4-zero-wrap": [("zero-point-wrap", "warning")],
+    "ct-sparse24-bitmask-int8": [("dropped-int8-minimum", "warning")],
+    "ct2024-marlin24-w4-g128": [("marlin24-scale-order", "error")],
 }
 GARBAGE_IN_TRANSFORMERS = [
     *("fp8-gptqmodel-block", "fp8-static-tensor", "ct-sparse-bitmask", "ct-sparse24-bitmask-bf16"),
@@ -36,7 +38,7 @@ def test_each_case_gets_its_verdict_and_one_finding_that_names_the_fault(case, t
             continue
         own = [finding for finding in new if finding.code == case.code] if case.code else new
         [finding] = own
-        assert [f for f in new if f.blame == "checkpoint"] in ([], own)
+        assert [f for f in new if not is_about_the_engine(f)] in ([], own)
         assert case.names in finding.message
         assert case.expect == "flag" or (finding.severity, report.verdict) == ("error", "fail")
         assert finding.needs or case.repair == "none" or not case.code
@@ -44,9 +46,10 @@ def test_each_case_gets_its_verdict_and_one_finding_that_names_the_fault(case, t
 
 @pytest.mark.parametrize("name", CHECKPOINT_NAMES)
 def test_only_a_producer_bug_is_blamed_on_a_real_checkpoint(name):
-    findings = repack.check(CHECKPOINTS / name, depth="weights").findings
-    errors = [f.code for f in findings if f.severity == "error" and f.blame == "checkpoint"]
-    assert errors == ([PRODUCER_BUGS[name]] if name in PRODUCER_BUGS else [])
+    found = faults(
+        CHECKPOINTS / name, skip=(*ABOUT_THE_PRODUCER, "legacy-layout", "undeclared-bias")
+    )
+    assert [(f.code, f.severity) for f in found] == PRODUCER_BUGS.get(name, [])
 
 
 @pytest.mark.parametrize("name", GARBAGE_IN_TRANSFORMERS)

@@ -148,17 +148,12 @@ def _computing_settings(model: Model) -> Json:
     settings = dict(text_config(model.config))
     rope = settings.get("rope_parameters") or settings.get("rope_scaling")
     if isinstance(rope, dict):
-        if any(isinstance(value, dict) for value in rope.values()):
-            rope = (
-                rope.get("full_attention") if isinstance(rope.get("full_attention"), dict) else {}
-            )
-        rope = {"rope_type": rope.get("type")} | rope
-        settings |= {
-            key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope
-        }
-        scaling = {
-            k: rope[k] for k in rope if k not in ("type", "rope_theta", "partial_rotary_factor")
-        }
+        rope = rope.get("full_attention", rope)  # Gemma 3 has settings for each kind of layer
+    if isinstance(rope, dict):
+        scaling = {"rope_type": rope.get("type")} | rope
+        scaling.pop("type", None)
+        for key in scaling.keys() & {"rope_theta", "partial_rotary_factor"}:
+            settings[key] = scaling.pop(key)
         is_scaled = scaling["rope_type"] not in (None, "default", "mrope")
         settings["rope_scaling"] = scaling if is_scaled else None
     if settings.get("use_sliding_window") is False:

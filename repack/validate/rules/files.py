@@ -143,9 +143,9 @@ def stale_index(subject: Subject) -> Iterator[Hit]:
     """
     checkpoint = subject.model.checkpoint
     index, tensors = checkpoint.index, checkpoint.tensors
-    if not index or is_partial(checkpoint):
+    absent = absent_files(checkpoint)
+    if not index or is_partial(checkpoint) or any(map(_leaves_folder, absent)):
         return
-    absent = [name for name in absent_files(checkpoint) if not _leaves_folder(name)]
     unlisted = sorted(checkpoint.shards.keys() - set(index.values()))
     if absent or unlisted:
         faults = [f"names {wording.listing(absent)}, which the folder lacks"] * bool(absent)
@@ -153,7 +153,7 @@ def stale_index(subject: Subject) -> Iterator[Hit]:
         message = f"{INDEX} {', and '.join(faults)}. Every tensor that it lists is there."
         yield Hit(message, needs=(Resave(),), severity="error")
         return
-    wrong = [name for name, tensor in tensors.items() if index.get(name) != tensor.file.name]
+    wrong = [n for file, shard in checkpoint.shards.items() for n in shard if index.get(n) != file]
     if wrong and not _has_duplicates(checkpoint) and not subject.model.renamed:
         yield Hit(
             f"{INDEX} does not give the right file for {wording.count(len(wrong), 'tensor')}, "

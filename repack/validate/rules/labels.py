@@ -15,7 +15,7 @@ from repack.model.model import Model
 from repack.model.module import Module
 from repack.model.needs import DropTensors, Need, RecoverConfig, Relabel
 from repack.validate.edits import edit_quantization, edit_text_settings
-from repack.validate.modules import comparable_kinds, is_draft, others, severity_for
+from repack.validate.modules import comparable_kinds, is_draft, others, severity_for, strangers
 from repack.validate.rule import Hit
 from repack.validate.subject import Subject, header_rule
 
@@ -200,7 +200,8 @@ def _scheme_difference(model: Model, spec: WeightSpec, declared: Scheme) -> str 
         key = "num_bits" if model.method.name == "compressed-tensors" else "bits"
         return f"The config's {key} says {declared}, and the codes say {stored}"
     if stored.grid(spec.shape) != declared.grid(spec.shape):
-        key = {"group": "group_size", "block": "block size"}.get(declared.strategy, "strategy")
+        block = "weight_block_size" if model.method.name == "fp8" else "block_structure"
+        key = {"group": "group_size", "block": block}.get(declared.strategy, "strategy")
         return f"The config's {key} says {declared}, and the scales say {stored}"
     if declared.symmetric and not stored.symmetric:
         return "The config says symmetric, and there is a weight_zero_point"
@@ -210,7 +211,9 @@ def _scheme_difference(model: Model, spec: WeightSpec, declared: Scheme) -> str 
 
 
 def _select(model: Model, test: Callable[[Module], bool]) -> list[Module]:
-    return [module for kind in comparable_kinds(model) if test(kind[0]) for module in kind]
+    modules = [module for kind in comparable_kinds(model) if test(kind[0]) for module in kind]
+    unexpected = set(strangers(model)) if modules else set()
+    return [module for module in modules if module.name not in unexpected]
 
 
 def _is_float_but_targeted(module: Module) -> bool:

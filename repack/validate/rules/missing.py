@@ -129,8 +129,8 @@ def missing_kv_scale(subject: Subject) -> Iterator[Hit]:
     for layer in range(architecture.geometry.layers):
         prefix = f"{architecture.layer_prefix(layer)}self_attn."
         for scale in _KV_SCALES:
-            spellings = (scale, "kv_scale", f"attn.{scale}", f"{scale[0]}_proj.{scale}")
-            spellings += (f"{scale[0]}_proj.output_scale",)
+            spellings = [scale, "kv_scale", f"attn.{scale}"]
+            spellings += f"{scale[0]}_proj.{scale}", f"{scale[0]}_proj.output_scale"
             if not any(prefix + spelling in model.tensors for spelling in spellings):
                 names.append(prefix + scale)
     if names and not is_partial(model.checkpoint):

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from statistics import median
 
 from repack.model.needs import DropKvScheme
 from repack.validate.rule import Hit
@@ -60,7 +59,7 @@ def implausible_scale(survey: Survey) -> Iterator[Hit]:
     """
     judged = {defect.name for defects in survey.defects.values() for defect in defects}
     peaks = {name: peak for name, peak in survey.peaks.items() if name not in judged and peak}
-    usual = median(peaks.values()) if peaks else 0
+    usual = sorted(peaks.values())[len(peaks) // 2] if peaks else 0
     for name, peak in peaks.items():
         too_large = peak > max(LARGER_THAN_PEERS * usual, UNREMARKABLE_WEIGHT)
         if too_large or peak < max(SMALLER_THAN_PEERS * usual, SMALLEST_PEAK):

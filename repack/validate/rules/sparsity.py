@@ -44,13 +44,13 @@ def marlin24_metadata(survey: Survey) -> list[Hit]:
     return survey.hits(Fault.BAD_METADATA, "invalid nibble", consequence)
 
 
-@value_rule(remedy="Save the model again from its source, without sparse compression.")
+@value_rule("warning", remedy="Save the model again from its source, without sparse compression.")
 def dropped_int8_minimum(survey: Survey) -> list[Hit]:
     """compressed-tensors' 2:4 writer dropped every INT8 weight of -128.
 
     It ranks by an absolute value that overflows, so a row loses its largest weight if that is
     negative. The sign of it: no code is -128, and many rows fall short of their scale's range and
-    keep a zero.
+    keep a zero. That is an inference, and the file is consistent as stored, so it is a warning.
     """
     consequence = "The 2:4 writer of compressed-tensors stored 0 in place of each -128."
     return survey.hits(Fault.DROPPED_PEAKS, "such row", consequence)

@@ -8,26 +8,20 @@ from repack.checkpoint.tensor import FLOAT_DTYPES
 from repack.formats.reading import SCALE_SUFFIXES, Flaw
 from repack.formats.spec import Quirk
 from repack.model.geometry import ROLE_AXES, Axis
-from repack.model.model import Model
 from repack.model.module import Module
 from repack.model.needs import DropTensors, Reencode, Resave
 from repack.validate.modules import (
     comparable_kinds,
     is_all_zero,
-    is_draft,
     others,
     severity_for,
+    strangers,
     with_quirk,
 )
 from repack.validate.rule import Hit
 from repack.validate.subject import Subject, header_rule
 
 UNKNOWN_NAME = r"There is no module or parameter named", r"KeyError: '[\w.]+'"
-_IGNORED_BY_ENGINES = (
-    *(".bias", "rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"),
-    *(f".{part}_{kind}" for part in ("q", "k", "v", "kv") for kind in ("scale", "zero_point")),
-    *("_proj.output_scale", ".prob_output_scale"),
-)
 _AXIS_KEYS: dict[Axis, tuple[str, ...]] = {
     "hidden": ("hidden_size",),
     "vocab": ("vocab_size",),
@@ -94,7 +88,7 @@ def unexpected_tensor(subject: Subject) -> Iterator[Hit]:
             (DropTensors(tuple(strays)),) * is_idle,
             severity=severity_for(model, names),
         )
-    if names := _strangers(model):
+    if names := strangers(model):
         assert model.architecture
         yield Hit(
             f"{model.architecture.model_type} has no place for "
@@ -107,20 +101,6 @@ def _is_as_declared(module: Module) -> bool:
     """If not, another rule reports the label, and the extra tensors follow from that."""
     spec = module.spec
     return spec is not None and spec.encoding.format == module.declared.format
-
-
-def _strangers(model: Model) -> list[str]:
-    architecture = model.architecture
-    if not (architecture and architecture.listed and comparable_kinds(model)):
-        return []
-    names = [module.name for kind in model.kinds if not kind[0].slot for module in kind]
-    names += sorted(model.tensors.keys() - architecture.vectors.keys())
-    names = [name for name in names if not name.endswith(_IGNORED_BY_ENGINES)]
-    if architecture.settings.get("num_nextn_predict_layers"):
-        names = [name for name in names if not is_draft(model, name)]
-    if model.naming.multimodal or not architecture.generates:
-        names = [name for name in names if name.startswith(f"{model.naming.text}layers.")]
-    return names
 
 
 @header_rule(

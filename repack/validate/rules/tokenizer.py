@@ -14,7 +14,8 @@ from repack.model.side_files import (
     TOKENIZER,
     TOKENIZER_CONFIG,
 )
-from repack.validate.lineage import lost_side_files
+from repack.validate.edits import edit_text_settings
+from repack.validate.lineage import lost_side_files, true_base
 from repack.validate.rule import Hit
 from repack.validate.subject import Subject, header_rule
 
@@ -122,7 +123,7 @@ def end_tokens(subject: Subject) -> Iterator[Hit]:
     """The configs stop on other tokens than the tokenizer or the chat template ends with.
 
     Generation may then run on to the length limit. Which file is right depends on how the model
-    was trained, so repack does not choose.
+    was trained, so `fix` changes nothing, unless `--base` names a model that stops there.
     """
     model = subject.model
     side, stops = model.side_files, _stop_ids(model)
@@ -133,13 +134,33 @@ def end_tokens(subject: Subject) -> Iterator[Hit]:
     )
     end = side.token_id(side.end_token) if side.end_token else None
     if end is not None and end not in stops:
-        yield Hit(f"{stated}, but the tokenizer's eos_token {side.end_token!r:.40} is {end}.")
+        yield Hit(
+            f"{stated}, but the tokenizer's eos_token {side.end_token!r:.40} is {end}.",
+            needs=_stopping_as_the_base(subject, end),
+        )
         return
     turns = {t: side.token_id(t) for t in END_OF_TURN if t in (side.chat_template or "")}
     turns = {token: number for token, number in turns.items() if number is not None}
     if turns and stops.isdisjoint(turns.values()):
         token, number = next(iter(turns.items()))
-        yield Hit(f"{stated}, but the chat template ends a turn with {token}, which is {number}.")
+        yield Hit(
+            f"{stated}, but the chat template ends a turn with {token}, which is {number}.",
+            needs=_stopping_as_the_base(subject, number),
+        )
+
+
+def _stopping_as_the_base(subject: Subject, end: int) -> tuple[EditJson, ...]:
+    model, base = subject.model, true_base(subject.model, subject.base)
+    if base is None or end not in _stop_ids(base):
+        return ()
+    key = "eos_token_id"
+    edits: list[EditJson] = []
+    if (stated := text_config(base.config).get(key)) is not None:
+        edits += edit_text_settings(model, {key: stated})
+    stated = base.side_files.json(GENERATION_CONFIG).get(key, stated)
+    if stated is not None and model.side_files.json(GENERATION_CONFIG):
+        edits.append(EditJson(GENERATION_CONFIG, (key,), stated))
+    return tuple(edits)
 
 
 def _stop_ids(model: Model) -> set[int]:

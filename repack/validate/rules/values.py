@@ -68,6 +68,15 @@ def zero_filled(survey: Survey) -> Iterator[Hit]:
     yield from survey.hits(Fault.HOLE, None, consequence, (), "error" if holes else None)
 
 
+@value_rule(remedy="Restore the num_bits that the model was quantized with.")
+def code_out_of_range(survey: Survey) -> list[Hit]:
+    """A code that is stored in a byte does not fit the config's `num_bits`.
+
+    Engines keep its low bits when they pack it.
+    """
+    return survey.hits(Fault.WIDE_CODE, None, "That does not fit the config's num_bits.")
+
+
 @value_rule(remedy="Delete the file and download it again.")
 def checksum_mismatch(survey: Survey) -> list[Hit]:
     """A weight file's SHA-256 is not the one that the Hub gave for it.

@@ -58,10 +58,23 @@ def scan_chunk(chunk: Chunk) -> ChunkResult:
     defects = tally.defects() if tally else []
     if bits and peak:
         defects += _judge_peak(chunk, data, peak)
+    if module and chunk.tensor.dtype == "I8":
+        defects += _check_range(chunk, module, data.view(np.int8))
     cells = empty_cells(data)
     if cells is not None:
         cells += chunk.start // CELL
     return ChunkResult(defects, cells, tally.nonzero if tally else None)
+
+
+def _check_range(chunk: Chunk, module: Module, codes: Array) -> list[Defect]:
+    """W4A8 is saved one code to a byte, where a code may not fit its declared width."""
+    assert module.spec
+    half = module.spec.scheme.midpoint
+    if half == 128 or -half <= codes.min() <= codes.max() < half:
+        return []
+    first = int(((codes < -half) | (codes >= half)).argmax())
+    detail = quote(chunk.tensor.name, chunk.tensor.shape, chunk.start + first, codes[first])
+    return [Defect(Fault.WIDE_CODE, chunk.owner, detail)]
 
 
 def _judge_peak(chunk: Chunk, data: Array, peak: int) -> list[Defect]:

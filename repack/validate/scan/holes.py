@@ -50,7 +50,7 @@ def judge_stretches(model: Model, owner: str, tensor: Tensor, spans: Array) -> I
         return
     weight = module.weight() if module and module.reading.decodable else None
     is_sparse = weight is not None and weight.spec.encoding.sparsity == "unstructured"
-    least = LEAST_SPARSE_STRETCH if is_sparse else LEAST_STRETCH
+    least = LEAST_SPARSE_STRETCH if is_sparse and not isinstance(weight, Bitmask) else LEAST_STRETCH
     data = tensor.raw()
     for start, stop in _outside_empty_columns(tensor, _merged(spans)).tolist():
         start, stop = _extended(data, start, stop)
@@ -134,6 +134,8 @@ def _classify(
 
 def _decodes_to_zero(weight: Format, row: int, column: int) -> bool:
     try:
-        return bool(weight.values(slice(row, row + 1))[0, column] == 0)
+        block = column - column % 4  # of four, so that pruning alone does not empty it
+        columns = slice(block, min(block + 4, weight.spec.shape[1]))
+        return not weight.values(slice(row, row + 1), columns).any()
     except CheckpointError:  # another rule reports why it does not decode
         return True

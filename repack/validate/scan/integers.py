@@ -1,14 +1,12 @@
 """The small integer tensors: zero points, group indices and stored shapes."""
 
 from collections.abc import Iterator
-from functools import cache
 
 import numpy as np
 
-from repack.checkpoint.tensor import Array
 from repack.errors import CheckpointError
 from repack.formats.awq import Awq
-from repack.formats.bits import WORD_BITS, pack
+from repack.formats.bits import WORD_BITS, constant_row
 from repack.formats.format import Format
 from repack.formats.gptq import Gptq
 from repack.formats.spec import Quirk
@@ -42,12 +40,7 @@ def _holds_only(weight: Format, field: int) -> bool:
     words = weight.parts["qzeros"].array().view(np.uint32)
     if weight.spec.shape[0] * weight.bits % WORD_BITS and isinstance(weight, Gptq):
         return bool((weight.stored_zeros == field).all())
-    return bool((words == _repeated(field, weight.bits, weight.spec.shape[0])).all())
-
-
-@cache
-def _repeated(field: int, bits: int, length: int) -> Array:
-    return pack(np.full((1, length), field, np.uint8), bits)
+    return bool((words == constant_row(field, weight.bits, weight.spec.shape[0])).all())
 
 
 def _off_midpoint(weight: Gptq | Awq, usual: int) -> Defect:
@@ -58,8 +51,7 @@ def _off_midpoint(weight: Gptq | Awq, usual: int) -> Defect:
         fields = weight.zero_points
     off = fields != usual
     row, group = np.unravel_index(off.argmax(), off.shape)
-    is_asymmetric = off.mean() >= LEAST_ASYMMETRIC_SHARE and fields.all()
-    is_asymmetric |= off.mean() >= LEAST_ASYMMETRIC_SHARE and len(np.unique(fields[off])) > 1
+    is_asymmetric = off.mean() >= LEAST_ASYMMETRIC_SHARE and np.ptp(fields[off]) > 0
     detail = (
         f"{weight.module}.qzeros holds {fields[row, group]} for row {row}, group {group}, "
         f"where a symmetric weight has {usual}"

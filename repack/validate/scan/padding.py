@@ -42,6 +42,6 @@ def _is_ignored(model: Model, module: Module, geometry: Geometry, axis: Axis, pa
     (outputs, inputs), length = consumer.spec.shape, geometry.size(axis)
     columns = slice(part.start * inputs // length, part.stop * inputs // length)
     try:
-        return not consumer.weight().values(slice(0, min(_WITNESS_ROWS, outputs)))[:, columns].any()
+        return not consumer.weight().values(slice(0, min(_WITNESS_ROWS, outputs)), columns).any()
     except CheckpointError:
         return True

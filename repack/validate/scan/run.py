@@ -22,6 +22,7 @@ from repack.validate.finding import Finding
 from repack.validate.scan import holes, integers, scales, sparsity
 from repack.validate.scan.bulk import Chunk, chunks, scan_chunk
 from repack.validate.scan.checksums import verify_checksums
+from repack.validate.scan.positions import check_positions
 from repack.validate.scan.survey import Defect, Fault, Scales, Survey, value_rule
 from repack.validate.subject import Subject
 from repack.workers import Workers
@@ -92,8 +93,9 @@ def _tasks(model: Model) -> Iterator[Chunk | Module]:
         if (decodes := decodable.get(id(module.reading))) is None:
             decodes = decodable[id(module.reading)] = module.reading.decodable
         if not decodes or module.spec is None:
-            for tensor in module.parts.values():
-                yield from chunks(name, tensor, None)
+            mistyped = {flaw.suffix for flaw in module.reading.flaws if flaw.kind == "dtype"}
+            for suffix in sorted(module.parts.keys() - mistyped):
+                yield from chunks(name, module.parts[suffix], None)
             continue
         yield from chunks(name, module.parts[FORMATS[module.spec.encoding.format].main], module)
         zeros = module.parts.get("qzeros") or module.parts.get("weight_zero_point")
@@ -123,7 +125,7 @@ def _run_task(task: Chunk | Module) -> _Result:
 def _scan_module(module: Module) -> _Result:
     """Everything but the pass over the codes."""
     weight = module.weight()
-    defects = [*integers.check_stored_shape(module, weight), *sparsity.check_positions(weight)]
+    defects = [*integers.check_stored_shape(module, weight), *check_positions(weight)]
     check = scales.ScaleCheck(weight) if weight.spec.encoding.weights else None
     if check:
         defects += integers.check_group_index(module, weight)

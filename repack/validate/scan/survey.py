@@ -39,6 +39,7 @@ class Fault(Enum):
     UNDECLARED_ORDER = auto()
     UNUSED_ORDER = auto()
     STORED_SHAPE = auto()
+    WIDE_CODE = auto()
     NOT_TWO_OF_FOUR = auto()
     BAD_MASK = auto()
     BAD_METADATA = auto()

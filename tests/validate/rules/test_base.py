@@ -1,0 +1,108 @@
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.support.editing import BF16, drop_all, edit_json, edit_tensors
+from tests.support.families import family_config
+from tests.support.faults import ATTN
+from tests.support.findings import assert_repaired, faults, sole_fault
+from tests.support.paths import CHECKPOINTS
+from tests.support.synthetic import write_checkpoint
+
+
+def write_pair(parent, config):
+    return (write_checkpoint(parent / scheme, config, scheme) for scheme in ("w4a16", "dense"))
+
+
+@pytest.fixture
+def pair(tmp_path):
+    folder, base = write_pair(tmp_path, family_config("qwen2", rope_theta=1e6))
+    assert faults(folder, base=base) == []
+    return folder, base
+
+
+@pytest.mark.parametrize(
+    ("name", "severity"), [("generation_config.json", "warning"), ("tokenizer.json", "error")]
+)
+def test_a_lost_file_is_copied(name, severity, pair):
+    folder, base = pair
+    (folder / name).unlink()
+    sole_fault(folder, "lost-file", severity, name, base=base)
+    assert (assert_repaired(folder, base=base) / name).read_bytes() == (base / name).read_bytes()
+
+
+def test_a_chat_template_is_lost_only_if_no_file_has_it(pair):
+    folder, base = pair
+    with edit_json(base / "tokenizer_config.json") as config:
+        config["chat_template"] = "{{ messages }}"
+    sole_fault(folder, "lost-file", "warning", "chat_template", base=base)
+    assert_repaired(folder, base=base)
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    assert faults(folder, base=base) == []
+
+
+@pytest.mark.parametrize("name", ["lm_head.weight", "model.norm.weight", f"{ATTN}.k_proj.bias"])
+def test_a_float_tensor_is_copied_unless_the_norms_were_rewritten(name, pair):
+    folder, base = pair
+    drop_all(folder, name)
+    sole_fault(folder, "missing-module", "error", base=base)
+    assert_repaired(folder, base=base)
+    with edit_tensors(folder) as tensors:
+        tensors["model.layers.1.input_layernorm.weight"] *= 2
+    assert sole_fault(folder, "missing-module", "error", base=base).needs == ()
+
+
+def test_a_lost_draft_layer_is_a_warning(tmp_path):
+    folder, base = write_pair(tmp_path, family_config("qwen3") | {"model_type": "new"})
+    with edit_tensors(base) as tensors:
+        tensors["mtp.norm.weight"] = tensors["model.norm.weight"]
+    sole_fault(folder, "lost-tensor", "warning", "mtp.norm", base=base)
+    assert_repaired(folder, base=base)
+
+
+def test_a_dropped_setting_is_restored_and_a_changed_one_is_not(pair):
+    folder, base = pair
+    with edit_json(folder / "config.json") as config:
+        del config["rope_theta"]
+    sole_fault(folder, "changed-setting", "warning", "rope_theta", base=base)
+    assert_repaired(folder, base=base)
+    with edit_json(folder / "config.json") as config:
+        config["rope_theta"] = 5e5
+    assert sole_fault(folder, "changed-setting", "warning", base=base).needs == ()
+
+
+def test_the_newer_spelling_of_rope_is_no_change(pair):
+    folder, base = pair
+    with edit_json(base / "config.json") as config:
+        config["rope_parameters"] = {"rope_type": "default", "rope_theta": config.pop("rope_theta")}
+    assert faults(folder, base=base) == []
+
+
+def test_end_tokens_change_only_with_a_base(pair):
+    folder, base = pair
+    for name in ("config.json", "generation_config.json"):
+        with edit_json(folder / name) as config:
+            config["eos_token_id"] = 7
+    assert sole_fault(folder, "end-tokens", "warning").needs == ()
+    assert_repaired(folder, base=base)
+
+
+def test_a_stranger_is_not_compared(pair):
+    folder, _ = pair
+    (folder / "generation_config.json").unlink()
+    sole_fault(folder, "wrong-base", "warning", "hidden_size", base=CHECKPOINTS / "ct-w8a8-int")
+
+
+@pytest.mark.parametrize("offset", [0, 1], ids=["as the bug did", "correctly"])
+def test_smoothing_a_norm_that_adds_one(offset, tmp_path):
+    base = write_checkpoint(tmp_path / "base", family_config("gemma2"), "dense")
+    folder = shutil.copytree(base, tmp_path / "smoothed")
+    factors = np.random.default_rng(0).uniform(0.5, 2, 256).astype(np.float32)
+    norm = "model.layers.0.input_layernorm.weight"
+    with edit_tensors(folder) as tensors:
+        tensors[norm] = ((tensors[norm].astype("f4") + offset) / factors - offset).astype(BF16)
+        for name in (f"{ATTN}.{part}_proj.weight" for part in "qkv"):
+            tensors[name] = (tensors[name].astype("f4") * factors).astype(BF16)
+    found = [(finding.code, finding.modules) for finding in faults(folder, base=base)]
+    assert found == ([] if offset else [("smoothed-offset-norm", (norm,))])

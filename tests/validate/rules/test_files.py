@@ -1,0 +1,118 @@
+import codecs
+import shutil
+
+import pytest
+
+import repack
+from tests.support.editing import edit_json, edit_quantization, edit_tensors
+from tests.support.faults import INDEX, SHARD_2, SHARD_3
+from tests.support.findings import assert_repaired, faults, sole_fault
+
+
+@pytest.fixture
+def sharded(copy):
+    return copy("ct-w4a16-sharded")
+
+
+def test_pointers_in_place_of_every_shard_are_one_finding(sharded):
+    for path in sharded.glob("*.safetensors"):
+        path.write_text("version https://git-lfs.github.com/spec/v1\n")
+    sole_fault(sharded, "unreadable-file", "error", "Git LFS", SHARD_3)
+
+
+@pytest.mark.parametrize(
+    ("name", "severity"),
+    [
+        (SHARD_2, "error"),
+        (INDEX, "error"),
+        ("config.json", "error"),
+        ("tokenizer.json", "error"),
+        ("tokenizer_config.json", "error"),
+        ("generation_config.json", "warning"),
+    ],
+)
+@pytest.mark.parametrize("length", [0, 40])
+def test_a_file_that_was_cut_short_is_one_finding(name, severity, length, sharded):
+    (sharded / name).write_bytes((sharded / name).read_bytes()[:length])
+    finding = sole_fault(sharded, "unreadable-file", severity, name)
+    assert bool(finding.needs) == (name == INDEX)
+
+
+@pytest.mark.parametrize("name", [INDEX, "tokenizer.json", "tokenizer_config.json"])
+def test_a_byte_order_mark_is_found_and_removed(name, sharded):
+    (sharded / name).write_bytes(codecs.BOM_UTF8 + (sharded / name).read_bytes())
+    sole_fault(sharded, "byte-order-mark", "error", name)
+    assert_repaired(sharded)
+
+
+def test_shards_without_an_index(sharded):
+    (sharded / INDEX).unlink()
+    sole_fault(sharded, "weight-file-names", "warning", INDEX, skip=())
+    (sharded / SHARD_3).unlink()
+    sole_fault(sharded, "missing-shard", "error", SHARD_3, skip=())
+
+
+def test_an_index_that_leaves_out_a_shard(sharded):
+    with edit_json(sharded / INDEX) as index:
+        index["weight_map"] = {k: v for k, v in index["weight_map"].items() if v != SHARD_3}
+    sole_fault(sharded, "stale-index", "error", SHARD_3)
+    assert_repaired(sharded)
+
+
+def test_an_index_that_gives_the_wrong_shard(sharded):
+    with edit_json(sharded / INDEX) as index:
+        index["weight_map"]["model.embed_tokens.weight"] = SHARD_3
+    sole_fault(sharded, "stale-index", "warning", "embed_tokens")
+    assert_repaired(sharded)
+
+
+@pytest.mark.parametrize("path", ["/elsewhere/model.safetensors", "..\\model.safetensors"])
+def test_no_kind_of_path_leads_out_of_the_folder(path, sharded):
+    with edit_json(sharded / INDEX) as index:
+        index["weight_map"]["model.norm.weight"] = path
+    sole_fault(sharded, "index-leaves-folder", "error", path)
+
+
+def test_a_tensor_in_two_shards(sharded):
+    with edit_tensors(sharded, SHARD_2) as second, edit_tensors(sharded, SHARD_3) as third:
+        name = next(iter(second))
+        third[name] = second[name]
+    sole_fault(sharded, "duplicate-tensor", "error", name, SHARD_2, SHARD_3)
+
+
+def test_a_single_file_that_shadows_the_index(sharded):
+    shutil.copyfile(sharded / SHARD_2, sharded / "model.safetensors")
+    sole_fault(sharded, "weight-file-names", "warning", skip=())
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_half_a_checkpoint(name, copy):
+    folder = copy("ct-w8a8-int")
+    (folder / name).unlink()
+    sole_fault(folder, "missing-file", "error")
+
+
+@pytest.mark.parametrize(
+    ("files", "named"),
+    [
+        (["pytorch_model.bin"], "pytorch_model.bin"),
+        (["model-q4.gguf"], "GGUF"),
+        (["adapter_model.safetensors", "adapter_config.json"], "LoRA"),
+    ],
+)
+def test_foreign_weights_are_named_and_incomplete(files, named, copy):
+    folder = copy("ct-w8a8-int")
+    (folder / "model.safetensors").rename(folder / files[0])
+    for name in files[1:]:
+        (folder / name).write_text("{}")
+    sole_fault(folder, "unknown-format", "warning", named)
+    assert repack.check(folder, depth="weights").verdict == "incomplete"
+
+
+def test_online_rotations_are_named_and_incomplete(copy):
+    folder = copy("ct-w8a8-int")
+    assert faults(folder) == []
+    with edit_quantization(folder) as quantization:
+        quantization["transform_config"] = {"config_groups": {"u": {"type": "hadamard"}}}
+    sole_fault(folder, "unknown-format", "warning", "transform_config")
+    assert repack.check(folder, depth="weights").verdict == "incomplete"

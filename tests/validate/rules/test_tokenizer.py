@@ -1,0 +1,83 @@
+import jinja2
+import pytest
+
+from tests.support.editing import edit_json
+from tests.support.findings import assert_repaired, faults, sole_fault
+
+TEMPLATE = (
+    "{# {% if #}{%- for m in messages -%}{% if m.role == '%} {% if' %}{{ {'a': '}}'}['a'] }}"
+    "{% endif %}{{ m.content + '<|im_end|>' }}{%- endfor %}"
+)
+
+
+@pytest.fixture
+def folder(copy):
+    return copy("ct-w8a8-int")
+
+
+def add_token(folder, number, content):
+    with edit_json(folder / "tokenizer.json") as tokenizer:
+        tokenizer["added_tokens"].append({"id": number, "content": content})
+
+
+def test_no_tokenizer(folder):
+    (folder / "tokenizer.json").unlink()
+    sole_fault(folder, "tokenizer-missing", "warning")
+
+
+def test_a_class_that_does_not_exist(folder):
+    with edit_json(folder / "tokenizer_config.json") as config:
+        config["tokenizer_class"] += "Fast"
+    sole_fault(folder, "tokenizer-class", "error", "TokenizersBackendFast")
+    assert_repaired(folder)
+
+
+def test_padding_to_a_fixed_length(folder):
+    with edit_json(folder / "tokenizer.json") as tokenizer:
+        tokenizer["padding"] = {"strategy": "BatchLongest"}
+    assert faults(folder) == []
+    with edit_json(folder / "tokenizer.json") as tokenizer:
+        tokenizer["padding"] = {"strategy": {"Fixed": 512}}
+    sole_fault(folder, "tokenizer-truncates", "warning", "padding")
+    assert_repaired(folder)
+
+
+def test_the_tokenizer_of_a_larger_model(folder):
+    with edit_json(folder / "tokenizer.json") as tokenizer:
+        tokenizer["model"]["vocab"] |= {f"t{number}": number for number in range(256, 300)}
+    sole_fault(folder, "tokenizer-too-large", "error", "299", "256")
+
+
+def test_an_added_token_beyond_the_embedding_matters_only_if_it_is_used(folder):
+    add_token(folder, 256, "<|user|>")
+    assert faults(folder) == []
+    (folder / "chat_template.jinja").write_text("<|user|>{{ messages[0].content }}")
+    sole_fault(folder, "tokenizer-too-large", "warning", "<|user|>")
+
+
+def test_an_end_token_that_is_only_in_the_vocabulary(folder):
+    with edit_json(folder / "tokenizer_config.json") as config:
+        config["eos_token"] = {"content": '"'}
+    sole_fault(folder, "end-tokens", "warning", "is 1.")
+
+
+def test_a_turn_that_ends_on_a_token_that_stops_nothing(folder):
+    add_token(folder, 200, "<|im_end|>")
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    sole_fault(folder, "end-tokens", "warning", "<|im_end|>")
+    with edit_json(folder / "generation_config.json") as config:
+        config["eos_token_id"] = [200, 188]
+    assert faults(folder) == []
+
+
+@pytest.mark.parametrize("length", [*range(2, len(TEMPLATE), 9), len(TEMPLATE)])
+def test_a_template_is_broken_when_jinja_says_so(length, folder):
+    template = f"x{TEMPLATE[:length]} "
+    with edit_json(folder / "tokenizer_config.json") as config:
+        config["chat_template"] = [{"name": "default", "template": template}]
+    try:
+        jinja2.Environment().parse(template)
+    except jinja2.TemplateSyntaxError:
+        sole_fault(folder, "chat-template-broken", "warning", depth="headers")
+    else:
+        assert faults(folder, "headers") == []
