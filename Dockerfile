@@ -1,7 +1,7 @@
 # The Hub webhook, as a server or as a Hugging Face Job. docs/webhook.md has the steps.
 FROM python:3.12-slim
 
-COPY pyproject.toml README.md LICENSE* /source/
+COPY pyproject.toml README.md LICENSE /source/
 COPY repack /source/repack
 RUN pip install --no-cache-dir "/source[serve,cluster]" \
     && useradd --create-home --uid 1000 repack \

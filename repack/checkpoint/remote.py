@@ -100,23 +100,24 @@ class RemoteStore:
     def _take_range(self, response: httpx.Response, name: str, start: int, length: int) -> bytes:
         """Bytes that may not be the file's own must never be judged as damage to it."""
         size = self.files[name]
+        is_whole = length == size
         if response.status_code == 206:
             end = start + length - 1
             fits = response.headers.get("Content-Range") == f"bytes {start}-{end}/{size}"
             skip = 0
         else:  # the range was ignored, so hang up once it has gone by
-            fits = response.headers.get("Content-Length", str(size)) == str(size)
+            fits = is_whole or response.headers.get("Content-Length") == str(size)
             skip = start
-        if not fits and "Content-Encoding" not in response.headers:
+        content = bytearray()
+        for chunk in response.iter_bytes() if fits else ():
+            content += chunk
+            if len(content) > skip + length:
+                break
+        if not fits or len(content) > size:
             raise HubUnavailableError(
                 f"{self.label}: the answer for {name} is not the file that the Hub lists. "
                 "A proxy may be in the way."
             )
-        content = bytearray()
-        for chunk in response.iter_bytes():
-            content += chunk
-            if len(content) > skip + length:
-                break
         if len(content) < skip + length:
             raise HubUnavailableError(f"{self.label}: the transfer of {name} was cut short.")
         return bytes(content[skip : skip + length])

@@ -1,3 +1,4 @@
+import gzip
 import threading
 from math import inf
 
@@ -18,6 +19,7 @@ NAME = "acme/model"
 SHARDED = CHECKPOINTS / "ct-w4a16-sharded"
 FILES = files_of(SHARDED)
 SHARDS = sorted(name for name in FILES if name.endswith(".safetensors"))
+PORTAL = b"<html>Sign in to this network</html>" * 9999
 SHARD_READ = r"GET .*/resolve/.*safetensors$"
 
 
@@ -140,7 +142,8 @@ def short(_, usual):
     [
         (cut_off, "cannot reach"),
         (short, "cut short"),
-        (lambda *_: Answer(b"<html>Sign in to this network</html>" * 9999), "A proxy"),
+        (lambda *_: Answer(PORTAL), "A proxy"),
+        (lambda *_: Answer(gzip.compress(PORTAL), headers={"Content-Encoding": "gzip"}), "A proxy"),
         (lambda *_: Answer(status=503), "503 Service Unavailable"),
     ],
 )

@@ -17,8 +17,8 @@ _ACCOUNT_ID = {"id": "61d2000c3c2083e1c08af22d"}
 
 
 def payload(name, scope, action="update", repo_type="model", **rest):
-    # Nothing listens on port 1, so a test fails if any of these URLs is followed.
-    urls = {"web": f"http://127.0.0.1:1/{name}", "api": f"http://127.0.0.1:1/api/models/{name}"}
+    # No client knows this scheme, so a test fails if one of these URLs is followed.
+    urls = {"web": f"unused:///{name}", "api": f"unused:///api/models/{name}"}
     repo = {"type": repo_type, "name": name, "id": "6366c000a2abcdf2fd69a080", "private": False}
     repo |= {"url": urls, "owner": _ACCOUNT_ID}
     if scope.startswith("repo"):
@@ -33,7 +33,7 @@ def push_payload(name, *updated_refs, repo_type="model"):
 
 
 def discussion_payload(name, scope, number, text):
-    url = {"web": f"http://127.0.0.1:1/{name}/discussions/{number}"}
+    url = {"web": f"unused:///{name}/discussions/{number}"}
     discussion = {"id": new_id(24), "title": "A title", "url": url, "status": "open"}
     discussion |= {"author": _ACCOUNT_ID, "num": number, "isPullRequest": False}
     comment = {"id": new_id(24), "author": _ACCOUNT_ID, "content": text, "hidden": False}

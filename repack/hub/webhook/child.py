@@ -4,6 +4,7 @@ import os
 import resource
 import sys
 import threading
+import traceback
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -77,4 +78,8 @@ def _exit_with_parent() -> None:
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    try:
+        main(*map(Path, sys.argv[1:]))
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)  # a usual exit would wait for whatever threads the failure left
