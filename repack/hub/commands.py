@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 _GIGABYTES = click.FloatRange(0, 1e6, min_open=True)
 _SECONDS = click.IntRange(0, 7 * 86_400)
+
+_setting = partial(click.option, show_default=True)
 
 
 @click.command()
@@ -58,8 +61,8 @@ def upload(console: "Console", source: str, repo_id: str, **choices: Any) -> Non
     sys.exit(0 if result.plan else options.EXIT_STATUS[result.report.verdict])
 
 
-@click.command(context_settings={"show_default": True})
-@click.option(
+@click.command()
+@_setting(
     "--watch",
     metavar="OWNER[/REPO]",
     multiple=True,
@@ -68,19 +71,19 @@ def upload(console: "Console", source: str, repo_id: str, **choices: Any) -> Non
     show_envvar=True,
     help="Act on this user, organisation or repo. Repeat it for more.",
 )
-@click.option("--host", default="127.0.0.1", help="The address to listen on.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8080, help="0 takes a free one.")
-@click.option(
+@_setting("--host", default="127.0.0.1", help="The address to listen on.")
+@_setting("--port", type=click.IntRange(0, 65535), default=8080, help="0 takes a free one.")
+@_setting(
     "--state",
     type=click.Path(file_okay=False, path_type=Path),
     default="repack-state",
     help="The folder for the database and for downloads.",
 )
-@click.option(
+@_setting(
     "--depth", type=click.Choice(STAGES), default=Settings.depth, help="The last stage to run."
 )
 @options.target
-@click.option(
+@_setting(
     "--target",
     "targets",
     metavar="tp=4,gpu=a100",
@@ -88,22 +91,22 @@ def upload(console: "Console", source: str, repo_id: str, **choices: Any) -> Non
     help="One of several targets. The options above fill in what it leaves out.",
 )
 @options.scheduler
-@click.option(
+@_setting(
     "--time-limit",
     type=click.IntRange(1, 86_400),
     default=Settings.time_limit,
     help="Seconds for one check.",
 )
-@click.option(
+@_setting(
     "--memory-limit", type=_GIGABYTES, default=Settings.memory_limit, help="GB for one check."
 )
-@click.option(
+@_setting(
     "--download-limit", type=_GIGABYTES, default=Settings.download_limit, help="GB for one check."
 )
-@click.option(
+@_setting(
     "--settle", type=_SECONDS, default=Settings.settle, help="Seconds from a push to its check."
 )
-@click.option(
+@_setting(
     "--patience",
     type=_SECONDS,
     default=Settings.patience,
