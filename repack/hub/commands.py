@@ -44,7 +44,12 @@ _setting = partial(click.option, show_default=True)
 @click.option("--dry-run", is_flag=True, help="Check and show the plan, but write nothing.")
 @options.output
 def upload(console: "Console", source: str, repo_id: str, **choices: Any) -> None:
-    """Check the folder SOURCE, and upload it to REPO_ID on the Hub only if it passes."""
+    """Check the folder SOURCE, and upload it to REPO_ID on the Hub only if it passes.
+
+    \b
+    Example:
+      repack upload ./my-model org/my-model --tp 4 --gpu a100 --dry-run
+    """
     from repack.hub.upload import upload
     from repack.report.console import progress_bar, say
 
@@ -131,6 +136,10 @@ def serve(
 
     Needs WEBHOOK_SECRET and a Hub token. If WEBHOOK_PAYLOAD is set, as it is in a Hugging Face
     Job, it handles that one delivery and exits.
+
+    \b
+    Example:
+      repack serve --watch my-org --target tp=1,gpu=l4 --target tp=4,gpu=a100
     """
     from repack.hub.webhook.once import handle_once
     from repack.hub.webhook.targets import parse_targets
