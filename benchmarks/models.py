@@ -48,7 +48,7 @@ def write_layers(
     values: bool = True,
     shard_bytes: int = DEFAULT_SHARD_BYTES,
 ) -> Path:
-    """Every layer is a copy of the first. Without `values` the files are sparse and take no room."""
+    """Every layer is a copy of the first. Without `values` files are sparse and take no room."""
     seed = write_checkpoint(folder, config | {"num_hidden_layers": 1}, scheme)
     checkpoint = open_checkpoint(seed.rename(folder.with_name(f"{folder.name}-seed")))
     seed = checkpoint.store.folder

@@ -24,7 +24,8 @@ PEERS = {
     "torch script": "{python} {root}/benchmarks/peers.py scan {source}",
     "cp + sync": "cp -r {source} {out} && sync",
     "convert_checkpoint": "{python} {root}/benchmarks/peers.py convert {source} {out}",
-    "vLLM on meta": "mkdir {out} && cp {source}/config.json {out} && {vllm} {root}/tools/vllm_oracle.py {out}",
+    "vLLM on meta": "mkdir {out} && cp {source}/config.json {out} && "
+    "{vllm} {root}/tools/vllm_oracle.py {out}",
 }
 
 
@@ -46,7 +47,8 @@ class Job:
     peers: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return f"{shlex.join([self.command, *self.flags()])}, {self.source.geometry} {self.source.scheme}"
+        command = shlex.join([self.command, *self.flags()])
+        return f"`{command}`, {self.source.geometry} {self.source.scheme}"
 
     def flags(self) -> list[str]:
         pairs = ((f"--{key.replace('_', '-')}", value) for key, value in self.options.items())
@@ -130,12 +132,15 @@ def measure(job: Job, source: Path, arguments: argparse.Namespace) -> dict[str, 
     return runs
 
 
+def ratio(ours: float, theirs: float) -> str:
+    return f"{theirs / ours:.1f}x faster" if theirs > ours else f"{ours / theirs:.1f}x its time"
+
+
 def row(job: Job, source: Path, runs: dict[str, list[Run]]) -> str:
     seconds = {name: statistics.median(run.seconds for run in each) for name, each in runs.items()}
     ours, api = seconds.pop("CLI"), seconds.pop("API")
     peers = "; ".join(
-        f"{name} {time:.2f} s ({f'{time / ours:.1f}x faster' if time > ours else f'{ours / time:.1f}x its time'})"
-        for name, time in seconds.items()
+        f"{name} {time:.2f} s ({ratio(ours, time)})" for name, time in seconds.items()
     )
     size = wording.size(sum(path.stat().st_size for path in source.iterdir()))
     memory = wording.size(max(run.anonymous for run in runs["CLI"] + runs["API"]))

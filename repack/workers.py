@@ -1,6 +1,7 @@
 """Runs independent tasks on local threads or a Dask cluster, and reports their progress."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
@@ -81,6 +82,8 @@ def _connect(scheduler: str) -> Any:
         from distributed import Client
     except ImportError:
         raise MissingExtraError("--scheduler", "cluster") from None
+    if not re.fullmatch(r"((tcp|tls)://)?[^/\s]+:\d{1,5}", scheduler):
+        raise UsageError(f"--scheduler must be an address like tcp://host:8786, not {scheduler!r}")
     try:
         client = Client(scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
         client.wait_for_workers(1, timeout=CONNECT_SECONDS)

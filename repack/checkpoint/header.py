@@ -22,7 +22,7 @@ COLONS_PER_ENTRY = 4
 Size = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 
 
-class _Entry(msgspec.Struct, gc=False):
+class _Entry(msgspec.Struct, gc=False, forbid_unknown_fields=True):
     dtype: str
     shape: Annotated[tuple[Size, ...], msgspec.Meta(max_length=32)]
     data_offsets: tuple[Size, Size]
@@ -71,8 +71,9 @@ def _parse(header: bytes, file: TensorFile, data_start: int) -> list[Tensor]:
             colons -= 1 + len(_decode_metadata(metadata) or ())
     except (msgspec.DecodeError, ValueError) as error:
         raise ValueError(f"its header is not valid: {error}") from None
-    if colons != COLONS_PER_ENTRY * len(entries):  # only then can a key be repeated
-        json.loads(header.decode(), object_pairs_hook=_refuse_repeated_keys)
+    # The fast decoder lets a repeated key and a negative zero by. Both leave a trace.
+    if colons != COLONS_PER_ENTRY * len(entries) or b"-0" in header:
+        json.loads(header.decode(), object_pairs_hook=_refuse_repeats, parse_int=_refuse_signs)
 
     tensors = []
     for name, raw in entries.items():
@@ -95,7 +96,12 @@ def _parse(header: bytes, file: TensorFile, data_start: int) -> list[Tensor]:
     return sorted(tensors, key=attrgetter("offset", "nbytes"))
 
 
-def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> None:
+def _refuse_signs(number: str) -> None:
+    if number.startswith("-"):
+        raise ValueError(f"its header has the negative size {number}")
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
     for key, times in Counter(key for key, _ in pairs).items():
         if times > 1:
             raise ValueError(f"its header has {key} twice")

@@ -76,7 +76,7 @@ def _fill_shards(
         if shard and used + nbytes > shard_bytes:
             yield shard
             shard, used = [], 0
-        shard += group.items()
+        shard += sorted(group.items())
         used += nbytes
     yield shard
 

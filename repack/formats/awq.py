@@ -1,12 +1,13 @@
 """AWQ's gemm layout: 4-bit codes and zero points, transposed and packed along the outputs."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from repack.checkpoint.tensor import NUMPY_DTYPES, Array
-from repack.formats.bits import pack, row_major, unpack
+from repack.formats.bits import pack, unpack
 from repack.formats.format import (
     Format,
     Layout,
@@ -19,7 +20,7 @@ from repack.formats.format import (
     zero_point_grid,
 )
 from repack.formats.spec import Encoding, Matrix, Scheme, WeightSpec, ceil_div
-from repack.formats.weight import Weight
+from repack.formats.weight import Weight, strips
 
 OUTPUT_OF_NIBBLE = [0, 2, 4, 6, 1, 3, 5, 7]
 NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -72,6 +73,9 @@ class Awq(Format):
             words[..., output] = plane
         return words.reshape(len(words), -1).T[rows.start - 8 * first : rows.stop - 8 * first]
 
+    def fingerprint(self, rows: slice, columns: slice) -> Array:
+        return self.parts["qweight"].array()[columns, rows.start // 8 : rows.stop // 8]
+
     @cached_property
     def scales(self) -> Array:
         return self.read_transposed_grid("scales")
@@ -88,25 +92,31 @@ class Awq(Format):
             return f"AWQ holds 4-bit integers in ordered groups, not {scheme}"
         if spec.encoding.activations:
             return "AWQ cannot quantize activations"
-        if spec.shape[0] % 8:
-            return f"AWQ packs outputs by eight, and there are {spec.shape[0]}"
+        if spec.shape[0] % 8 or spec.shape[1] % 8:
+            return f"AWQ needs both sides of {list(spec.shape)} to be multiples of 8"
         return None
 
     @classmethod
     def encode(cls, weight: Weight, spec: WeightSpec) -> Pieces:
         zeros = _reorder(zero_point_grid(weight).T, OUTPUT_OF_NIBBLE)
         return {
-            "qweight": (_encode_columns(weight, columns) for columns in weight.column_strips()),
+            "qweight": (
+                _encode(words) for piece in weight.packed_columns() for words in _split(piece)
+            ),
             "qzeros": [pack(zeros, 4)],
             "scales": [weight.scales.T.astype(NUMPY_DTYPES[spec.dtype], copy=False)],
         }
 
 
-def _encode_columns(weight: Weight, columns: slice) -> Array:
-    words = row_major(weight.words(slice(0, weight.spec.shape[0]), columns).T)
+def _split(piece: Array) -> Iterator[Array]:
+    return (piece[strip] for strip in strips(len(piece), piece[0].nbytes))
+
+
+def _encode(words: Array) -> Array:
+    """From words that run along the inputs to words that run along the outputs."""
     planes = np.stack([words[:, output::8] for output in OUTPUT_OF_NIBBLE])
     _transpose_nibbles(planes)
-    return planes.transpose(1, 0, 2).reshape(-1, planes.shape[2])[: columns.stop - columns.start]
+    return planes.transpose(1, 0, 2).reshape(-1, planes.shape[2])
 
 
 def _reorder(fields: Array, order: list[int]) -> Array:

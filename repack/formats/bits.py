@@ -20,11 +20,13 @@ def word_span(columns: slice, bits: int) -> slice:
     return slice(columns.start * bits // WORD_BITS, word_count(columns.stop, bits))
 
 
+def compact(matrix: Array) -> Array:
+    """A view gathered in its own order. That transposes several times faster, in cache."""
+    return matrix if matrix.flags.forc else matrix.copy(order="K")
+
+
 def row_major(matrix: Array) -> Array:
-    """A C-ordered array. A transposed view is gathered first, so that it is turned in cache."""
-    if matrix.strides[1] != matrix.itemsize and not matrix.flags.f_contiguous:
-        matrix = matrix.copy(order="K")
-    return np.ascontiguousarray(matrix)
+    return np.ascontiguousarray(compact(matrix))
 
 
 def as_words(matrix: Array) -> Array:

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from repack.checkpoint.tensor import FLOAT_DTYPES, NUMPY_DTYPES, Array
-from repack.formats.bits import as_words
+from repack.checkpoint.tensor import FLOAT_DTYPES, Array
+from repack.formats.bits import as_words, unpack
 from repack.formats.format import Format, Layout, Part, Parts, Pieces, matrix_shape
 from repack.formats.spec import DENSE, Encoding, Matrix, WeightSpec
 from repack.formats.weight import Weight
@@ -36,5 +36,5 @@ class Dense(Format):
 
     @classmethod
     def encode(cls, weight: Weight, spec: WeightSpec) -> Pieces:
-        dtype = NUMPY_DTYPES[spec.dtype]
-        return {"weight": (weight.codes(rows).view(dtype) for rows in weight.row_strips())}
+        width = spec.shape[1]
+        return {"weight": (unpack(words, weight.bits, width) for words in weight.packed_rows())}

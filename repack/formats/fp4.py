@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from repack.checkpoint.tensor import NUMPY_DTYPES, Array
-from repack.formats.bits import as_words, row_major
+from repack.formats.bits import as_words
 from repack.formats.format import Format, Layout, Part, Parts, Pieces, matrix_shape
 from repack.formats.spec import Encoding, Matrix, Scheme, WeightSpec
 from repack.formats.weight import Weight
@@ -55,10 +55,9 @@ class Fp4(Format):
 
     @classmethod
     def encode(cls, weight: Weight, spec: WeightSpec) -> Pieces:
-        columns = spec.shape[1]
-        words = (row_major(weight.words(rows, slice(0, columns))) for rows in weight.row_strips())
+        pairs = spec.shape[1] // 2
         return {
-            "weight_packed": (strip.view(np.uint8)[:, : columns // 2] for strip in words),
+            "weight_packed": (strip.view(np.uint8)[:, :pairs] for strip in weight.packed_rows()),
             "weight_scale": [weight.scales],
         }
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from repack.checkpoint.tensor import NUMPY_DTYPES, Array
 from repack.errors import CheckpointError, UnsupportedError
-from repack.formats.bits import WORD_BITS, pack, row_major, unpack, word_count, word_span
+from repack.formats.bits import WORD_BITS, pack, unpack, word_count, word_span
 from repack.formats.format import (
     Format,
     Layout,
@@ -132,9 +132,8 @@ class Gptq(Format):
             if not zeros.all():
                 raise UnsupportedError("it has a zero point of 0, which GPTQ v1 cannot store")
             zeros = zeros - np.uint8(1)
-        rows = slice(0, spec.shape[0])
         return {
-            "qweight": (row_major(weight.words(rows, c).T) for c in weight.column_strips()),
+            "qweight": weight.packed_columns(),
             "qzeros": [pack(zeros, weight.bits)],
             "scales": [weight.scales.T.astype(NUMPY_DTYPES[spec.dtype], copy=False)],
             "g_idx": [weight.column_groups],

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from repack.checkpoint.tensor import NUMPY_DTYPES, Array
-from repack.formats.bits import WORD_BITS, pack, row_major, unpack, word_count, word_span
+from repack.formats.bits import WORD_BITS, pack, unpack, word_count, word_span
 from repack.formats.format import (
     Format,
     Layout,
@@ -110,9 +110,8 @@ class PackQuantized(Format):
 
     @classmethod
     def encode(cls, weight: Weight, spec: WeightSpec) -> Pieces:
-        columns = slice(0, spec.shape[1])
         pieces: Pieces = {
-            "weight_packed": (row_major(weight.words(r, columns)) for r in weight.row_strips()),
+            "weight_packed": weight.packed_rows(),
             "weight_scale": [weight.scales.astype(NUMPY_DTYPES[spec.dtype], copy=False)],
             "weight_shape": [np.array(spec.shape, np.int64)],
         }

@@ -3,17 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from math import inf, lcm
+from math import lcm
 
 import ml_dtypes
 import numpy as np
 
 from repack.checkpoint.tensor import DTYPE_BITS, NUMPY_DTYPES, Array, Values
-from repack.formats.bits import RUN, unpack
+from repack.formats.bits import RUN, compact, row_major, unpack, word_count, word_span
 from repack.formats.spec import Quirk, WeightSpec, round_up
 
 STRIP_BYTES = 512 << 10  # with its temporaries, a strip stays in a core's cache
-TALL_ROW_BYTES = 1024  # makes tiles of 512 rows, for a weight that is stored by columns
+TILE_SIDE = 528  # not a power of two, whose strides would crowd a few cache sets
 
 FLOAT_CODES = {
     4: np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32),
@@ -23,9 +23,15 @@ FLOAT_CODES = {
 
 def strips(length: int, bytes_each: float, multiple: int = 1) -> Iterator[slice]:
     """Cut `length` rows or columns into cache-sized ranges."""
-    step = round_up(max(1, int(STRIP_BYTES / max(bytes_each, 1))), multiple)
-    for start in range(0, length, step):
-        yield slice(start, min(start + step, length))
+    return _cut(slice(0, length), _per_strip(bytes_each, multiple))
+
+
+def _per_strip(bytes_each: float, multiple: int) -> int:
+    return round_up(max(1, int(STRIP_BYTES / max(bytes_each, 1))), multiple)
+
+
+def _cut(span: slice, step: int) -> Iterator[slice]:
+    return (slice(at, min(at + step, span.stop)) for at in range(span.start, span.stop, step))
 
 
 class Weight(ABC):
@@ -76,21 +82,44 @@ class Weight(ABC):
         rows, columns = self.spec.shape
         return strips(rows, columns * (bytes_per_weight or self.bits / 8), multiple=8)
 
-    def column_strips(self) -> Iterator[slice]:
-        rows, columns = self.spec.shape
-        return strips(columns, rows * self.bits / 8, multiple=RUN)
-
     def tiles(
-        self, rows: slice, columns: slice, bytes_per_weight: float, multiple: int = RUN
+        self, rows: slice, columns: slice, bytes_per_weight: float, multiple: int = 1
     ) -> Iterator[tuple[slice, slice]]:
         """Cut a range into cache-sized pieces, of a shape that is cheap to read."""
-        width = columns.stop - columns.start
-        row_bytes = min(width * bytes_per_weight, TALL_ROW_BYTES if self.column_major else inf)
-        for band in strips(rows.stop - rows.start, row_bytes, multiple=8):
-            band = slice(rows.start + band.start, rows.start + band.stop)
-            column_bytes = (band.stop - band.start) * bytes_per_weight * self.column_major
-            for span in strips(width, column_bytes, lcm(RUN, multiple)):
-                yield band, slice(columns.start + span.start, columns.start + span.stop)
+        if not self.column_major:
+            step = _per_strip((columns.stop - columns.start) * bytes_per_weight, 8)
+            return ((band, columns) for band in _cut(rows, step))
+        step = _per_strip(TILE_SIDE * bytes_per_weight, lcm(RUN, multiple))
+        return ((band, span) for band in _cut(rows, TILE_SIDE) for span in _cut(columns, step))
+
+    def packed_rows(self) -> Iterator[Array]:
+        """All the words, as consecutive C-ordered pieces of `[outputs, words]`."""
+        height, width = self.spec.shape
+        if not self.column_major:
+            yield from (row_major(self.words(rows, slice(0, width))) for rows in self.row_strips())
+            return
+        for band in _cut(slice(0, height), TILE_SIDE):
+            piece = np.empty((band.stop - band.start, word_count(width, self.bits)), np.uint32)
+            for _, span in self.tiles(band, slice(0, width), self.bits / 8):
+                piece[:, word_span(span, self.bits)] = compact(self.words(band, span))
+            yield piece
+
+    def packed_columns(self) -> Iterator[Array]:
+        """All the words, as consecutive C-ordered pieces of `[words, outputs]`."""
+        height, width = self.spec.shape
+        if self.column_major:
+            for span in strips(width, height * self.bits / 8, RUN):
+                yield row_major(self.words(slice(0, height), span).T)
+            return
+        for span in _cut(slice(0, width), 2 * TILE_SIDE):
+            piece = np.empty((word_count(span.stop - span.start, self.bits), height), np.uint32)
+            for band, _ in self.tiles(slice(0, height), span, self.bits / 8):
+                piece[:, band] = compact(self.words(band, span)).T
+            yield piece
+
+    def fingerprint(self, rows: slice, columns: slice) -> Array:
+        """A cheap stand-in for `words`, to compare with the same class's. Rows come in eights."""
+        return self.words(rows, columns)
 
     def codes(self, rows: slice, columns: slice | None = None) -> Array:
         """Codes, one to an element. `columns` may start anywhere."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from repack.errors import OutputError
+from repack.errors import UsageError
 from repack.report import terminal
 from repack.report.document import Block, Document
 from repack.report.result import Result
@@ -50,7 +50,7 @@ class Console:
             try:
                 self.html.write_text(result.to_html(), "utf-8")
             except OSError as error:
-                raise OutputError(f"{self.html}: {error.strerror}") from None
+                raise UsageError(f"--html {self.html}: {error.strerror}") from None
 
     def _unseen(self, document: Document) -> Document:
         blocks = [block for block in document.blocks if block not in self._shown]

@@ -41,7 +41,7 @@ class Plan:
 
     @cached_property
     def steps(self) -> list[Step]:
-        resaves = [Step("repair", text) for text in self._resaves()]
+        resaves = [Step("repair", text) for text in self._describe_resaves()]
         return [*self.source.steps, *resaves, *steps_of(self.draft)]
 
     @property
@@ -49,22 +49,28 @@ class Plan:
         """Whether it takes --allow-lossy. Asking for dense weights is consent enough."""
         return bool(lossy_steps(self.draft)) and self.request.format != "dense"
 
-    def jobs(self) -> list[ModuleJob]:
+    @property
+    def resaves(self) -> list[Finding]:
+        """The findings that are cured by writing out what was read."""
+        return [finding for finding in self.source.findings if needs.Resave() in finding.needs]
+
+    def jobs(self) -> list[tuple[str, ModuleJob]]:
+        """Each module's kind and job, in the model's order."""
         survey, choices = self.draft.survey, self.draft.choices
         jobs = {
-            module.name: module_job(survey, choices, module, kind)
+            module.name: (kind, module_job(survey, choices, module, kind))
             for kind, members in survey.kinds.items()
             for module in members
         }
         return [jobs[name] for name in survey.modules]
 
-    def _resaves(self) -> Iterator[str]:
+    def _describe_resaves(self) -> Iterator[str]:
         model = self.source.model
         for key, value in model.corrections.items():
             yield f"Set {key} to {value}, as the tensors show"
         if model.renamed:
             yield f"Rename {wording.count(len(model.renamed), 'tensor')}"
-        codes = [f.code for f in self.source.findings if needs.Resave() in f.needs]
+        codes = [finding.code for finding in self.resaves]
         if codes and not (model.corrections or model.renamed):
             yield f"Save the files afresh, which cures {wording.listing(dict.fromkeys(codes))}"
 

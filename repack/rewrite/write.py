@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from repack.checkpoint.tensor import Values
@@ -39,41 +40,46 @@ class Output:
     def write(self, folder: Path, shard_bytes: int, workers: Workers) -> None:
         places = create_shards(folder, (task.entries for task in self._tasks), shard_bytes)
         work = [(task, {name: places[name] for name in task.entries}) for task in self._tasks]
+        # A file takes one writer at a time, so neighbouring tasks should be in different files.
+        work.sort(key=lambda item: max((place.offset for place in item[1].values()), default=0))
         workers.run("Writing", _write, work, lambda item: sum(p.nbytes for p in item[1].values()))
 
     def _make_tasks(self) -> Iterator[_Task]:
         draft = self._plan.draft
-        tensors = dict(draft.survey.model.tensors)
-        kind_of = {m.name: kind for kind, members in draft.survey.kinds.items() for m in members}
-        layouts: dict[str, dict[str, Entry] | None] = {}
-        for job in self._plan.jobs():
-            module, kind = job.module, kind_of[job.module.name]
-            if kind not in layouts:
-                layouts[kind] = _new_layout(job, draft.specs[kind])
-            layout, spec = layouts[kind], draft.specs[kind]
+        model = draft.survey.model
+        tensors = dict(model.tensors)
+        resaved = {name for finding in self._plan.resaves for name in finding.modules}
+        layout_of = cache(_layout)
+        is_changed: dict[str, bool] = {}
+        for kind, job in self._plan.jobs():
+            module, spec = job.module, draft.specs[kind]
             self.encodings[module.name] = spec.encoding
-            kept = module.parts if layout is None else companion_layout(spec.encoding)
-            copies: dict[str, Values] = {f"{module.name}.{s}": module.parts[s] for s in kept}
-            if job.is_untouched:  # keeps even the names of compressed-tensors 0.5
-                renamed = draft.survey.model.renamed
-                copies = {renamed.get(t.name, t.name): t for t in module.parts.values()}
+            if kind not in is_changed:
+                is_changed[kind] = not isinstance(job.weight(), Format)
+            copies: dict[str, Values] = {}
             if (bias := tensors.pop(f"{module.name}.bias", None)) is not None:
                 copies[f"{module.name}.bias"] = job.bias(bias)
-            encoded = {f"{module.name}.{suffix}": entry for suffix, entry in (layout or {}).items()}
-            yield _Task(copies, encoded | _entries(copies), job if layout else None)
+            if is_changed[kind] or (module.name in resaved and _can_be_written(spec)):
+                companions = companion_layout(spec.encoding)
+                copies |= {f"{module.name}.{suffix}": module.parts[suffix] for suffix in companions}
+                encoded = {f"{module.name}.{suffix}": entry for suffix, entry in layout_of(spec)}
+                yield _Task(copies, encoded | _entries(copies), job)
+            else:
+                copies |= {model.renamed.get(t.name, t.name): t for t in module.parts.values()}
+                yield _Task(copies, _entries(copies))
 
         for name, tensor in tensors.items():
             if not (draft.choices.drops_kv_scheme and name.endswith(KV_SUFFIXES)):
                 yield _Task({name: tensor}, _entries({name: tensor}))
 
 
-def _new_layout(job: ModuleJob, spec: WeightSpec) -> dict[str, Entry] | None:
-    """The tensors to encode, or None if the stored ones can be copied."""
-    is_as_stored = isinstance(job.weight(), Format)
-    if job.is_untouched or (is_as_stored and not job.module.reading.flaws):
-        return None
+def _can_be_written(spec: WeightSpec) -> bool:
+    return not spec.encoding.quirks and not FORMATS[spec.encoding.format].objection(spec)
+
+
+def _layout(spec: WeightSpec) -> list[tuple[str, Entry]]:
     layout = FORMATS[spec.encoding.format].layout(spec)
-    return {suffix: Entry(part.dtype, part.shape or ()) for suffix, part in layout.items()}
+    return [(suffix, Entry(part.dtype, part.shape or ())) for suffix, part in layout.items()]
 
 
 def _entries(tensors: Mapping[str, Values]) -> dict[str, Entry]:

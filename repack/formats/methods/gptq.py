@@ -23,7 +23,10 @@ from repack.formats.methods.patterns import Patterns
 from repack.formats.spec import DENSE, Encoding, Quirk, Scheme
 
 _AUTO_GPTQ_KEYS = {"is_marlin_format", "model_file_base_name", "model_name_or_path"}
-_EXPERT_NUMBER = re.compile(r"(?<=experts\\\.)\d+")
+_FUSED_NAMES = {
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
+    **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
+}
 
 
 class _Settings(msgspec.Struct):
@@ -123,7 +126,14 @@ class GptqMethod(Method):
 
 
 def _pattern(name: str) -> str:
-    return _EXPERT_NUMBER.sub(r"\\d+", re.escape(name)) + "$"
+    """Matches the module under its own name, and under that of the layer vLLM fuses it into."""
+    block, is_expert, _ = name.partition(".experts.")
+    if is_expert:
+        return re.escape(f"{block}.experts")
+    block, _, last = name.rpartition(".")
+    if last in _FUSED_NAMES:
+        return re.escape(f"{block}.") + f"({last}|{_FUSED_NAMES[last]})$"
+    return re.escape(name) + "$"
 
 
 def _write_scheme(scheme: Scheme) -> Json:

@@ -54,7 +54,7 @@ class Method:
 def parse_settings(raw: object, schema: type[Settings]) -> Settings:
     try:
         return msgspec.convert(raw, schema, strict=False)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise CheckpointError(str(error).replace("`$.", "`")) from None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from repack.checkpoint.tensor import Array
-from repack.formats.bits import RUN, WORD_BITS, constant_row, take_fields
+from repack.formats.bits import RUN, WORD_BITS, compact, constant_row, take_fields
 from repack.formats.spec import Quirk
 from repack.formats.weight import Weight
 from repack.rewrite.proof.pairing import Pairing
@@ -60,7 +60,10 @@ def _number_type(weight: Weight) -> tuple[str, int]:
 
 
 def _same(pair: tuple[Array, Array]) -> bool:
-    return not (pair[0] != pair[1]).any()
+    first, second = pair
+    if (first.strides[0] < first.strides[1]) != (second.strides[0] < second.strides[1]):
+        first, second = compact(first), compact(second)
+    return not (first != second).any()
 
 
 def _matching_codes(
@@ -76,10 +79,12 @@ def _matching_codes(
             for band, span in guide.tiles(rows_a, columns_a, a.bits / 8):
                 band_b = slice(band.start + down, band.stop + down)
                 span_b = slice(span.start + across, span.stop + across)
-                if _is_whole_words(span, a.bits) and across % RUN == 0:
-                    yield a.words(band, span), b.words(band_b, span_b)
-                else:
+                if not _is_whole_words(span, a.bits) or across % RUN:
                     yield a.codes(band, span), b.codes(band_b, span_b)
+                elif type(a) is type(b) and not (band.start % 8 or band.stop % 8 or down % 8):
+                    yield a.fingerprint(band, span), b.fingerprint(band_b, span_b)
+                else:
+                    yield a.words(band, span), b.words(band_b, span_b)
 
 
 def _gathered_codes(
