@@ -30,6 +30,7 @@ UNSEEN_WITHOUT_WEIGHTS = {
     "misread-config": "the layer is built otherwise than it is stored",
     "word-split": "the loader cuts packed tensors between words only",
     "group-split": "the loader expects fewer groups than are stored",
+    "block-split": "the loader expects fewer shrunken blocks than it makes",
     "unsupported-format": "AWQ's version and GPTQ's checkpoint_format are not checked",
 }
 UNSEEN = {"dtype-refused": "quantized kernels refuse float32 only when they are launched"}

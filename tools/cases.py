@@ -1,12 +1,13 @@
 """Draws random models and targets to put to vLLM. The same seed gives the same cases."""
 
 from collections.abc import Sequence
+from math import lcm
 from random import Random
 from typing import Any
 
 Json = dict[str, Any]
 
-HOSTS = [(capability, False) for capability in (70, 75, 80, 80, 86, 89, 90, 90, 90, 100, 120)]
+HOSTS = [(capability, False) for capability in (70, 75, 80, 80, 80, 86, 89, 90, 90, 90, 100, 120)]
 HOSTS += [(90, True), (100, True), (120, True)]
 """Compute capabilities, and whether the host has a CUDA toolkit."""
 
@@ -35,6 +36,7 @@ WRAPPERS = {
 
 TOWERS = ("vision_tower", "multi_modal_projector", "visual")
 ROUTERS = (r".*\.gate$", r".*shared_expert_gate$")
+FP8_CACHE = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True}
 EXCLUSIONS = (
     *(".*down_proj", ".*o_proj", ".*self_attn", ".*mlp", ".*shared_expert", r".*\.experts"),
     *(".*k_proj", ".*up_proj", ".*[qkv]_proj", ".*kv_a_proj", r".*layers\.1\."),
@@ -49,7 +51,7 @@ def draw_cases(seed: int, count: int, *, small: bool = False) -> list[Json]:
 
 
 def _draw_case(random: Random, small: bool) -> Json:
-    tp = random.choice((1, 1, 1, 2, 2, 2, 4, 4, 8, 8, 3, 6, 16))
+    tp = random.choice((1, 2) * 5 + (4, 4, 4, 8, 8, 3) + (() if small else (4, 8, 6, 16)))
     config = _draw_model(random, tp, small)
     has_experts = "num_experts_per_tok" in config
     is_wrapped = not small and config["model_type"] in WRAPPERS and random.random() < 0.3
@@ -75,15 +77,18 @@ def _draw_case(random: Random, small: bool) -> Json:
 
 
 def _draw_model(random: Random, tp: int, small: bool) -> Json:
+    is_round = random.random() < 0.65  # or nearly every case would be refused
+
     def width(least: int, most: int) -> int:
-        step = random.choice((8, 16, 32, 64, 64, 128, 128, 128, 256, 256, 128 * tp, 128 * tp))
+        step = random.choice((8, 16, 32, 64, 64, 128, 128, 256))
+        step = random.choice((32, 64, 128, 128, 128, 128)) * tp if is_round else step
         least, most = (least // 8, most // 16) if small else (least, most)
         return step * random.randint(-(-least // step), max(most // step, -(-least // step)))
 
     model_type = random.choice(list(CLASSES))
-    kv_heads = random.choice((1, 2, 2, 3, 4, 4, 8, 8, tp, tp, tp))
+    kv_heads = random.choice((1, tp, tp, 2 * tp) if is_round else (1, 2, 2, 3, 4, 4, 8, 8))
     heads = kv_heads * random.choice((1, 2, 4) if small else (1, 2, 3, 4, 4, 6, 7, 8, 8))
-    if heads % tp and random.random() < 0.7:
+    if heads % tp and (is_round or random.random() < 0.7):
         heads *= tp
     head_dim = random.choice(
         (32, 64, 64, 64, 80, 96, 128, 128, 128, 128, 256)[: 8 if small else 11]
@@ -105,7 +110,7 @@ def _draw_model(random: Random, tp: int, small: bool) -> Json:
     if not small and heads * head_dim <= 16384 and random.random() < 0.6:
         config["hidden_size"] = heads * head_dim
     elif config["hidden_size"] % heads and random.random() < 0.8:
-        config["hidden_size"] = heads * random.choice((16, 32, 64))
+        config["hidden_size"] = lcm(heads, 128) if is_round else heads * random.choice((16, 32, 64))
 
     experts = random.choice((4, 6, 8) if small else (4, 8, 8, 16, 60, 64))
     routed = {"num_experts_per_tok": 2, "moe_intermediate_size": width(256, 4096)}
@@ -203,6 +208,7 @@ def _compressed(random: Random, excluded: Sequence[str]) -> Json:
         "quantization_status": "compressed",
         "config_groups": groups,
         "ignore": ["lm_head", *(f"re:{pattern}" for pattern in excluded)],
+        "kv_cache_scheme": FP8_CACHE if random.random() < 0.15 else None,
     }
 
 

@@ -1,4 +1,4 @@
-"""Known faults of particular releases on particular GPUs."""
+"""What particular releases cannot do on particular GPUs, apart from their linear kernels."""
 
 from collections.abc import Iterator
 
@@ -7,9 +7,12 @@ from repack.engines.kernels.eight_bit import FP8_CAPABILITY
 from repack.engines.layers import quantizes_at_load
 from repack.engines.obstacle import Obstacle
 from repack.engines.target import Target
+from repack.model.geometry import Geometry
 from repack.model.model import Model
+from repack.model.needs import DropKvScheme
 
 TURING = 75
+_FLASHINFER_HEAD_SIZES = (64, 128, 256, 512)
 _SMALL_SHARED_MEMORY = (86, 89)
 
 
@@ -17,7 +20,7 @@ def gpu_faults(
     model: Model, target: Target, capability: int, *, is_quantized: bool
 ) -> Iterator[Obstacle]:
     release = target.release
-    if capability < TURING and not is_quantized and not release.has(features.PASCAL_AND_VOLTA):
+    if capability < TURING and not is_quantized and release.has(features.BUILT_FROM_TURING_ON):
         message = (
             f"The published build of {release} has kernels for sm_75 (T4) and newer only. "
             "An older GPU needs a build from source."
@@ -35,6 +38,8 @@ def gpu_faults(
         )
 
     architecture = model.architecture
+    if architecture and model.method.kv_scheme and release.has(features.FP8_CACHE_NEEDS_HARDWARE):
+        yield from _fp8_cache(architecture.geometry, capability)
     if (
         architecture
         and architecture.model_type == "gemma2"  # its soft-capped attention needed FlashInfer
@@ -48,3 +53,14 @@ def gpu_faults(
             'tokens stop with "Unsupported max_frags_z: 0". Install FlashInfer 0.1.1 or later.'
         )
         yield Obstacle("flashinfer-head-size", message, severity="warning")
+
+
+def _fp8_cache(geometry: Geometry, capability: int) -> Iterator[Obstacle]:
+    has_flashinfer = capability >= 80 and geometry.head_dim in _FLASHINFER_HEAD_SIZES
+    if capability < FP8_CAPABILITY and not has_flashinfer and not geometry.latent:
+        message = (
+            "Below sm_89 an FP8 KV cache needs FlashInfer, which takes sm_80 and head sizes of "
+            f"64, 128, 256 or 512; this model's is {geometry.head_dim}. vLLM stops with "
+            '"FP8 KV cache is not supported by the Triton attention backend".'
+        )
+        yield Obstacle("kv-cache-refused", message, (DropKvScheme(),))

@@ -1,6 +1,6 @@
 """Which releases of vLLM have each feature or fault.
 
-The bounds come from the source of 38 releases. Where a bound lies between two of them, the
+The bounds come from the source of 41 releases. Where a bound lies between two of them, the
 releases in between get the benefit of the doubt.
 """
 
@@ -18,8 +18,10 @@ class Span(NamedTuple):
 
 # GPUs and dtypes
 PASCAL_AND_VOLTA = Span(last=(0, 21, 0))
+BUILT_FROM_TURING_ON = Span(first=(0, 36, 0))
 HOPPER_AND_OLDER_ONLY = Span(last=(0, 7, 3))
 MARLIN_ON_TURING = Span(first=(0, 14, 0))
+FP8_CACHE_NEEDS_HARDWARE = Span(first=(0, 36, 0))
 DTYPE_FITS_GPU = Span(first=(0, 9, 0))
 FLOAT16_BAN = Span(first=(0, 9, 1))
 PLAIN_AWQ_BFLOAT16 = Span(first=(0, 23, 0))
@@ -28,7 +30,7 @@ PLAIN_AWQ_BFLOAT16 = Span(first=(0, 23, 0))
 EXPERT_PARALLEL = Span(first=(0, 8, 0))
 FUSED_LATENT_INPUTS = Span(first=(0, 10, 0))
 QUANTIZED_LINEAR_ROUTER = Span(first=(0, 11, 0))
-TRANSFORMERS_BACKEND = Span(first=(0, 36, 0))
+TRANSFORMERS_BACKEND = Span(first=(0, 35, 0))
 """Llama, Qwen2, Qwen2-MoE and Phi-3 run on transformers' own model classes."""
 
 TRANSFORMERS_5 = Span(first=(0, 24, 0))
@@ -49,8 +51,8 @@ HEAD_DIM_KEY = {
     "llama": Span(first=(0, 5, 3)),
     "mistral": Span(first=(0, 5, 3)),
     "mixtral": Span(first=(0, 8, 0)),
-    "qwen2": Span(first=(0, 36, 0)),
-    "qwen2_moe": Span(first=(0, 36, 0)),
+    "qwen2": TRANSFORMERS_BACKEND,
+    "qwen2_moe": TRANSFORMERS_BACKEND,
     "phi3": Span(first=(0, 5, 3)),
 }
 """Where a model class reads `head_dim`. Otherwise it divides the hidden size by the heads."""
@@ -75,6 +77,7 @@ AWQ_MARLIN = Span(first=(0, 5, 3))
 AWQ_FALLS_BACK = Span(first=(0, 7, 3))
 
 # compressed-tensors
+CT_LEAVES_UNTARGETED = Span(first=(0, 20, 0))
 CT_PACKED = Span(first=(0, 5, 1))
 CT_FP8 = Span(first=(0, 5, 2))
 CT_FP8_WEIGHT_ONLY = Span(first=(0, 5, 4))
@@ -106,7 +109,7 @@ FP8_SKIPS_BLOCK_CHECK = Span(first=(0, 14, 0))
 # Kernels
 MACHETE = Span(first=(0, 6, 2))
 EXLLAMA_FALLBACK = Span(first=(0, 6, 4), last=(0, 35, 0))
-INT8_TRITON_FALLBACK = Span(first=(0, 8, 5))
+INT8_TRITON_FALLBACK = Span(first=(0, 9, 0))
 HUMMING = Span(first=(0, 23, 0))
 MARLIN_PADS = Span(first=(0, 24, 0))
 HUMMING_FP8 = Span(first=(0, 25, 0))
@@ -119,7 +122,7 @@ AWQ_EXPERTS = Span(first=(0, 6, 3))
 TRITON_INTEGER_EXPERTS = Span(first=(0, 7, 1))
 INT8_EXPERTS = Span(first=(0, 9, 0))
 FP8_MARLIN_EXPERTS = Span(first=(0, 9, 0))
-CT_ASYMMETRIC_EXPERTS = Span(first=(0, 20, 0))
+CT_ASYMMETRIC_EXPERTS = Span(first=(0, 23, 0))
 REFINES_EXPERT_BLOCKS = Span(first=(0, 27, 0))
 
 # Faults

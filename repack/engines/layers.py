@@ -18,6 +18,11 @@ UNPLACED = "other"
 ROUTERS = ("router", "shared_router")
 NOT_LINEAR = ("embedding", "head", *ROUTERS, UNPLACED)
 _QUANTIZED_AT_LOAD = Fp8Method({}).default
+_FUSED_EXPERTS = {
+    "gptq": features.GPTQ_EXPERTS,
+    "awq": features.AWQ_EXPERTS,
+    "compressed-tensors": features.CT_EXPERTS,
+}
 _FUSED_NAMES = {
     "qkv": "qkv_proj",
     "gate_up": "gate_up_proj",
@@ -116,6 +121,12 @@ def fuse(model: Model, target: Target) -> list[Layer]:
 
 def quantizes_at_load(model: Model, target: Target) -> bool:
     return target.quantization == "fp8" and not model.method.raw
+
+
+def runs_experts_apart(model: Model, target: Target) -> bool:
+    """Before it could fuse quantized experts, vLLM ran each of Mixtral's whole, as plain layers."""
+    span = _FUSED_EXPERTS.get(model.method.name, features.Span())
+    return model.config.get("model_type") == "mixtral" and not target.release.has(span)
 
 
 def _typical_layer(model: Model) -> list[Layer]:

@@ -12,6 +12,9 @@ from repack.formats.spec import Quirk
 from repack.model.model import Model
 from repack.model.needs import Densify, Need, Reencode, Regroup
 
+_FLOAT_EMBEDDINGS = ("mixtral", "gemma2")
+"""The model classes that keep the quantization config from their embedding."""
+
 _OLD_LAYOUTS = frozenset({Quirk.PADDED_WORDS, Quirk.UNPACKED_ZEROS})
 
 
@@ -22,14 +25,24 @@ def loading_obstacles(model: Model, layers: list[Layer], target: Target) -> Iter
         if layer.role in ("embedding", "head", *ROUTERS):
             yield from _unquantizable(model, layer, target)
     yield from _stored_layouts(model)
+    architecture = model.architecture
+    if architecture and architecture.model_type.startswith("deepseek") and architecture.tied:
+        has_head = model.checkpoint.config_only or any(layer.role == "head" for layer in layers)
+        if not has_head:
+            message = (
+                "vLLM's DeepSeek classes ignore tie_word_embeddings, and no lm_head is stored, "
+                "so the head is never loaded."
+            )
+            yield Obstacle("unsupported-architecture", message)
 
 
 def _mixed_fusion(layer: Layer) -> Obstacle:
     encodings = layer.encodings
     kinds = []
     for encoding in encodings:
-        roles = dict.fromkeys(role for role, other in layer.parts if other == encoding)
-        kinds.append(f"{wording.listing(roles)}: {encoding if encoding.weights else 'unquantized'}")
+        alike = (module for module in layer.members[0] if module.declared == encoding)
+        names = wording.listing(dict.fromkeys(m.name.rpartition(".")[2] for m in alike))
+        kinds.append(f"{names}: {encoding if encoding.weights else 'unquantized'}")
     message = (
         f"vLLM joins these modules into one layer with one scheme, but they differ "
         f"({'. '.join(kinds)}). It refuses them, or loads some of them wrongly."
@@ -60,7 +73,8 @@ def _unquantizable(model: Model, layer: Layer, target: Target) -> Iterator[Obsta
         is_built = span is not None and release.has(span)
     else:
         is_packed = layer.encoding.format == "pack-quantized"
-        is_built = is_packed and release.has(features.CT_EMBEDDING)
+        is_offered = model.architecture.model_type not in _FLOAT_EMBEDDINGS
+        is_built = is_packed and is_offered and release.has(features.CT_EMBEDDING)
     if not is_built:
         message = (
             f"{release} builds the {layer.role.replace('_', ' ')} unquantized, and has no place "

@@ -1,4 +1,4 @@
-"""GPTQ's and AWQ's lists of modules, which vLLM reads otherwise than their writers do."""
+"""A config's lists of modules, where vLLM reads them otherwise than their writers do."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,6 +16,7 @@ from repack.model.model import Model
 from repack.model.needs import Relabel
 
 _OVERRIDES = "dynamic"
+_TARGET_ALL = {"all": {"targets": ["Linear"], "weights": {}}}
 _LISTS = {"gptq": "modules_in_block_to_quantize", "awq": "modules_to_not_convert"}
 
 
@@ -80,3 +81,25 @@ def _misread(reader: _Reader, layer: Layer, target: Target) -> Iterator[Obstacle
         )
         names = tuple(module.name for fused, _ in misread for module in fused)
         yield Obstacle("misread-config", message, (Relabel(), TO_COMPRESSED_TENSORS), names)
+
+
+def untargeted_layers(model: Model, layers: list[Layer], target: Target) -> Iterator[Obstacle]:
+    """Older releases want compressed-tensors to either target or ignore each linear layer."""
+    method, span = model.method, features.CT_LEAVES_UNTARGETED
+    has_groups = method.name == "compressed-tensors" and method.raw.get("config_groups")
+    if target.release.has(span) or not has_groups:
+        return
+    floats = [each for each in layers if each.role not in NOT_LINEAR and each.encoding == DENSE]
+    names: tuple[str, ...] = ()
+    with suppress(CheckpointError):
+        everything = type(method)(method.raw | {"config_groups": _TARGET_ALL})
+        spellings = model.naming.spellings
+        names = tuple(
+            name
+            for layer in floats
+            for name in layer.names
+            if everything.encoding_of(spellings(name), "Linear").weights
+        )
+    if names:
+        message = target.release.lacks(span, "modules that are neither targeted nor ignored")
+        yield Obstacle("misread-config", message, (Relabel(),), names)

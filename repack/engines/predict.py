@@ -10,9 +10,16 @@ from repack.engines.faults import TURING, gpu_faults
 from repack.engines.gpus import CAPABILITIES, generation
 from repack.engines.kernels.choose import choose_kernel
 from repack.engines.kernels.placement import HOPPER, Placement
-from repack.engines.layers import NOT_LINEAR, UNPLACED, Layer, fuse, quantizes_at_load
+from repack.engines.layers import (
+    NOT_LINEAR,
+    UNPLACED,
+    Layer,
+    fuse,
+    quantizes_at_load,
+    runs_experts_apart,
+)
 from repack.engines.loading import loading_obstacles
-from repack.engines.module_lists import misread_lists
+from repack.engines.module_lists import misread_lists, untargeted_layers
 from repack.engines.obstacle import Obstacle
 from repack.engines.releases import NEWEST, Release
 from repack.engines.sharding import Shard, shard_of, uneven_cuts
@@ -55,8 +62,10 @@ def working_sizes(model: Model, target: Target) -> list[int]:
 
 
 def _predict(model: Model, layers: list[Layer], target: Target) -> Prediction:
+    architecture = model.architecture
+    cutting = replace(target, expert_parallel=True) if runs_experts_apart(model, target) else target
     shards = [
-        (layer, shard_of(layer, model.architecture, target) if model.architecture else None)
+        (layer, shard_of(layer, architecture, cutting) if architecture else None)
         for layer in layers
         if not layer.is_mixed and not model.unknown_format
     ]
@@ -64,9 +73,10 @@ def _predict(model: Model, layers: list[Layer], target: Target) -> Prediction:
     outcome = _combine({each: _on_gpu(model, shards, target, each) for each in capabilities})
     obstacles = [
         *config_obstacles(model, target),
-        *uneven_cuts(model, layers, target),
+        *uneven_cuts(model, layers, cutting),
         *loading_obstacles(model, layers, target),
         *misread_lists(model, layers, target),
+        *untargeted_layers(model, layers, target),
         *outcome.obstacles,
     ]
     return replace(outcome, obstacles=_merge(obstacles), notes=_notes(model, target))
@@ -90,7 +100,7 @@ def _on_gpu(
         if layer.role == "embedding" or (layer.role in NOT_LINEAR and encoding.format == "dense"):
             continue
         placement = Placement(target, capability, dtype, method, encoding, shard)
-        is_routed = layer.role == "experts"
+        is_routed = layer.role == "experts" and not runs_experts_apart(model, target)
         kernel = choose_kernel(placement, is_routed=is_routed, sparse_targets=sparse_targets)
         if kernel and layer.role != UNPLACED:
             kernels.setdefault(layer.role, set()).add(kernel)

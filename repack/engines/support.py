@@ -174,7 +174,7 @@ def _compressed_tensors(model: Model, target: Target) -> Iterator[Obstacle]:
         True,
     ):
         yield Obstacle(
-            "unsupported-scheme",
+            "kv-cache-refused",
             f"vLLM's KV cache takes symmetric fp8 per tensor or per head, not {cache}.",
             (DropKvScheme(),),
         )
@@ -185,5 +185,7 @@ def _lacks_format(group: Json, raw: Json) -> bool:
     is_attention = all(target.endswith("Attention") for target in group["targets"])
     if not weights or is_attention:
         return False
-    is_fp4 = (weights.get("type"), weights.get("num_bits")) == ("float", 4)
-    return not is_fp4 and (group.get("format") or raw.get("format")) in _UNSTATED_FORMATS
+    format, is_float = group.get("format") or raw.get("format"), weights.get("type") == "float"
+    if format == "naive-quantized":
+        return not is_float and not group.get("input_activations")
+    return format in _UNSTATED_FORMATS and not (is_float and weights.get("num_bits") == 4)

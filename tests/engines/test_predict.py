@@ -31,6 +31,10 @@ from tools.cases import draw_cases
 
 HALF_LLAMA = plan(LLAMA_8B, torch_dtype="float16")
 WIDE_QWEN = plan(QWEN2_7B, head_dim=128, num_attention_heads=32)
+ONLY_DOWN = packed()
+ONLY_DOWN["config_groups"]["group_0"]["targets"] = ["re:.*down_proj"]
+MIXTRAL = plan(LLAMA_8B, model_type="mixtral", num_local_experts=8)
+QWEN_EXPERTS = plan(LLAMA_8B, model_type="qwen2_moe", num_experts=8, moe_intermediate_size=1408)
 SPARSITY = {"format": "dense", "targets": ["Linear"]}
 
 
@@ -109,6 +113,8 @@ def test_with_no_gpu_it_fails_exactly_if_it_fails_on_each():
         (plan(LLAMA_8B, gptq(desc_act=True)), "0.29.0", "0.30.0", "act-order"),
         (plan(LLAMA_8B, packed(sparsity_config=SPARSITY)), "0.21.0", "0.22.0", "sparsity-refused"),
         (plan(LLAMA_8B, packed(8, 0), intermediate_size=96), "0.24.0", "0.21.0", "kernel-shape"),
+        (plan(LLAMA_8B, ONLY_DOWN), "0.21.0", "0.19.1", "misread-config"),
+        (plan(QWEN_EXPERTS, gptq()), "0.6.1", "0.5.4", "unsupported-scheme"),
         (QWEN3_30B, "0.8.5", "0.7.3", "unsupported-architecture"),
         (WIDE_QWEN, "0.36.0", "0.29.0", "unsupported-architecture"),
     ],
@@ -116,6 +122,11 @@ def test_with_no_gpu_it_fails_exactly_if_it_fails_on_each():
 def test_a_verdict_changes_with_the_release(config, runs, fails, code):
     assert not errors(config, gpu="a100", engine=f"vllm=={runs}")
     assert errors(config, gpu="a100", engine=f"vllm=={fails}") == [code]
+
+
+def test_old_releases_run_mixtral_expert_by_expert():
+    prediction = judge(plan(MIXTRAL, gptq()), gpu="a100", tp=2, engine="vllm==0.5.4")
+    assert (prediction.obstacles, prediction.kernels["experts"]) == ((), "Marlin")
 
 
 def test_gptq_with_zero_points_is_cured_by_converting():

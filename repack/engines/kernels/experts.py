@@ -58,12 +58,14 @@ def packed_experts(layer: Placement) -> str | None:
     if scheme.bits == 8 and not scheme.symmetric:
         return _no_backend(layer)
     common_type = scheme.bits in (4, 8)
-    if common_type and _suits_marlin(layer) and not layer.prefers_humming:
+    humming_declines = scheme.bits == 4 and not scheme.symmetric and scheme.group_size != 32
+    prefers_humming = layer.prefers_humming and not humming_declines
+    if common_type and _suits_marlin(layer) and not prefers_humming:
         is_trtllm = (scheme.bits, scheme.group_size, scheme.symmetric) == (4, 32, True)
         return "FlashInfer" if is_trtllm and _has_trtllm(layer) else "Marlin"
     if not scheme.group_size:
         return _refuse_channels(layer)
-    if layer.prefers_humming or (not common_type and layer.has(features.HUMMING)):
+    if prefers_humming or (not common_type and layer.has(features.HUMMING)):
         return "Humming"
     return _triton(layer) if common_type else _no_backend(layer)
 
@@ -174,9 +176,11 @@ def _expert_block(layer: Placement) -> int | None:
         return rows
     fitted = gcd(rows, columns, layer.shard.inputs.size, layer.shard.width)
     refines = layer.method == "fp8" and layer.has(features.REFINES_EXPERT_BLOCKS)
-    if refines and fitted >= SMALLEST_GROUP:
-        return fitted
     outcome = f'vLLM stops with "is not divisible by weight quantization block_n = {rows}".'
+    if refines and fitted >= SMALLEST_GROUP:
+        if all(cut.whole % rows == 0 for cut in _cuts(layer)):
+            return fitted
+        outcome = "vLLM shrinks the blocks, expects too few scales, and fails while loading."
     eight_bit.refuse_cut_block(layer, layer.shard.inputs, "inputs", max(rows, columns), outcome)
     return None
 

@@ -25,7 +25,6 @@ from repack.validate.subject import Subject, config_rule
         r"'NoneType' object has no attribute 'num_bits'",
         r"W4A8 kernels require group quantization",
         r"Only group size 128 supported",
-        r"supported kv cache quantization is",
     ),
 )
 def unsupported_scheme(subject: Subject) -> list[Hit]:
@@ -142,13 +141,15 @@ def mixed_fusion(subject: Subject) -> list[Hit]:
 
 @config_rule(
     remedy="Rewrite the config with `repack fix`.",
+    symptoms=(r"Unable to find matching target for", r"Could not find quantization details for"),
 )
 def misread_config(subject: Subject) -> list[Hit]:
-    """vLLM reads a GPTQ or AWQ list of modules otherwise than it was meant.
+    """vLLM reads the config's lists of modules otherwise than they were meant.
 
-    It matches `dynamic` patterns against the names of fused layers, such as `qkv_proj` and
+    It matches GPTQ's `dynamic` patterns against the names of fused layers, such as `qkv_proj` and
     `mlp.experts`. It notices float modules by itself only from 0.11, and only if the config has no
-    list of modules.
+    list of modules. Before 0.20, a compressed-tensors config must target or ignore every linear
+    module.
     """
     return obstacles(subject, "misread-config")
 
@@ -194,7 +195,7 @@ def missing_setting(subject: Subject) -> list[Hit]:
 def unsupported_architecture(subject: Subject) -> list[Hit]:
     """The release cannot build this model.
 
-    It predates the architecture, ignores its `head_dim`, or has a config class that insists on a
-    hidden size that the heads divide.
+    It predates the architecture, ignores its `head_dim` or tied head, or has a config class that
+    insists on a hidden size that the heads divide.
     """
     return obstacles(subject, "unsupported-architecture")

@@ -146,3 +146,21 @@ def kernel_limit(subject: Subject) -> list[Hit]:
     known from its source and its binary, so they are warnings.
     """
     return obstacles(subject, "kernel-limit")
+
+
+@config_rule(
+    remedy="Serve with --kv-cache-dtype set to the model's dtype, or `repack fix --allow-lossy`.",
+    blame="target",
+    symptoms=(
+        r"FP8 KV cache is not supported by the \w+ attention backend",
+        r"Currently supported kv cache quantization is",
+        r"compressed-tensors KV cache",
+    ),
+)
+def kv_cache_refused(subject: Subject) -> list[Hit]:
+    """The checkpoint asks for a quantized KV cache that the target cannot run.
+
+    A `kv_cache_scheme` switches vLLM to an FP8 cache. Without FP8 hardware only FlashInfer can
+    read one, and it takes few head sizes. Integer caches are not supported at all.
+    """
+    return obstacles(subject, "kv-cache-refused")
