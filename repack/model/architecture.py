@@ -75,7 +75,9 @@ class Architecture:
     @cached_property
     def vectors(self) -> dict[str, Vector]:
         """Every norm and bias, by tensor name."""
-        vectors = {f"{self.naming.text}norm.weight": Vector(("hidden",))}
+        vectors = {}
+        if self.family.norms:
+            vectors[f"{self.naming.text}norm.weight"] = Vector(("hidden",))
         for layer in range(self.geometry.layers + self.draft_layers):
             prefix = self.layer_prefix(layer)
             for name, axis in self._layer_vectors(layer):

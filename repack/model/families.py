@@ -139,5 +139,8 @@ TEXT_MODEL_TYPES = {
 }
 """The model type of a wrapper's `text_config`, where it may go unstated."""
 
+WRAPPERS = {*TEXT_MODEL_TYPES, "qwen2_vl", "qwen2_5_vl", "llava_onevision", "idefics3"}
+"""Wrappers known to leave their text model as it is. Others must be seen to."""
+
 UNTIED_WRAPPERS = ("llava", "llava_next", "llava_onevision", "idefics3", "qwen3_vl")
 """Wrappers known not to tie the head unless told to. For others, the tensors decide."""

@@ -13,11 +13,12 @@ from repack.model.families import (
     MIXTRAL_EXPERTS,
     TEXT_MODEL_TYPES,
     UNTIED_WRAPPERS,
+    WRAPPERS,
     Experts,
     Family,
 )
 from repack.model.geometry import EXPERT_COUNT_KEYS, ROLE_AXES, read_count, read_geometry
-from repack.model.names import Naming, find_naming
+from repack.model.names import Naming, find_naming, is_mangled
 
 _STOCK_CLASS = re.compile(
     r"|(Llama|LLaMA|Mistral|Mixtral|Qwen[23](Moe)?|Gemma[23](Text)?|Phi3|DeepseekV[23])"
@@ -36,7 +37,7 @@ def text_config(config: Json) -> Json:
 def identify(config: Json, tensors: Mapping[str, Tensor]) -> Architecture:
     """Raises UnsupportedError if no layout fits, and CheckpointError if the config is malformed."""
     text = text_config(config)
-    outer_type = str(config.get("model_type"))
+    outer_type, class_name = str(config.get("model_type")), _class_name(config)
     model_type = str(text.get("model_type") or TEXT_MODEL_TYPES.get(outer_type, outer_type))
     naming = find_naming(tensors, multimodal=text is not config or "vision_config" in config)
     if model_type not in FAMILIES:
@@ -48,9 +49,10 @@ def identify(config: Json, tensors: Mapping[str, Tensor]) -> Architecture:
             raise UnsupportedError(f"{model_type} with its experts stacked in one tensor")
         if family.experts is MIXTRAL_EXPERTS and any(".mlp.experts." in name for name in tensors):
             raise UnsupportedError(f"{model_type} with its experts under other names")
-    if tensors and not naming.multimodal and not _STOCK_CLASS.fullmatch(_class_name(config)):
-        # A draft model or remote code borrows a model type, and may have other modules.
-        _fit_layout(config, _class_name(config), naming, tensors)
+    is_stock = outer_type in WRAPPERS if naming.multimodal else _STOCK_CLASS.fullmatch(class_name)
+    if tensors and not is_stock:
+        # A new wrapper, a draft model or remote code borrows the type, and may have other modules.
+        _fit_layout(config, class_name or outer_type, naming, tensors)
     return architecture
 
 
@@ -96,7 +98,11 @@ def _fit_layout(
 ) -> Architecture:
     unknown = UnsupportedError(f"the architecture {model_type!r}, which fits no known layout")
     layer = re.compile(re.escape(naming.text) + r"layers\.(\d{1,9})\.(.+)")
-    tensors = {naming.correct(name): tensor for name, tensor in tensors.items()}
+    corrected = {name: naming.correct(name) for name in tensors}
+    renamed = [name for name, right in corrected.items() if right not in (name, f"model.{name}")]
+    if renamed and not any(map(is_mangled, renamed)):
+        raise unknown  # its own loader may look for just these names
+    tensors = {corrected[name]: tensor for name, tensor in tensors.items()}
     try:
         layers = read_count(text_config(config), "num_hidden_layers", None)
         matches = filter(None, map(layer.fullmatch, tensors))

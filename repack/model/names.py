@@ -58,6 +58,11 @@ _MULTIMODAL = (
 )
 
 
+def is_mangled(name: str) -> bool:
+    """Whether a name is wrong for any architecture."""
+    return "language_model.language_model." in name or _LEFTOVERS.search(name) is not None
+
+
 def split_wrappers(name: str) -> tuple[str, str]:
     """The leading `model.` and the like, and the rest."""
     match = _WRAPPERS.match(name)

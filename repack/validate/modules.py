@@ -66,6 +66,28 @@ def is_partial(checkpoint: Checkpoint) -> bool:
     return unreadable or bool(lost_files(checkpoint)) or CONFIG in checkpoint.unreadable
 
 
+def phantom_tensors(model: Model) -> list[str]:
+    """What the index lists and no file has, unless a module is already known to lack it."""
+    index, tensors = model.checkpoint.index, model.checkpoint.tensors
+    if not index or index.keys() <= tensors.keys():
+        return []
+    vectors = model.architecture.vectors if model.architecture else {}
+
+    def is_known(name: str) -> bool:
+        module = model.modules.get(name.rpartition(".")[0])
+        return name in vectors or bool(module and module.reading.flaws)
+
+    absent = index.keys() - tensors.keys() - {*model.renamed.values()}
+    return sorted(name for name in absent if not is_known(model.naming.correct(name)))
+
+
+def is_placed(model: Model, name: str) -> bool:
+    """Whether the architecture says all that there should be under this name."""
+    naming = model.naming
+    is_text = not naming.multimodal or name.startswith((f"{naming.text}layers.", naming.head))
+    return model.architecture is not None and is_text and not is_draft(model, name)
+
+
 def is_draft(model: Model, name: str) -> bool:
     """Whether a module or tensor serves multi-token prediction, which engines load on request."""
     if ".mtp" in f".{name}":

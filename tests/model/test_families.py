@@ -94,6 +94,7 @@ def save_unlisted(folder, stem, **changes):
     [
         ("Gemma", {"head_dim": 32, "tie_word_embeddings": True}),
         ("Granite", {}),
+        ("Olmo", {}),
         ("Olmo2", {}),
         ("Olmoe", {"num_experts": 4, "num_experts_per_tok": 2}),
         ("Glm4", {"head_dim": 32}),
@@ -131,6 +132,23 @@ def test_one_that_fits_none_is_incomplete_and_still_scanned(stem, tmp_path):
 def test_a_model_that_predicts_no_tokens_needs_no_head(name, tmp_path):
     save_with_transformers(tmp_path, family_config("qwen3", architectures=[name], **SMALL))
     assert faults(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    ("wrong", "code"),
+    [
+        (".language_model.blocks.", "unknown-architecture"),
+        (".language_model.language_model.layers.", "misnamed-tensor"),
+    ],
+)
+def test_a_new_wrapper_may_rename_its_text_model_but_not_mangle_it(wrong, code, tmp_path):
+    config = wrapper_config("llava") | {"model_type": "new", "vision_config": None}
+    folder = write_checkpoint(tmp_path / "m", config, "dense")
+    assert faults(folder) == []
+    with edit_tensors(folder) as tensors:
+        for name in list(tensors):
+            tensors[name.replace(".language_model.layers.", wrong)] = tensors.pop(name)
+    assert [finding.code for finding in faults(folder)] == [code]
 
 
 def test_a_draft_model_that_borrows_a_model_type_is_not_called_damaged(tmp_path):

@@ -27,6 +27,9 @@ def invalid_config(subject: Subject) -> Iterator[Hit]:
     """A value in the config is missing, of the wrong type, or at odds with another."""
     model = subject.model
     yield from (Hit(f"{error}.") for error in model.config_errors)
+    is_named = isinstance(model.config.get("model_type"), str) or model.unknown_format
+    if model.config and not is_named:
+        yield Hit(f"{CONFIG} names no model_type, so transformers cannot tell what it describes.")
     if not model.architecture:
         return
     geometry, settings = model.architecture.geometry, model.architecture.settings

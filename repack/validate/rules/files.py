@@ -10,7 +10,14 @@ from repack.checkpoint.checkpoint import CONFIG, INDEX, SINGLE_FILE, Checkpoint
 from repack.errors import CheckpointError
 from repack.model.needs import Resave
 from repack.model.side_files import GENERATION_CONFIG, JSON_FILES, TOKENIZER
-from repack.validate.modules import absent_files, is_partial, lost_files
+from repack.validate.modules import (
+    absent_files,
+    is_partial,
+    is_placed,
+    lost_files,
+    others,
+    phantom_tensors,
+)
 from repack.validate.rule import Hit
 from repack.validate.subject import Subject, config_rule, header_rule
 
@@ -159,6 +166,12 @@ def stale_index(subject: Subject) -> Iterator[Hit]:
             f"{INDEX} does not give the right file for {wording.count(len(wrong), 'tensor')}, "
             f"such as {wrong[0]} in {tensors[wrong[0]].file.name}.",
             wrong,
+            (Resave(),),
+        )
+    elif needless := [n for n in phantom_tensors(subject.model) if is_placed(subject.model, n)]:
+        yield Hit(
+            f"{INDEX} lists {needless[0]}{others(needless)}, which is neither stored nor needed.",
+            needless,
             (Resave(),),
         )
 

@@ -8,6 +8,7 @@ from repack import wording
 from repack.checkpoint.tensor import FLOAT_DTYPES
 from repack.errors import CheckpointError
 from repack.formats.methods.method import KEY
+from repack.formats.methods.patterns import Patterns
 from repack.formats.reading import FORMATS
 from repack.formats.spec import Scheme, WeightSpec
 from repack.model.identify import text_config
@@ -122,7 +123,7 @@ def quantized_module_ignored(subject: Subject) -> Iterator[Hit]:
             f"{names[0]} is stored as {modules[0].spec.encoding}{others(names)}, but the config "
             "ignores it or does not target it. Engines build it as floats and cannot load it.",
             names,
-            (Relabel(),),
+            _unignoring(model, modules),
             "error" if any(_is_certain(model, module) for module in modules) else "warning",
         )
 
@@ -256,3 +257,26 @@ def _ignoring(model: Model, names: list[str]) -> tuple[Need, ...]:
         for key in keys
         for edit in edit_quantization(model, (key,), [*(raw.get(key) or ()), *names])
     )
+
+
+def _unignoring(model: Model, modules: list[Module]) -> tuple[Need, ...]:
+    """Striking out the entries keeps the activation scheme, which tensors alone may not show."""
+    names = {spelling for module in modules for spelling in model.naming.spellings(module.name)}
+    edits: list[Need] = []
+    for key in _IGNORE_KEYS:
+        entries = model.method.raw.get(key)
+        if isinstance(entries, list):
+            kept = [entry for entry in entries if not _covers(str(entry), names)]
+            edits += edit_quantization(model, (key,), kept) if kept != entries else ()
+    is_plain = not any(module.reading.flaws for module in modules)
+    return tuple(edits) or (Relabel(),) * is_plain
+
+
+def _covers(entry: str, names: set[str]) -> bool:
+    if not entry.startswith("re:"):
+        return entry in names
+    try:
+        patterns = Patterns([entry.removeprefix("re:")])
+        return any(patterns.first_match(name) is not None for name in names)
+    except CheckpointError:
+        return False

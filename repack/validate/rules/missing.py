@@ -9,7 +9,15 @@ from repack.formats.spec import Quirk
 from repack.model.model import Model
 from repack.model.needs import DropKvScheme, Reencode, Resave
 from repack.validate.lineage import restoring
-from repack.validate.modules import comparable_kinds, is_partial, others, severity_for, with_quirk
+from repack.validate.modules import (
+    comparable_kinds,
+    is_partial,
+    is_placed,
+    others,
+    phantom_tensors,
+    severity_for,
+    with_quirk,
+)
 from repack.validate.rule import Hit
 from repack.validate.subject import Subject, header_rule
 
@@ -49,6 +57,27 @@ def missing_tensor(subject: Subject) -> Iterator[Hit]:
             )
         else:
             yield Hit(f"{fault}. {UNCHECKED}", names, severity=severity_for(model, names))
+    if names := _codes_lost_elsewhere(model):
+        yield Hit(f"{names[0]} has scales but no weight{others(names)}. {UNCHECKED}", names)
+    elif names := [name for name in phantom_tensors(model) if not is_placed(model, name)]:
+        yield Hit(
+            f"{INDEX} lists {names[0]}{others(names)}, but no file has it. {UNCHECKED}",
+            names,
+            severity=severity_for(model, names),
+        )
+
+
+def _codes_lost_elsewhere(model: Model) -> list[str]:
+    """Scales with no codes beside them, where no architecture says what should be there."""
+    if not comparable_kinds(model):
+        return []
+    suffixes = ".weight_scale", ".weight_scale_inv", ".qzeros"
+    owners = (name.rpartition(".")[0] for name in model.tensors if name.endswith(suffixes))
+    return [
+        owner
+        for owner in owners
+        if f"{owner}.weight" not in model.tensors and not is_placed(model, owner)
+    ]
 
 
 @header_rule(

@@ -5,14 +5,10 @@ from collections.abc import Iterator
 
 from repack.model.needs import DropKvScheme
 from repack.validate.rule import Hit
-from repack.validate.scan.scales import UNREMARKABLE_WEIGHT
-from repack.validate.scan.survey import Defect, Fault, Survey, value_rule
+from repack.validate.scan.survey import Fault, Survey, value_rule
 
 REQUANTIZE = "Quantize the model again, or take these modules from a good copy."
 RECALIBRATE = "Calibrate again, with data that reaches every module and expert."
-LARGER_THAN_PEERS = 300
-SMALLER_THAN_PEERS = 1e-3
-SMALLEST_PEAK = 1e-6
 GLOBAL_SCALE_TOLERANCE = 1.01
 
 
@@ -51,22 +47,13 @@ def negative_scale(survey: Survey) -> list[Hit]:
 
 
 @value_rule("warning", remedy="Run the probe. If it fails, quantize the model again.")
-def implausible_scale(survey: Survey) -> Iterator[Hit]:
+def implausible_scale(survey: Survey) -> list[Hit]:
     """A scale is finite, but hundreds of times larger or smaller than its fellows.
 
     Scales are compared inside each module, and each module's largest weight with the model's
     median. The outliers of real models trail off into the rest, and are not reported.
     """
-    judged = {defect.name for defects in survey.defects.values() for defect in defects}
-    peaks = {name: peak for name, peak in survey.peaks.items() if name not in judged and peak}
-    usual = sorted(peaks.values())[len(peaks) // 2] if peaks else 0
-    for name, peak in peaks.items():
-        too_large = peak > max(LARGER_THAN_PEERS * usual, UNREMARKABLE_WEIGHT)
-        if too_large or peak < max(SMALLER_THAN_PEERS * usual, SMALLEST_PEAK):
-            detail = f"The scales of {name} give weights of up to {peak:.3g}"
-            detail += f", where {usual:.3g} is usual" * (usual > SMALLEST_PEAK)
-            survey.record([Defect(Fault.OUTLYING_SCALE, name, detail)])
-    yield from survey.hits(Fault.OUTLYING_SCALE, None, "Trained weights rarely look like that.")
+    return survey.hits(Fault.OUTLYING_SCALE, None, "Trained weights rarely look like that.")
 
 
 @value_rule(remedy=RECALIBRATE)

@@ -9,6 +9,7 @@ from repack.formats.reading import SCALE_SUFFIXES, Flaw
 from repack.formats.spec import Quirk
 from repack.model.geometry import ROLE_AXES, Axis
 from repack.model.module import Module
+from repack.model.names import is_mangled
 from repack.model.needs import DropTensors, Reencode, Resave
 from repack.validate.modules import (
     comparable_kinds,
@@ -39,7 +40,6 @@ _AXIS_KEYS: dict[Axis, tuple[str, ...]] = {
 @header_rule(
     remedy="Rename the tensors.",
     symptoms=(r"language_model\.language_model|_orig_mod|'model\.model\.",),
-    needs_geometry=True,
 )
 def misnamed_tensor(subject: Subject) -> Iterator[Hit]:
     """Tensor names have a prefix that loaders do not look for.
@@ -50,6 +50,8 @@ def misnamed_tensor(subject: Subject) -> Iterator[Hit]:
     """
     model = subject.model
     architecture = model.architecture
+    if not architecture and (names := list(filter(is_mangled, model.checkpoint.tensors))):
+        yield Hit(f"{names[0]} has a prefix that no loader looks for{others(names)}.", names)
     if not (model.renamed and architecture and comparable_kinds(model)):
         return
     wrong = [name for name, right in model.renamed.items() if right != f"model.{name}"]

@@ -32,7 +32,7 @@ def huge_weight(survey: Survey) -> list[Hit]:
     that was never set. If every module has them, the scales are probably reciprocals.
     """
     consequence = "No trained model has such a value."
-    if len(survey.names(Fault.HUGE_WEIGHT)) >= len(survey.peaks) > 1:
+    if len(survey.names(Fault.HUGE_WEIGHT)) >= len(survey.scales) > 1:
         consequence = "Every module is like this, so the scales may be stored as reciprocals."
     return survey.hits(Fault.HUGE_WEIGHT, "such value", consequence)
 
@@ -60,12 +60,10 @@ def zero_filled(survey: Survey) -> Iterator[Hit]:
     bytes decode to zero it is a warning. Padding is not reported: columns that are zero in every
     row, and channels or heads that the next module ignores too.
     """
-    holes = survey.defects[Fault.HOLE]
+    consequence = "They decode to the most negative weight, and engines load them as they are."
+    yield from survey.hits(Fault.HOLE, None, consequence, (), "error")
     consequence = "That is what an unfinished write leaves, and it is not padding."
-    if holes:
-        consequence = "They decode to the most negative weight, and engines load them as they are."
-    survey.defects[Fault.HOLE] = holes + survey.defects.pop(Fault.ZERO_STRETCH, [])
-    yield from survey.hits(Fault.HOLE, None, consequence, (), "error" if holes else None)
+    yield from survey.hits(Fault.ZERO_STRETCH, None, consequence)
 
 
 @value_rule(remedy="Restore the num_bits that the model was quantized with.")

@@ -80,14 +80,19 @@ def _check_range(chunk: Chunk, module: Module, codes: Array) -> list[Defect]:
 def _judge_peak(chunk: Chunk, data: Array, peak: int) -> list[Defect]:
     tensor = chunk.tensor
     bits = FLOAT_BITS[tensor.dtype]
-    is_parameter = chunk.module is not None or tensor.name.endswith(("weight", "bias", "scale"))
+    is_learnt = (
+        chunk.module is not None
+        or chunk.owner.endswith((".weight", ".bias"))
+        or tensor.name.endswith(".weight")
+    )
     if peak >= bits.non_finite:
-        if not is_parameter and not np.isnan(bits.value(peak)):
+        is_matrix = len(tensor.shape) > 1 and "mask" not in tensor.name
+        if not (is_learnt or is_matrix or "scale" in tensor.name or np.isnan(bits.value(peak))):
             return []  # masks and clipping bounds hold infinities on purpose
         fault, least = Fault.NON_FINITE_WEIGHT, bits.non_finite
-    elif DTYPE_BITS[tensor.dtype] == 8 or tensor.name.endswith("masked_bias"):
+    elif DTYPE_BITS[tensor.dtype] == 8:
         return []
-    elif is_parameter and bits.value(peak) > (LARGEST_WEIGHT if chunk.module else LARGEST_OTHER):
+    elif is_learnt and bits.value(peak) > (LARGEST_WEIGHT if chunk.module else LARGEST_OTHER):
         fault, least = Fault.HUGE_WEIGHT, peak
     else:
         return []

@@ -1,6 +1,6 @@
 """Finds stretches of zero bytes, and tells those of a broken download from padding."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -43,7 +43,18 @@ def runs(cells: Array) -> Array:
     return np.stack([firsts, lasts + 1], axis=1) * CELL
 
 
-def judge_stretches(model: Model, owner: str, tensor: Tensor, spans: Array) -> Iterator[Defect]:
+def find_holes(model: Model, runs: Mapping[tuple[str, Tensor], list[Array]]) -> list[Defect]:
+    """Judges each tensor's runs. One certain hole settles the doubtful ones, and leads them."""
+    found = [
+        defect
+        for (owner, tensor), spans in runs.items()
+        for defect in _judge(model, owner, tensor, np.concatenate(spans))
+    ]
+    found.sort(key=lambda defect: defect.fault != Fault.HOLE)
+    return [defect._replace(fault=found[0].fault) for defect in found]
+
+
+def _judge(model: Model, owner: str, tensor: Tensor, spans: Array) -> Iterator[Defect]:
     """A defect for the first stretch of this tensor that padding does not explain."""
     module = model.modules.get(owner)
     if module is None and not _must_not_be_zero(model, tensor):

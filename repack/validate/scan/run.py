@@ -62,6 +62,7 @@ def scan_weights(subject: Subject, workers: Workers, *, checksums: bool = False)
 
     survey = Survey(model, subject.base)
     nonzero: Counter[str] = Counter()
+    peaks: dict[str, float] = {}
     empty: dict[tuple[str, Tensor], list[Array]] = defaultdict(list)
     for task, result in zip(tasks, results, strict=True):
         survey.record(result.defects)
@@ -71,9 +72,11 @@ def scan_weights(subject: Subject, workers: Workers, *, checksums: bool = False)
             if result.nonzero is not None:
                 nonzero[task.owner] += result.nonzero
         elif result.scales and result.peak is not None:
-            survey.scales[task.name], survey.peaks[task.name] = result.scales, result.peak
-    for (owner, tensor), spans in empty.items():
-        survey.record(holes.judge_stretches(model, owner, tensor, np.concatenate(spans)))
+            survey.scales[task.name] = result.scales
+            if not result.defects:
+                peaks[task.name] = result.peak
+    survey.record(scales.compare_peaks(peaks))
+    survey.record(holes.find_holes(model, empty))
     survey.record(_check_vectors(model))
     if checksums:
         survey.record(verify_checksums(model.checkpoint, workers))
@@ -103,10 +106,14 @@ def _tasks(model: Model) -> Iterator[Chunk | Module]:
             yield from chunks(name, zeros, None)
         yield module
     for name, values in model.tensors.items():
-        if not name.endswith(scales.KV_SCALE_SUFFIXES):
+        if not _is_kv_scale(model, name):
             stored = values.compressed if isinstance(values, SparseVector) else values
             assert isinstance(stored, Tensor)
             yield from chunks(name, stored, None)
+
+
+def _is_kv_scale(model: Model, name: str) -> bool:
+    return name.endswith(scales.KV_SCALE_SUFFIXES) and bool(model.method.raw)
 
 
 def _task_bytes(task: Chunk | Module) -> int:
@@ -156,7 +163,7 @@ def _check_vectors(model: Model) -> Iterator[Defect]:
     architecture = model.architecture
     multiplying = architecture is not None and not architecture.family.offset_norms
     for name, tensor in model.tensors.items():
-        if name.endswith(scales.KV_SCALE_SUFFIXES):
+        if _is_kv_scale(model, name):
             yield from scales.check_activation_scale(name, name, tensor, Fault.BAD_KV_SCALE)
             continue
         is_norm = architecture and name.endswith(".weight") and name in architecture.vectors

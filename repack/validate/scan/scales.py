@@ -1,6 +1,6 @@
 """Every scale of every kind: of weights, of activations and of the KV cache."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from math import inf, isfinite
 
 import numpy as np
@@ -20,9 +20,12 @@ OUTLIER_RATIO = 200
 OUTLIER_GAP = 16
 """Real outliers trail off into the rest. Damage stands this many times clear of it."""
 
+LARGER_THAN_PEERS = 300
+SMALLER_THAN_PEERS = 1e-3
+PLAUSIBLE_PEAKS = (1e-6, 1e3)
 ACTIVATION_SCALE_RANGE = (1e-9, 1e9)
 KV_SCALE_SUFFIXES = (".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".output_scale")
-_UNDERFLOWING_DTYPES = ("F16", "F8_E4M3")
+_UNDERFLOWING_DTYPES = ("F16", "F8_E4M3", "F8_E8M0")
 
 
 def check_activation_scale(owner: str, name: str, tensor: Values, fault: Fault) -> list[Defect]:
@@ -35,6 +38,20 @@ def check_activation_scale(owner: str, name: str, tensor: Values, fault: Fault) 
             fault = Fault.ODD_ACTIVATION_SCALE if 0 < value < inf else fault
             return [Defect(fault, owner, quote(name, tensor.shape, position, value))]
     return []
+
+
+def compare_peaks(peaks: Mapping[str, float]) -> Iterator[Defect]:
+    """The modules whose largest weight is far from that of the model's median module."""
+    ordered = sorted(filter(None, peaks.values()))
+    usual = ordered[len(ordered) // 2] if ordered else 0
+    least, most = PLAUSIBLE_PEAKS
+    least = max(least, SMALLER_THAN_PEERS * min(usual, 1))  # padding's scale of 1 inflates it
+    most = min(most, LARGER_THAN_PEERS * usual) if usual < UNREMARKABLE_WEIGHT else 0
+    for name, peak in peaks.items():
+        if peak and not least <= peak <= max(most, UNREMARKABLE_WEIGHT):
+            detail = f"The scales of {name} give weights of up to {peak:.3g}"
+            detail += f", where {usual:.3g} is usual" * (least < usual < UNREMARKABLE_WEIGHT)
+            yield Defect(Fault.OUTLYING_SCALE, name, detail)
 
 
 class ScaleCheck:
@@ -74,9 +91,10 @@ class ScaleCheck:
         if has_negative and not _allows_negative_scales(self._weight):
             negative = data.view(bits.unsigned) > bits.magnitude + 1
             yield self._defect(Fault.NEGATIVE_SCALE, int(negative.argmax()), int(negative.sum()))
-        if low == 0:
+        if least == 0:
             yield from self._check_zeros()
-        if self.peak > UNREMARKABLE_WEIGHT:
+        is_even = high < OUTLIER_GAP * low and self.peak <= LARGEST_WEIGHT
+        if self.peak > UNREMARKABLE_WEIGHT and not is_even:
             yield from self._check_large()
 
     def _extremes(self, data: Array) -> tuple[int, int, bool]:
@@ -93,7 +111,7 @@ class ScaleCheck:
         return least, most, has_negative
 
     def _check_zeros(self) -> Iterator[Defect]:
-        zero = self._weight.factors == 0
+        zero = self._weight.scales.view(self._bits.unsigned) & self._bits.magnitude == 0
         lost = self._live_tiles(zero)
         if lost.any():
             may_underflow = self._bits.dtype in _UNDERFLOWING_DTYPES and not zero.all()

@@ -61,8 +61,7 @@ class Tally:
         weight = self.weight
         scheme = weight.spec.encoding.weights
         return (
-            not weight.column_major
-            and self._bits in (4, 8, 16, 32, 64)
+            self._bits in (4, 8, 16, 32, 64)
             and weight.spec.shape[1] % 16 == 0
             and (scheme is None or scheme.symmetric)
         )
@@ -90,12 +89,7 @@ class Tally:
                 self._note_crowded(count_fours(live_codes(self.weight, rows)), rows.start)
 
     def _tally_decoded(self) -> None:
-        weight = self.weight
-        # A transposed format's chunks are ranges of inputs, so the first one takes all rows.
-        if weight.column_major:
-            span = slice(0, weight.spec.shape[0] if self._rows.start == 0 else 0)
-        else:
-            span = self._rows
+        weight, span = self.weight, self._rows
         for strip in strips(span.stop - span.start, weight.spec.shape[1], multiple=8):
             rows = slice(span.start + strip.start, span.start + strip.stop)
             flags = live_codes(weight, rows)

@@ -72,8 +72,6 @@ class Survey:
     base: Model | None = None
     defects: dict[Fault, list[Defect]] = field(default_factory=lambda: defaultdict(list))
     scales: dict[str, Scales] = field(default_factory=dict)
-    peaks: dict[str, float] = field(default_factory=dict)
-    """The largest weight of each quantized module, as far as its scales tell."""
 
     def record(self, defects: Iterable[Defect]) -> None:
         for defect in defects:

@@ -12,6 +12,7 @@ from tests.support.paths import CHECKPOINTS
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
+        ({"model_type": None}, "model_type"),
         ({"hidden_size": "128"}, "hidden_size"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"layer_types": ["full_attention"] * 2}, "layer_types"),

@@ -73,6 +73,25 @@ def test_no_kind_of_path_leads_out_of_the_folder(path, sharded):
     sole_fault(sharded, "index-leaves-folder", "error", path)
 
 
+def test_an_index_entry_for_a_tensor_that_is_not_needed(sharded):
+    with edit_json(sharded / INDEX) as index:
+        index["weight_map"]["model.layers.0.self_attn.rotary_emb.inv_freq"] = SHARD_3
+    sole_fault(sharded, "stale-index", "warning", "inv_freq")
+    assert_repaired(sharded)
+
+
+@pytest.mark.parametrize("suffix", ["layernorm.weight", "weight_packed", "weight_scale"])
+def test_a_lost_tensor_is_found_without_an_architecture(suffix, sharded):
+    with edit_json(sharded / "config.json") as config:
+        config["model_type"] = "new"
+        config["n_layer"] = config.pop("num_hidden_layers")
+    with edit_tensors(sharded, SHARD_2) as tensors:
+        name = next(name for name in tensors if name.endswith(suffix))
+        del tensors[name]
+    module = name.rpartition(".")[0]
+    sole_fault(sharded, "missing-tensor", "error", module, skip=["unknown-architecture"])
+
+
 def test_a_tensor_in_two_shards(sharded):
     with edit_tensors(sharded, SHARD_2) as second, edit_tensors(sharded, SHARD_3) as third:
         name = next(iter(second))

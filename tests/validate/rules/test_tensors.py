@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import repack
 from tests.support.editing import (
     BF16,
     drop_all,
@@ -227,6 +228,17 @@ def test_an_ignore_entry_that_matches_nothing(copy):
     with edit_quantization(folder) as quantization:
         quantization["ignore"].append("re:.*down_proj")
     assert faults(folder) == []
+
+
+@pytest.mark.parametrize("entry", [DOWN, "re:.*(down_proj|lm_head)"])
+@pytest.mark.parametrize("source", ["ct-fp8-static-tensor", "ct-w8a8-int", "ct-nvfp4"])
+def test_a_module_comes_off_the_ignore_list_with_its_activation_scheme(source, entry, copy):
+    folder = copy(source)
+    before = repack.load(folder).modules[DOWN].declared
+    with edit_quantization(folder) as quantization:
+        quantization["ignore"].append(entry)
+    sole_fault(folder, "quantized-module-ignored", "error", DOWN)
+    assert repack.load(assert_repaired(folder)).modules[DOWN].declared == before
 
 
 def test_a_gptq_override_that_skips_a_packed_module(copy):

@@ -43,6 +43,7 @@ def scan(folder, **options):
         ("ct-fp8-static-tensor", f"{UP}.weight_scale", 0, "zero-scale", "error"),
         ("ct-fp8-block", f"{UP}.weight_scale", 0, "zero-scale", "error"),
         ("gptq-v1-w4-asym", f"{UP}.scales", 0, "zero-scale", "warning"),
+        ("ct-mxfp4", f"{UP}.weight_scale", 0, "zero-scale", "warning"),
         ("ct-nvfp4", f"{UP}.weight_scale", -96, "negative-scale", "warning"),
         ("ct-w8a8-int", f"{UP}.weight_scale", -0.0005, "negative-scale", "warning"),
         ("ct-w4a16-g128-sym", f"{UP}.weight_scale", 1e30, "huge-weight", "error"),
@@ -153,6 +154,21 @@ def test_outliers_that_trail_off_are_left_alone(copy):
         scales[:10, 0] *= (1.8 ** np.arange(10)).astype(scales.dtype)
         scales[20:40] = 1e-30
     assert faults(folder) == []
+
+
+def test_scales_that_are_all_too_large(copy):
+    folder = copy("ct-w4a16-g128-sym")
+    with edit_tensors(folder) as tensors:
+        for name in tensors:
+            tensors[name] *= 1024 if name.endswith("scale") else 1
+    assert len(sole_fault(folder, "implausible-scale", "warning").modules) == 7
+
+
+def test_a_mask_may_be_infinite(copy):
+    folder = copy("ct-w8a8-int")
+    with edit_tensors(folder) as tensors:
+        tensors[f"{ATTN}.masked_bias"] = np.array(-INF, np.float16)
+    assert scan(folder).findings == []
 
 
 def test_reciprocal_scales_are_called_that(copy):
