@@ -13,6 +13,7 @@ from repack.model.families import (
     MIXTRAL_EXPERTS,
     TEXT_MODEL_TYPES,
     UNTIED_WRAPPERS,
+    USUAL_NORMS,
     WRAPPERS,
     Experts,
     Family,
@@ -148,10 +149,11 @@ def _family_of(settings: Json, members: Mapping[str, Tensor]) -> Family:
         )
     is_fused = has("self_attn.qkv_proj.")
     blocks = ("self_attn", "mlp")
+    norms = tuple(match[1] for name in members if (match := _LAYER_NORM.fullmatch(name)))
     return Family(
         attention="latent" if "kv_lora_rank" in settings else "fused" if is_fused else "split",
         fused_mlp=has("mlp.gate_up_proj."),
-        norms=tuple(match[1] for name in members if (match := _LAYER_NORM.fullmatch(name))),
+        norms=norms if members else USUAL_NORMS,
         offset_norms=True,
         qk_norm="per head" if has("self_attn.q_norm.") else None,
         biased=tuple(r for r in ROLE_AXES if any(has(f"{b}.{r}_proj.bias") for b in blocks)),

@@ -61,7 +61,7 @@ def sort_tensors(
             others[owner] = bitmask.SparseVector(parts["compressed"], parts["bitmask"])
         elif owner.endswith(".weight") and parts.keys() <= {*bitmask.SUFFIXES}:
             groups[owner.removesuffix(".weight")] |= parts  # compressed-tensors 0.5's names
-        elif owner and _is_matrix(parts):
+        elif owner and not owner.endswith("norm") and _is_matrix(parts):
             continue
         else:
             others |= {f"{owner}.{suffix}".lstrip("."): part for suffix, part in parts.items()}

@@ -139,8 +139,8 @@ def end_tokens(subject: Subject) -> Iterator[Hit]:
             needs=_stopping_as_the_base(subject, end),
         )
         return
-    turns = {t: side.token_id(t) for t in END_OF_TURN if t in (side.chat_template or "")}
-    turns = {token: number for token, number in turns.items() if number is not None}
+    used = (token for token in END_OF_TURN if token in (side.chat_template or ""))
+    turns = {token: found for token in used if (found := side.token_id(token)) is not None}
     if turns and stops.isdisjoint(turns.values()):
         token, number = next(iter(turns.items()))
         yield Hit(

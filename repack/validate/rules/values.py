@@ -66,6 +66,15 @@ def zero_filled(survey: Survey) -> Iterator[Hit]:
     yield from survey.hits(Fault.ZERO_STRETCH, None, consequence)
 
 
+@value_rule(remedy="Download or copy the file again, and compare its checksum.")
+def ones_filled(survey: Survey) -> list[Hit]:
+    """Integer or FP4 codes have 1 KiB or more of 0xFF bytes in a row, as erased flash reads.
+
+    In floats the same bytes are NaN, which `non-finite-weight` reports.
+    """
+    return survey.hits(Fault.ERASED, None, "No trained weight repeats one code for that long.")
+
+
 @value_rule(remedy="Restore the num_bits that the model was quantized with.")
 def code_out_of_range(survey: Survey) -> list[Hit]:
     """A code that is stored in a byte does not fit the config's `num_bits`.

@@ -63,6 +63,10 @@ def scan_chunk(chunk: Chunk) -> ChunkResult:
     cells = empty_cells(data)
     if cells is not None:
         cells += chunk.start // CELL
+    if module and not bits and (erased := empty_cells(data, fill=0xFF)) is not None:
+        start = chunk.tensor.offset + chunk.start + int(erased[0]) * CELL
+        detail = f"{chunk.tensor.name} is all 0xFF from byte {start:,} of {chunk.tensor.file.name}"
+        defects.append(Defect(Fault.ERASED, chunk.owner, detail))
     return ChunkResult(defects, cells, tally.nonzero if tally else None)
 
 

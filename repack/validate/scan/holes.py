@@ -24,15 +24,15 @@ WITNESS_ROWS = 64
 _TRANSPOSED = ("gptq", "awq", "marlin-24")
 
 
-def empty_cells(data: Array) -> Array | None:
-    """The cells that hold nothing but zeros. Nearly all others are told by their first word."""
+def empty_cells(data: Array, fill: int = 0) -> Array | None:
+    """The cells that hold nothing but `fill`. Nearly all others are told by their first word."""
     cells = data[: len(data) // CELL * CELL].view(np.uint64).reshape(-1, CELL // 8)
-    first_words = cells[:, 0]
-    if np.count_nonzero(first_words) == len(cells):
+    word = np.uint64(fill * 0x0101_0101_0101_0101)
+    candidates = (cells[:, 0] == word).nonzero()[0]
+    if not candidates.size:
         return None
-    candidates = np.flatnonzero(first_words == 0)
     batches = np.array_split(candidates, len(candidates) // 1024 + 1)
-    empty = np.concatenate([batch[~cells[batch].any(axis=1)] for batch in batches])
+    empty = np.concatenate([batch[(cells[batch] == word).all(axis=1)] for batch in batches])
     return empty.astype(np.int64) if empty.size else None
 
 

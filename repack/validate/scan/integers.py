@@ -4,20 +4,32 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from repack.checkpoint.tensor import Tensor
 from repack.errors import CheckpointError
 from repack.formats.awq import Awq
 from repack.formats.bits import WORD_BITS, constant_row
-from repack.formats.format import Format
+from repack.formats.format import Format, Parts
 from repack.formats.gptq import Gptq
-from repack.formats.spec import Quirk
+from repack.formats.spec import Quirk, WeightSpec
 from repack.model.module import Module
+from repack.validate.scan.holes import LEAST_STRETCH
 from repack.validate.scan.survey import Defect, Fault
 
 LEAST_ASYMMETRIC_SHARE = 0.1
 """Asymmetric quantizers put far more of their zero points off the midpoint. Damage moves fewer."""
 
 
+def packed_zero_points(spec: WeightSpec, parts: Parts) -> Tensor | None:
+    """An asymmetric module's zero points, if they are stored so that 0 is the lowest code."""
+    zeros = parts.get("qzeros") or parts.get("weight_zero_point")
+    is_asymmetric = spec.encoding.weights is not None and not spec.scheme.symmetric
+    return zeros if zeros and zeros.dtype == "I32" and is_asymmetric else None
+
+
 def check_zero_points(weight: Format) -> Iterator[Defect]:
+    zeros = packed_zero_points(weight.spec, weight.parts)
+    if zeros and zeros.nbytes < LEAST_STRETCH and not zeros.raw().any():  # too short for a hole
+        yield Defect(Fault.ZERO_STRETCH, weight.module, f"{zeros.name} holds only zero bytes")
     if not isinstance(weight, Gptq | Awq):
         return
     scheme, quirks, name = weight.spec.scheme, weight.spec.encoding.quirks, weight.module

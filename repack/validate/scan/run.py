@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
-import numpy as np
-
 from repack.checkpoint.tensor import Array, Tensor
 from repack.errors import CheckpointError
 from repack.formats.bitmask import SparseVector
@@ -101,8 +99,7 @@ def _tasks(model: Model) -> Iterator[Chunk | Module]:
                 yield from chunks(name, module.parts[suffix], None)
             continue
         yield from chunks(name, module.parts[FORMATS[module.spec.encoding.format].main], module)
-        zeros = module.parts.get("qzeros") or module.parts.get("weight_zero_point")
-        if zeros and zeros.dtype == "I32" and not module.spec.scheme.symmetric:
+        if zeros := integers.packed_zero_points(module.spec, module.parts):
             yield from chunks(name, zeros, None)
         yield module
     for name, values in model.tensors.items():
@@ -169,7 +166,7 @@ def _check_vectors(model: Model) -> Iterator[Defect]:
         is_norm = architecture and name.endswith(".weight") and name in architecture.vectors
         if isinstance(tensor, SparseVector) or (is_norm and multiplying):
             try:
-                if not tensor.array().view(np.uint8).any() and is_norm and multiplying:
+                if not any(tensor.array().tobytes()) and is_norm and multiplying:
                     yield Defect(Fault.ALL_ZERO, name, f"{name} is all zeros")
             except CheckpointError as error:
                 yield Defect(Fault.BAD_MASK, name, str(error))

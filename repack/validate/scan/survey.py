@@ -27,6 +27,7 @@ class Fault(Enum):
     BAD_KV_SCALE = auto()
     ALL_ZERO = auto()
     HOLE = auto()
+    ERASED = auto()
     ZERO_STRETCH = auto()
     V2_ZEROS = auto()
     V1_ZEROS = auto()

@@ -80,6 +80,8 @@ def test_a_missing_weight_shape_is_written_again(copy):
         ("gptq-v1-w4-g128", f"{DOWN}.g_idx", lambda t: t[:-1], "malformed-tensor"),
         ("ct-fp8-block", f"{DOWN}.weight", lambda t: t.astype(BF16), "malformed-tensor"),
         ("ct-fp8-dynamic-channel", f"{DOWN}.weight", lambda t: t[:, :128], "wrong-shape"),
+        ("ct-w8a8-int", "model.norm.weight", lambda t: t[None], "wrong-shape"),
+        ("ct-w8a8-int", "model.norm.weight", lambda t: t[0], "wrong-shape"),
         ("ct-w8a8-int", "model.norm.weight", lambda t: t[:-1], "wrong-shape"),
         ("ct-w8a8-int", "model.norm.weight", lambda t: t.astype("i1"), "vector-dtype"),
     ],

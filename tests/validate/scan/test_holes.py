@@ -55,6 +55,24 @@ def test_zero_points_can_have_a_hole_too(tmp_path):
     sole_fault(folder, "zero-filled", "warning", "qzeros")
 
 
+@pytest.mark.parametrize(
+    ("source", "suffix"),
+    [("awq-gemm-w4-g128", "qzeros"), ("ct-w4a16-g128-asym", "weight_zero_point")],
+)
+def test_zero_points_that_were_never_written(source, suffix, copy):
+    folder = copy(source)
+    with edit_tensors(folder) as tensors:
+        tensors[f"{MLP}.up_proj.{suffix}"][:] = 0
+    sole_fault(folder, "zero-filled", "warning", suffix)
+
+
+def test_a_stretch_of_ones(copy):
+    folder = copy("gptq-v1-w4-g128")
+    with edit_tensors(folder) as tensors:
+        raw(tensors[f"{MLP}.up_proj.qweight"])[3001:4025] = 0xFF
+    sole_fault(folder, "ones-filled", "error", "up_proj")
+
+
 def test_channels_that_awq_pads_with_zero_points_of_zero_are_clean(tmp_path):
     folder = write_checkpoint(tmp_path / "m", llama(intermediate_size=4096), "awq")
     with edit_tensors(folder) as tensors:
