@@ -15,9 +15,9 @@ from benchmarks.probe_setup import (
     find_tokenizer,
     passages,
     run_probe,
-    run_python,
     write_model,
 )
+from benchmarks.process import run_python
 
 
 def write_task(folder: Path) -> Path:

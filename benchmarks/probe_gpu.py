@@ -13,7 +13,8 @@ from pathlib import Path
 
 import pynvml
 
-from benchmarks.probe_setup import find_tokenizer, passages, run_probe, run_python, write_model
+from benchmarks.probe_setup import find_tokenizer, passages, run_probe, write_model
+from benchmarks.process import run_python
 
 WITH_PEER = "8B:w4a16"
 

@@ -2,18 +2,13 @@
 
 import json
 import shutil
-import sys
-import tempfile
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 from huggingface_hub import snapshot_download
 
+from benchmarks.process import Run, run_python
 from repack.checkpoint.source import open_checkpoint
 from repack.checkpoint.writer import Entry, create_shards, write_tensor
 from repack.validate.probe.text import USUAL_BITS_PER_BYTE, read_passage
@@ -29,7 +24,6 @@ SIZES = {  # layers, hidden, MLP, heads, KV heads, vocabulary, tied
     "14B": (48, 5120, 13824, 40, 8, 152064, False),
     "70B": (80, 8192, 28672, 64, 8, 128256, False),
 }
-POLL_SECONDS = 0.05
 
 
 def find_tokenizer(folder: Path | None) -> Path:
@@ -74,46 +68,8 @@ def write_model(folder: Path, size: str, scheme: str, tokenizer: Path) -> Path:
     return folder
 
 
-@dataclass
-class Run:
-    seconds: float = 0
-    cpu_seconds: float = 0
-    anonymous: int = 0
-    resident: int = 0
-    """Includes the pages of mapped files."""
-
-    gpu: int = 0
-    output: str = ""
-
-    def __str__(self) -> str:
-        return (
-            f"{self.seconds:6.1f} s, {self.cpu_seconds:6.1f} s of CPU, "
-            f"{self.anonymous / 1e9:.2f} GB anonymous, {self.resident / 1e9:.2f} GB resident"
-        ) + (f", {self.gpu / 1e9:.2f} GB of GPU memory" if self.gpu else "")
-
-
-def run_python(*arguments: object, gpu_bytes: Callable[[], int] = int) -> Run:
-    """A whole process. Exit status 1 is allowed, as random weights fail the probe."""
-    run, start = Run(), time.perf_counter()
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
-        process = psutil.Popen([sys.executable, *map(str, arguments)], stdout=output, stderr=log)
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                memory = process.memory_info()
-                run.anonymous = max(run.anonymous, memory.rss - memory.shared)
-                run.resident = max(run.resident, memory.rss)
-                run.cpu_seconds = sum(process.cpu_times()[:2])
-            run.gpu = max(run.gpu, gpu_bytes())
-            time.sleep(POLL_SECONDS)
-        run.seconds = time.perf_counter() - start
-        output.seek(0), log.seek(0)
-        run.output = output.read()
-        if process.returncode not in (0, 1) or not run.output:
-            raise SystemExit(f"{arguments} failed:\n{run.output[-2000:]}\n{log.read()[-3000:]}")
-    return run
-
-
 def run_probe(model: Path, device: str, **options: Callable[[], int]) -> tuple[Run, dict]:
     """All of `repack check`, with its header and weight stages."""
-    run = run_python("-m", "repack", "check", model, "--device", device, "--json", **options)
+    command = "-m", "repack", "check", model, "--device", device, "--json"
+    run = run_python(*command, statuses=(1,), **options)  # random weights fail
     return run, json.loads(run.output)["probe"]

@@ -41,7 +41,10 @@ class CpuDecoder:
     def _allocate(self, shape: tuple[int, int], keep: bool) -> torch.Tensor:
         if keep:
             return self._scratch.new_empty(shape)
-        return self._scratch.resize_(shape)  # fresh pages would cost more than decoding into them
+        size = shape[0] * shape[1]  # fresh pages would cost more than decoding into them
+        if len(self._scratch) < size:
+            self._scratch = self._scratch.new_empty(size)
+        return self._scratch[:size].view(shape)
 
     def _decode(self, weight: Weight, rows: slice, out: torch.Tensor) -> torch.Tensor:
         bits = out.view(torch.uint8).numpy().view(f"u{out.itemsize}")

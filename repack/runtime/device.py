@@ -67,9 +67,9 @@ def describe_compute(device: torch.device, dtype: torch.dtype) -> Compute:
             dtype,
             flops=100e12 if is_half else 8e12,
             resident_bytes=RESIDENT_GPU_SHARE * torch.cuda.mem_get_info(device)[0],
-            strip_weights=1 << 26,
-            pass_tokens=12288,
-            pass_overhead=12288,
+            strip_weights=1 << 25,
+            pass_tokens=8192,
+            pass_overhead=8192,
             piece_logits=1 << 28,
         )
     return Compute(

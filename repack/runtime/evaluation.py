@@ -3,7 +3,9 @@
 import importlib.util
 import json
 import os
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +48,8 @@ def evaluate(
 
     with open_runtime(model, find_device(device)) as runtime:
         tokenizer = Tokenizer(model, runtime.config)
-        with calling_library(f"lm-eval cannot run {wording.listing(tasks)}"):
+        failure = f"lm-eval cannot run {wording.listing(tasks)}"
+        with calling_library(failure), redirect_stdout(sys.stderr):  # its metrics print
             results = simple_evaluate(
                 model=StreamedLM(runtime, tokenizer, progress),
                 tasks=list(tasks),

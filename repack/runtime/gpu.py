@@ -17,7 +17,7 @@ from repack.runtime.device import Compute
 from repack.runtime.strips import Strip, open_weight, read_scaling, row_ranges, torch_dtype
 
 PARCEL_BYTES = 128 << 20
-PARCELS_AHEAD = 16
+PARCELS_AHEAD = 12
 PINNED_BYTES = 8 << 20
 SENDERS = 8
 

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from math import prod
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
 
 from repack.errors import CheckpointError, UnsupportedError
@@ -19,6 +20,9 @@ from repack.runtime.gpu import GpuDecoder
 from repack.runtime.library import build_skeleton, calling_library, quiet_library, read_config
 from repack.runtime.sources import Supply, Unusable
 from repack.runtime.streamed import Streamed
+
+ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Not cuDNN, which plans anew for each length, and so for each generated token."""
 
 _LAYER_NAME = re.compile(r".*?\.\d+(?=\.)")
 
@@ -78,8 +82,10 @@ class Runtime:
                     weights += prod(shape)
         return 2 * weights / self.compute.flops
 
-    def running(self) -> AbstractContextManager[None]:
-        return calling_library(f"transformers cannot run {self.model.label}")
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with calling_library(f"transformers cannot run {self.model.label}"), sdpa_kernel(ATTENTION):
+            yield
 
     def hidden_states(self, ids: torch.Tensor) -> torch.Tensor:
         """What the head would be given. All of `ids` go through one layer, then the next."""
@@ -108,6 +114,8 @@ class Runtime:
 
     def close(self) -> None:
         self._supply.decoder.close()
+        self._supply.kept.clear()  # hooks make cycles, so these would outlive their use
+        self._decoder_output = None
 
     def _find_decoder(self) -> torch.nn.Module:
         """The innermost whole model that has the embeddings: all but the head and other towers."""

@@ -25,6 +25,7 @@ class Supply:
     compute: Compute
     peaks: Peaks = field(default_factory=Peaks)
     keeps_weights: bool = False
+    kept: dict[str, list[Strip]] = field(default_factory=dict)
     decoder: Decoder = field(init=False)
 
 
@@ -37,13 +38,9 @@ class Matrix(Source):
         self.shape = self._spec.shape
         self.is_quantized = self._spec.encoding.weights is not None
         self._supply = supply
-        self._kept: list[Strip] = []
 
     def whole(self) -> torch.Tensor:
-        if self._supply.keeps_weights:
-            parts = [strip for _, strip in self._strips()]
-        else:
-            parts = [strip for _, strip in self._supply.decoder.strips(self.module, keep=True)]
+        parts = [strip for _, strip in self._strips(together=True)]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def product(self, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -67,11 +64,13 @@ class Matrix(Source):
         rows = np.concatenate([weight.values(slice(row, row + 1)) for row in wanted.tolist()])
         return torch.from_numpy(rows).to(compute.device, compute.dtype)[places]
 
-    def _strips(self) -> Iterable[Strip]:
-        if not self._supply.keeps_weights:
-            return self._supply.decoder.strips(self.module, keep=False)
-        self._kept = self._kept or list(self._supply.decoder.strips(self.module, keep=True))
-        return self._kept
+    def _strips(self, together: bool = False) -> Iterable[Strip]:
+        supply, name = self._supply, self.module.name
+        if not supply.keeps_weights:
+            return supply.decoder.strips(self.module, keep=together)
+        if name not in supply.kept:
+            supply.kept[name] = list(supply.decoder.strips(self.module, keep=True))
+        return supply.kept[name]
 
     @cached_property
     def _rounding(self) -> Rounding | None:

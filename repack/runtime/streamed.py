@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from repack.checkpoint.tensor import Shape
+from repack.errors import UnsupportedError
 from repack.runtime.device import Compute
 
 
@@ -63,9 +64,18 @@ class Streamed(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = tree_map_only(cls, lambda one: one.source.whole(), (args, kwargs or {}))
+        if func._schema.is_mutable and isinstance(args[0], cls):
+            raise UnsupportedError(
+                "the model changes its weights as it runs, so cannot be streamed"
+            )
+
+        def read(tensor: "Streamed") -> torch.Tensor:
+            values = tensor.source.whole()
+            return values.clone() if func.is_view else values  # no view of a read-only mapping
+
+        args, kwargs = tree_map_only(cls, read, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 

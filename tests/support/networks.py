@@ -1,4 +1,4 @@
-"""Tiny random models that transformers itself builds and saves, and ways to run ours beside them."""
+"""Tiny random models that transformers itself builds and saves, and our runtime beside them."""
 
 import shutil
 

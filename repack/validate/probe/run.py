@@ -1,8 +1,6 @@
 """The probe stage: measure, then judge."""
 
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from repack.errors import CheckpointError, UnsupportedError
 from repack.validate.finding import Finding
@@ -29,8 +27,7 @@ def run_probe(
             options.endpoint, subject.model.label, progress
         )
 
-    with _collector_paused():  # torch and transformers take seconds, so bad input goes first
-        from repack.validate.probe.measure import measure
+    from repack.validate.probe.measure import measure  # seconds of imports, so bad input goes first
 
     try:
         result = measure(subject, options, user_text, progress, announce)
@@ -43,15 +40,3 @@ def run_probe(
     result.endpoint_samples = served.endpoint_samples
     result.notes += served.notes
     return result, probe_rule.run(Probed(subject, result))
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Imports make much that lives on and little garbage, so looking for it only slows them."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

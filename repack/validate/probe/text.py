@@ -13,13 +13,13 @@ from repack.errors import UsageError
 TEXT_BYTES = 64 << 20
 
 USUAL_BITS_PER_BYTE = {
-    "english": 1.0,
-    "chat": 0.75,
+    "english": 0.9,
+    "chat": 0.8,
     "code": 0.65,
     "arithmetic": 0.85,
     "spanish": 1.0,
     "french": 1.0,
-    "russian": 0.6,
+    "russian": 0.7,
     "chinese": 1.05,
 }
 """Each passage, and what it costs a small model that knows its kind. See docs/probe.md."""

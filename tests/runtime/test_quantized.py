@@ -1,0 +1,118 @@
+"""Quantized checkpoints against transformers with compressed-tensors, and streaming itself."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from repack.errors import CheckpointError, UnsupportedError
+from repack.runtime.device import describe_compute
+from repack.runtime.library import quiet_library
+from repack.runtime.runtime import Runtime, open_runtime
+from repack.runtime.scoring import Scorer, Window, plan_batches
+from tests.support.editing import copy_checkpoint, edit_json, edit_tensors
+from tests.support.families import family_config
+from tests.support.networks import CPU, TEXT, load, save_network, some_ids, streamed_logits
+from tests.support.paths import CHECKPOINTS
+from tests.support.synthetic import write_checkpoint
+
+LOADED_BY_TRANSFORMERS = [
+    "ct-w4a16-g128-asym",
+    "ct-w4a16-sharded",
+    "ct-w8a16-channel",
+    "ct-w8a8-int",
+    "ct-fp8-static-tensor",
+    "ct-fp8-dynamic-channel",
+    "ct-fp8-block",
+    "ct-fp8-kv-cache",
+    "ct-nvfp4",
+    "ct-mxfp4",
+]
+
+
+@pytest.mark.parametrize("name", LOADED_BY_TRANSFORMERS)
+def test_logits_match_with_activations_and_cache_rounded(name):
+    ids = some_ids()
+    network = transformers.AutoModelForCausalLM.from_pretrained(
+        CHECKPOINTS / name, dtype=torch.float32
+    )
+    with torch.no_grad():
+        with suppress(RuntimeError):  # the first call decompresses, FP4 to bfloat16
+            network(ids)
+        torch.nn.Module.float(network)
+        if name == "ct-nvfp4":  # undo that rounding, which would flip 4-bit activations
+            for module in (model := load(CHECKPOINTS / name)).modules:
+                weight, exact = network.get_submodule(module).weight, model.dequantize(module)
+                np.testing.assert_allclose(weight, exact, rtol=0.01)
+                weight.copy_(torch.from_numpy(exact))
+        expected = network(ids).logits
+    error = (streamed_logits(CHECKPOINTS / name, ids) - expected).norm() / expected.norm()
+    assert error < 1e-3
+
+
+@pytest.mark.parametrize("family", ["qwen2", "mixtral", "deepseek_v3"])
+def test_pieces_and_batches_change_nothing(family, tmp_path):
+    folder = write_checkpoint(tmp_path / "m", family_config(family), "gptq-act-order")
+    rows = [row[:length] for row, length in zip(some_ids(4).tolist(), (24, 9, 2, 23), strict=True)]
+    windows = [Window(row, max(1, len(row) // 3)) for row in rows]
+    small = {"resident_bytes": 0, "strip_weights": 1, "pass_tokens": 50, "piece_logits": 1}
+    with quiet_library():
+        runtime = Runtime(load(folder), replace(describe_compute(CPU, torch.float32), **small))
+        scored = Scorer(runtime).score(windows)
+    assert not runtime.keeps_weights
+    for window, predictions in zip(windows, scored, strict=True):
+        ids = torch.tensor(window.ids)
+        logs = streamed_logits(folder, ids[None, :-1])[0].log_softmax(-1)[window.start - 1 :]
+        expected = -logs.gather(1, ids[window.start :, None])[:, 0]
+        np.testing.assert_allclose(predictions.losses, expected, rtol=1e-4)
+
+
+def test_kl_divergence_is_torchs():
+    folders, ids = [CHECKPOINTS / "ct-w4a16-moe", CHECKPOINTS / "awq-gemm-w4-g128"], some_ids(1)
+    with open_runtime(load(folders[0]), CPU, "float32") as runtime:
+        base = Runtime(load(folders[1]), runtime.compute)
+        [predictions] = Scorer(runtime, base).score([Window(ids[0].tolist(), 1)])
+    own, other = (streamed_logits(folder, ids)[0, :-1].log_softmax(-1) for folder in folders)
+    expected = torch.nn.functional.kl_div(own, other, reduction="none", log_target=True).sum(-1)
+    np.testing.assert_allclose(predictions.kl, expected, atol=1e-5)
+
+
+def test_a_batch_ends_when_full_or_when_padding_outweighs_a_pass():
+    rows = [(0,) * length for length in (30, 1000, 90, 100, 95, 1000, 1000)]
+    batches = plan_batches(rows, most_tokens=2048, overhead=64)
+    assert [list(map(len, b)) for b in batches] == [[1000, 1000], [1000], [100, 95, 90], [30]]
+
+
+def test_a_missing_tensor_is_named_before_any_work(tmp_path):
+    folder = copy_checkpoint("ct-w4a16-g128-sym", tmp_path / "m")
+    with edit_tensors(folder) as tensors:
+        del tensors["model.norm.weight"]
+    with pytest.raises(CheckpointError, match=r"model\.norm\.weight is missing"):
+        Runtime(load(folder), describe_compute(CPU, torch.float32))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"architectures": ["GPT2ForSequenceClassification"]}, "not a decoder-only"),
+        ({"n_layer": 10**9}, "over the limit"),
+        ({"n_layer": 3}, r"h\.2\.ln_1\.\w+ is missing"),
+        ({"n_embd": 32}, "the config needs"),
+        ({"activation_function": "unknown"}, "cannot build"),
+    ],
+)
+def test_a_config_that_cannot_run_says_why(settings, message, tmp_path):
+    save_network(tmp_path, "gpt2", n_embd=64, n_layer=2, n_head=4, vocab_size=256)
+    with edit_json(tmp_path / "config.json") as config:
+        config.update(settings)
+    with pytest.raises((CheckpointError, UnsupportedError), match=message):
+        streamed_logits(tmp_path, some_ids())
+
+
+def test_a_model_that_rescales_its_weights_is_refused(tmp_path):
+    save_network(tmp_path, "rwkv", **TEXT)
+    with pytest.raises(UnsupportedError, match="changes its weights"):
+        streamed_logits(tmp_path, some_ids())

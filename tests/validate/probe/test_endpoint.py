@@ -1,0 +1,129 @@
+"""`--endpoint`, against a stand-in on loopback. docs/probe.md has the run against a real server."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+import repack
+from repack.errors import UnsupportedError
+from repack.validate.probe.endpoint import KEY_VARIABLE, sample_endpoint
+from repack.validate.probe.loops import is_looping, is_stuck
+from repack.validate.probe.result import Sample
+from repack.workers import no_progress
+
+SENSE = " a city on the Seine, and home to about two million people."
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.answer(200, {"data": [{"id": name} for name in self.server.models]})
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.seen.append((self.path, body["model"], self.headers["Authorization"]))
+        is_chat = "messages" in body
+        reply = self.server.reply(body["messages"][0]["content"] if is_chat else body["prompt"])
+        if self.path in self.server.refused:
+            self.answer(self.server.refused[self.path], {"error": "no"})
+        elif isinstance(reply, str):
+            choice = {"message": {self.server.field: reply}} if is_chat else {"text": reply}
+            self.answer(200, {"choices": [choice | {"finish_reason": "length"}]})
+        else:
+            self.answer(200, reply)
+
+    def answer(self, status, body):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def server():
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.models, server.refused, server.seen, server.field = ["served"], {}, [], "content"
+        server.reply = lambda prompt: SENSE
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def check(folder, server):
+    return repack.check(folder, endpoint=server.url, device="cpu", tokens=256)
+
+
+@pytest.mark.parametrize("field", ["content", "reasoning_content"])
+def test_a_server_that_talks_sense_passes(field, coder, server):
+    server.field = field
+    report = check(coder, server)
+    assert report.verdict == "pass"
+    assert {sample["output"] for sample in report.to_dict()["probe"]["endpoint_samples"]} == {SENSE}
+
+
+@pytest.mark.parametrize("stuck", ["!" * 32, ""], ids=["bangs", "hidden token"])
+def test_a_fault_on_short_prompts_alone_is_an_error(stuck, coder, server):
+    server.reply = lambda prompt: stuck if len(prompt) < 10 else SENSE
+    [found] = [found for found in check(coder, server).findings if found.severity == "error"]
+    assert (found.code, found.blame) == ("endpoint-degenerate", "target")
+    assert "2 of 8 prompts, of 3 to 5 characters" in found.message
+
+
+def test_a_looping_server_fails_even_if_the_checkpoint_cannot_run(coder_copy, server):
+    (coder_copy / "tokenizer.json").unlink()
+    assert check(coder_copy, server).verdict == "incomplete"
+    server.reply = lambda prompt: "Well," + " round and round" * 8
+    report = check(coder_copy, server)
+    assert report.verdict == "fail"
+    assert "8 of 8 samples loop" in report.findings[0].message
+
+
+@pytest.mark.parametrize("path", ["", "/", "/v1", "/v1/", "/v1/chat/completions", "/v1/models"])
+def test_any_usual_url_the_served_name_and_the_key(path, server, monkeypatch):
+    monkeypatch.setenv(KEY_VARIABLE, "key")
+    server.models = ["other", "org/mine"]
+    sample_endpoint(server.url + path, "./mine", no_progress)
+    routes = "/v1/completions", "/v1/chat/completions"
+    assert set(server.seen) == {(route, "org/mine", "Bearer key") for route in routes}
+
+
+def test_a_missing_route_is_noted(server):
+    server.refused = {"/v1/completions": 404}
+    samples, [note] = sample_endpoint(server.url, "mine", no_progress)
+    assert len(samples) == 3
+    assert "/v1/completions: HTTP 404" in note
+
+
+@pytest.mark.parametrize(
+    ("status", "message"), [(401, KEY_VARIABLE), (404, "HTTP 404"), (500, "HTTP 500")]
+)
+def test_a_refusal_is_never_a_pass(status, message, coder, server):
+    server.refused = dict.fromkeys(("/v1/completions", "/v1/chat/completions"), status)
+    report = check(coder, server)
+    assert report.verdict == "incomplete"
+    assert message in json.dumps(report.to_dict())
+
+
+@pytest.mark.parametrize("reply", [[], {"choices": []}, {"choices": [{"text": 3}]}])
+def test_a_reply_of_another_shape_is_explained(reply, server):
+    server.reply = lambda prompt: reply
+    with pytest.raises(UnsupportedError, match=r"--endpoint .*/v1/completions: .*reply"):
+        sample_endpoint(server.url, "mine", no_progress)
+
+
+@pytest.mark.parametrize(
+    ("output", "loops", "stuck"),
+    [
+        (SENSE, False, False),
+        (" Paris. The capital of France is Paris. The capital of France is Paris.", False, False),
+        ("1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12", False, False),
+        ("Well, it" + " is a" * 14 + " i", True, False),
+        ("<|endoftext|>" * 32, True, True),
+    ],
+)
+def test_what_counts_as_stuck(output, loops, stuck):
+    assert (is_looping(Sample("", output)), is_stuck(Sample("", output))) == (loops, stuck)
