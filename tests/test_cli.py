@@ -109,7 +109,7 @@ def test_inspect_tells_what_runs_what_is_fixable_and_what_is_not():
 
 
 def test_explain_matches_a_log():
-    log = "ValueError: Total number of attention heads (9) must be divisible by tensor parallel size (2)."
+    log = "Total number of attention heads (9) must be divisible by tensor parallel size (2)."
     assert "head-split" in run("explain", "-", input=log).stdout
     assert run("explain", "-", input=b"\xff all is well").exit_code == 1
 

@@ -1,7 +1,6 @@
 """A tensor on disk, and the dtypes that safetensors knows."""
 
 import mmap
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,6 +9,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from repack.caching import cached_property
 from repack.errors import CheckpointError, UsageError
 
 Array = NDArray[Any]
@@ -98,4 +98,4 @@ class Tensor(msgspec.Struct, frozen=True, gc=False):
     def array(self) -> Array:
         """The values, as a read-only view. Sub-byte dtypes stay flat bytes."""
         dtype = NUMPY_DTYPES.get(self.dtype)
-        return self.raw() if dtype is None else self.raw().view(dtype).reshape(self.shape)
+        return self.raw() if dtype is None else np.ndarray(self.shape, dtype, self.raw())

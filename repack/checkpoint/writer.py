@@ -56,13 +56,15 @@ def create_shards(
 
 def write_tensor(place: Place, pieces: Iterable[Array]) -> None:
     """Fill a tensor's place with consecutive pieces of it."""
-    offset = place.offset
-    with place.path.open("r+b", buffering=0) as file:
+    offset, file = place.offset, os.open(place.path, os.O_WRONLY)
+    try:
         for piece in pieces:
-            data = np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data
+            data = piece.ravel().view(np.uint8).data
             while data:
-                written = os.pwrite(file.fileno(), data, offset)
+                written = os.pwrite(file, data, offset)
                 data, offset = data[written:], offset + written
+    finally:
+        os.close(file)
     assert offset == place.offset + place.nbytes, "a format wrote other sizes than it declared"
 
 

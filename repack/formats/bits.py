@@ -72,17 +72,6 @@ def pack(fields: Array, bits: int) -> Array:
     return packed.reshape(len(data), -1).view(np.uint32)[:, : word_count(fields.shape[1], bits)]
 
 
-def take_fields(words: Array, bits: int, index: Array) -> Array:
-    """The fields of each row at `index`, for a width of 8 bits or less."""
-    position, shift = np.divmod(index * bits, WORD_BITS)
-    shift = shift.astype(np.uint32)
-    fields = words[:, position] >> shift
-    if WORD_BITS % bits:
-        following = words[:, np.minimum(position + 1, words.shape[1] - 1)]
-        fields |= following << 1 << (WORD_BITS - 1 - shift)
-    return fields.astype(np.uint8) & np.uint8((1 << bits) - 1)
-
-
 @lru_cache(maxsize=64)
 def constant_row(code: int, bits: int, count: int) -> Array:
     """One packed row of `count` equal fields. It is shared, so do not write to it."""

@@ -4,11 +4,11 @@
 """
 
 from dataclasses import replace
-from functools import cached_property
 from typing import ClassVar, Literal
 
 import numpy as np
 
+from repack.caching import cached_property
 from repack.checkpoint.tensor import NUMPY_DTYPES, Array
 from repack.errors import CheckpointError
 from repack.formats.bits import pack

@@ -3,12 +3,12 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import cached_property
 from math import prod
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from repack.caching import cached_property
 from repack.checkpoint.tensor import FLOAT_DTYPES, Array, Shape, Tensor, Values
 from repack.errors import CheckpointError
 from repack.formats.spec import Encoding, Matrix, Quirk, Scheme, WeightSpec, ceil_div

@@ -1,11 +1,11 @@
 """compressed-tensors' NVFP4 and MXFP4: two E2M1 codes to a byte, the even column low."""
 
 from dataclasses import replace
-from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
 
+from repack.caching import cached_property
 from repack.checkpoint.tensor import NUMPY_DTYPES, Array
 from repack.formats.bits import as_words
 from repack.formats.format import Format, Layout, Part, Parts, Pieces, matrix_shape

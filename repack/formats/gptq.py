@@ -6,10 +6,10 @@ every higher bit of the word and so loses the neighbours.
 """
 
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
+from repack.caching import cached_property
 from repack.checkpoint.tensor import NUMPY_DTYPES, Array
 from repack.errors import CheckpointError, UnsupportedError
 from repack.formats.bits import WORD_BITS, pack, unpack, word_count, word_span

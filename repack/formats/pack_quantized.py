@@ -5,10 +5,10 @@ bytes, and before 0.18 fields of 3, 5, 6 or 7 bits stopped short of each word's 
 """
 
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
+from repack.caching import cached_property
 from repack.checkpoint.tensor import NUMPY_DTYPES, Array
 from repack.formats.bits import WORD_BITS, pack, unpack, word_count, word_span
 from repack.formats.format import (

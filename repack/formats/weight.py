@@ -2,15 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from math import lcm
 
 import ml_dtypes
 import numpy as np
 
+from repack.caching import cached_property
 from repack.checkpoint.tensor import DTYPE_BITS, NUMPY_DTYPES, Array, Values
 from repack.formats.bits import RUN, compact, row_major, unpack, word_count, word_span
-from repack.formats.spec import Quirk, WeightSpec, round_up
+from repack.formats.spec import Quirk, WeightSpec, ceil_div, round_up
 
 STRIP_BYTES = 512 << 10  # with its temporaries, a strip stays in a core's cache
 TILE_SIDE = 528  # not a power of two, whose strides would crowd a few cache sets
@@ -104,6 +104,14 @@ class Weight(ABC):
                 piece[:, word_span(span, self.bits)] = compact(self.words(band, span))
             yield piece
 
+    def all_words(self) -> Array:
+        """A C-ordered copy of all the words."""
+        height, width = self.spec.shape
+        words, filled = np.empty((height, word_count(width, self.bits)), np.uint32), 0
+        for piece in self.packed_rows():
+            words[filled : (filled := filled + len(piece))] = piece
+        return words
+
     def packed_columns(self) -> Iterator[Array]:
         """All the words, as consecutive C-ordered pieces of `[words, outputs]`."""
         height, width = self.spec.shape
@@ -131,7 +139,7 @@ class Weight(ABC):
     @cached_property
     def factors(self) -> Array:
         """The scales in float32, with any global scale applied."""
-        factors = self.scales.astype(np.float32)
+        factors = self.scales.astype(np.float32, order="C")
         if self.spec.scheme.global_scale:
             with np.errstate(all="ignore"):
                 factors /= self.companions["weight_global_scale"].array().astype(np.float32).item()
@@ -151,9 +159,16 @@ class Weight(ABC):
         grid = grid[rows if tile_rows == 1 else np.arange(rows.start, rows.stop) // tile_rows]
         if grid.shape[1] == 1:
             return grid
-        if columns or self.group_index is not None:
-            return grid.take(self.column_groups[columns or slice(None)], axis=1)
-        return grid.repeat(tile_columns, axis=1)[:, : self.spec.shape[1]]
+        start, stop = (columns.start, columns.stop) if columns else (0, self.spec.shape[1])
+        if self.group_index is not None:
+            return row_major(grid).take(self._group_positions[start:stop], axis=1, mode="clip")
+        first = start // tile_columns
+        repeated = grid[:, first : ceil_div(stop, tile_columns)].repeat(tile_columns, axis=1)
+        return repeated[:, start - first * tile_columns : stop - first * tile_columns]
+
+    @cached_property
+    def _group_positions(self) -> Array:
+        return self.column_groups.astype(np.intp)
 
     def zero_codes(self, rows: slice, columns: slice | None = None) -> Array | int:
         """The codes that would decode to zero in a range."""

@@ -3,22 +3,22 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import reduce
 from typing import TypeVar
 
 import numpy as np
 
 from repack.checkpoint.tensor import NUMPY_DTYPES, Values
 from repack.formats.weight import Weight, strips
-from repack.model.geometry import ROLE_AXES, Axis, Geometry
+from repack.model.geometry import Geometry
 from repack.model.model import Model
 from repack.model.module import Module
 from repack.model.names import split_wrappers
-from repack.rewrite.proof.alignment import align, leading
+from repack.rewrite.proof.alignment import Alignment, side_by_side
 from repack.rewrite.proof.exact import are_identical
 from repack.rewrite.proof.measure import Difference, Tally, measure
 from repack.rewrite.proof.pairing import Pairing
 from repack.rewrite.proof.settings import different_settings
+from repack.rewrite.proof.shuffle import straighten
 from repack.workers import Workers
 
 Item = TypeVar("Item")
@@ -97,34 +97,16 @@ def _by_stem(named: Mapping[str, Item]) -> dict[str, Item]:
 
 def _compare_block(block: _Block) -> Found:
     weights = [(a.weight(), b.weight()) for a, b in block.modules]
-    roles = [
-        a.slot.role if a.slot and b.slot and block.geometries else None for a, b in block.modules
-    ]
-    pairings: dict[Axis, Pairing] = {}
+    roles = [a.slot.role if a.slot and b.slot else None for a, b in block.modules]
+    alignment = None
     if block.geometries:
-        sides = (
-            {r: pair[side] for r, pair in zip(roles, weights, strict=True) if r} for side in (0, 1)
-        )
-        pairings = align(*sides, *block.geometries)
-
-    def along(*axes: Axis) -> Pairing:
-        assert block.geometries
-        sizes = ([geometry.size(axis) for geometry in block.geometries] for axis in axes)
-        parts = (
-            pairings.get(axis) or leading(*size) for axis, size in zip(axes, sizes, strict=True)
-        )
-        return reduce(Pairing.followed_by, parts)
+        by_role = {role: pair for role, pair in zip(roles, weights, strict=True) if role}
+        alignment = Alignment(by_role, *block.geometries)
 
     found: Found = []
     biases = {}
     for (module, other), (a, b), role in zip(block.modules, weights, roles, strict=True):
-        rows, columns = (
-            leading(*lengths) for lengths in zip(a.spec.shape, b.spec.shape, strict=True)
-        )
-        if role:
-            planned = along(*ROLE_AXES[role][0]), along(ROLE_AXES[role][1])
-            if (planned[0].lengths, planned[1].lengths) == (rows.lengths, columns.lengths):
-                rows, columns = planned
+        rows, columns = alignment.of(role) if alignment and role else side_by_side(a, b)
         is_head = other.slot is not None and other.slot.role == "head"
         found.append(((other if is_head else module).name, _compare_weights(a, b, rows, columns)))
         biases[f"{module.name}.bias"] = rows
@@ -134,6 +116,7 @@ def _compare_block(block: _Block) -> Found:
 
 
 def _compare_weights(a: Weight, b: Weight, rows: Pairing, columns: Pairing) -> Difference | None:
+    a, b, rows, columns = straighten(a, b, rows, columns)
     difference = None if are_identical(a, b, rows, columns) else measure(a, b, rows, columns)
     is_dense = None in (a.spec.encoding.weights, b.spec.encoding.weights)
     if difference is None or (difference.largest_error == 0 and not is_dense):

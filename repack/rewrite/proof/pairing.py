@@ -1,23 +1,28 @@
 """Which positions along an axis of one checkpoint match which of another's."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
+from repack.caching import cached_property
 from repack.checkpoint.tensor import Array
+from repack.formats.weight import Weight
 
-Span = tuple[slice, slice]
+Range = tuple[slice, slice]
+"""Rows, then columns."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Pairing:
     """Position `a[i]` matches `b[i]`. Every position that has no match must hold zeros."""
 
     a: Array
     b: Array
     lengths: tuple[int, int]
+    shuffled_side: int | None = None
+    """0 if `a`, or 1 if `b`, lists all of its axis in no order."""
 
     @classmethod
     def leading(cls, length_a: int, length_b: int) -> "Pairing":
@@ -33,32 +38,39 @@ class Pairing:
         return cls(a, b, lengths)
 
     def followed_by(self, other: "Pairing") -> "Pairing":
-        (a, b), (more_a, more_b) = self.lengths, other.lengths
-        joined = np.append(self.a, other.a + a), np.append(self.b, other.b + b)
-        return Pairing(*joined, (a + more_a, b + more_b))
+        length_a, length_b = self.lengths
+        a, b = np.append(self.a, other.a + length_a), np.append(self.b, other.b + length_b)
+        lengths = length_a + other.lengths[0], length_b + other.lengths[1]
+        return Pairing(a, b, lengths, self.shuffled_side)
 
     @cached_property
-    def spans(self) -> list[Span]:
-        """The stretches over which both sides run on together."""
+    def spans(self) -> list[tuple[slice, int]]:
+        """The stretches of `a` over which `b` runs alongside, and how far ahead it is."""
         breaks = np.flatnonzero((np.diff(self.a) != 1) | (np.diff(self.b) != 1)) + 1
-        starts, stops = np.append(0, breaks), np.append(breaks, len(self.a))
-        return (
-            [
-                (slice(a, a + length), slice(b, b + length))
-                for a, b, length in zip(
-                    self.a[starts].tolist(),
-                    self.b[starts].tolist(),
-                    (stops - starts).tolist(),
-                    strict=True,
-                )
-            ]
-            if len(self.a)
-            else []
-        )
+        edges = [0, *breaks.tolist(), len(self.a)] if len(self.a) else []
+        return [
+            (slice(int(self.a[at]), int(self.a[end - 1]) + 1), int(self.b[at] - self.a[at]))
+            for at, end in pairwise(edges)
+        ]
 
     @cached_property
     def unmatched(self) -> tuple[list[slice], list[slice]]:
         return _gaps(self.a, self.lengths[0]), _gaps(self.b, self.lengths[1])
+
+
+def matching_tiles(
+    a: Weight, b: Weight, rows: Pairing, columns: Pairing, bytes_per_weight: float
+) -> Iterator[tuple[Range, Range]]:
+    """Cache-sized ranges of `a`, each with the range of `b` that it matches."""
+    guide = a if a.column_major else b
+    for row_span, down in rows.spans:
+        for column_span, across in columns.spans:
+            for band, span in guide.tiles(row_span, column_span, bytes_per_weight):
+                yield (band, span), (_shifted(band, down), _shifted(span, across))
+
+
+def _shifted(span: slice, distance: int) -> slice:
+    return slice(span.start + distance, span.stop + distance)
 
 
 def _gaps(matched: Array, length: int) -> list[slice]:

@@ -1,11 +1,10 @@
 """Folds act-order away: down's columns are sorted by group, and the rows that feed them follow."""
 
-from functools import cached_property
-
 import numpy as np
 
+from repack.caching import cached_property
 from repack.checkpoint.tensor import Array
-from repack.formats.bits import pack, take_fields
+from repack.formats.bits import pack, unpack, word_span
 from repack.formats.weight import Weight
 from repack.rewrite.transforms.view import View
 
@@ -22,34 +21,46 @@ def can_sort(down: Weight) -> bool:
     return np.array_equal(np.sort(down.column_groups), in_order)
 
 
-class SortedColumns(View):
-    def __init__(self, down: Weight) -> None:
-        super().__init__(down, down.spec)
+class _Sorted(View):
+    """A shuffle touches everything, so it holds the packed codes of its one module in memory."""
+
+    def __init__(self, source: Weight, down: Weight) -> None:
+        super().__init__(source, source.spec)
+        self.down = down
+        self.column_major = False
 
     @cached_property
-    def order(self) -> Array:
-        return sorting_order(self.source, self.spec.shape[1])
+    def stored(self) -> Array:
+        return self.source.all_words()
+
+
+class SortedColumns(_Sorted):
+    def __init__(self, down: Weight) -> None:
+        super().__init__(down, down)
+
+    @cached_property
+    def sorted_words(self) -> Array:
+        words, width = self.stored, self.spec.shape[1]
+        order = sorting_order(self.down, width)
+        for rows in self.row_strips(1):
+            words[rows] = pack(unpack(words[rows], self.bits, width).take(order, 1), self.bits)
+        return words
 
     def words(self, rows: slice, columns: slice) -> Array:
-        words = self.source.words(rows, slice(0, self.spec.shape[1]))
-        return pack(take_fields(words, self.bits, self.order[columns]), self.bits)
+        return self.sorted_words[rows, word_span(columns, self.bits)]
 
     @cached_property
     def group_index(self) -> None:
         return None
 
 
-class SortedRows(View):
-    def __init__(self, source: Weight, down: Weight) -> None:
-        super().__init__(source, source.spec)
-        self.down = down
-
+class SortedRows(_Sorted):
     @cached_property
     def order(self) -> Array:
         return sorting_order(self.down, self.spec.shape[0])
 
     def words(self, rows: slice, columns: slice) -> Array:
-        return self.source.words(slice(0, self.spec.shape[0]), columns)[self.order[rows]]
+        return self.stored[self.order[rows], word_span(columns, self.bits)]
 
     def regrid(self, grid: Array, padding: int) -> Array:
         return grid[self.order] if len(grid) > 1 else grid

@@ -1,10 +1,10 @@
 """The same codes under another format's name, with scales that multiply."""
 
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
+from repack.caching import cached_property
 from repack.checkpoint.tensor import Array
 from repack.formats.spec import Encoding, Quirk
 from repack.formats.weight import Weight
