@@ -77,6 +77,14 @@ class Model:
         return list(kinds.values())
 
     @cached_property
+    def index_is_exact(self) -> bool:
+        """Whether the index gives the right file for every tensor, and lists no other."""
+        files: dict[str, str] = {}
+        for file, shard in self.checkpoint.shards.items():
+            files |= dict.fromkeys(shard, file)
+        return files == self.checkpoint.index
+
+    @cached_property
     def side_files(self) -> SideFiles:
         return SideFiles(self.checkpoint.store)
 
@@ -146,7 +154,21 @@ def _read_as(checkpoint: Checkpoint, config: Json) -> Model:
         model.config_errors.append(f"{describe_origin(model.method.origin)}: {error}")
         model.method = Method({})
         _read_modules(model)
+    model.unknown_format = model.unknown_format or _foreign_scales(model)
     return model
+
+
+def _foreign_scales(model: Model) -> str | None:
+    """New architectures bring their own ways of storing FP8 scales, which are not damage."""
+    if model.method.name != "fp8" or (model.architecture and model.architecture.listed):
+        return None
+    for module in model.modules.values():
+        for flaw in module.reading.flaws:
+            if flaw.kind == "missing" and f"{module.name}.scale" in model.tensors:
+                return f"FP8 scales under another name ({module.name}.scale)"
+            if flaw.found and flaw.found.dtype == "F8_E8M0":
+                return f"FP8 scales in E8M0 ({module.name}.{flaw.suffix})"
+    return None
 
 
 def _read_modules(model: Model) -> None:

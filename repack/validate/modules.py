@@ -69,7 +69,7 @@ def is_partial(checkpoint: Checkpoint) -> bool:
 def phantom_tensors(model: Model) -> list[str]:
     """What the index lists and no file has, unless a module is already known to lack it."""
     index, tensors = model.checkpoint.index, model.checkpoint.tensors
-    if not index or index.keys() <= tensors.keys():
+    if not index or model.index_is_exact:
         return []
     vectors = model.architecture.vectors if model.architecture else {}
 
@@ -78,14 +78,16 @@ def phantom_tensors(model: Model) -> list[str]:
         return name in vectors or bool(module and module.reading.flaws)
 
     absent = index.keys() - tensors.keys() - {*model.renamed.values()}
-    return sorted(name for name in absent if not is_known(model.naming.correct(name)))
+    is_judged = bool(comparable_kinds(model))
+    return sorted(n for n in absent if not (is_judged and is_known(model.naming.correct(n))))
 
 
 def is_placed(model: Model, name: str) -> bool:
     """Whether the architecture says all that there should be under this name."""
     naming = model.naming
     is_text = not naming.multimodal or name.startswith((f"{naming.text}layers.", naming.head))
-    return model.architecture is not None and is_text and not is_draft(model, name)
+    is_judged = model.architecture is not None and bool(comparable_kinds(model))
+    return is_judged and is_text and not is_draft(model, name)
 
 
 def is_draft(model: Model, name: str) -> bool:

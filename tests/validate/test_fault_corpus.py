@@ -46,9 +46,7 @@ def test_each_case_gets_its_verdict_and_one_finding_that_names_the_fault(case, t
 
 @pytest.mark.parametrize("name", CHECKPOINT_NAMES)
 def test_only_a_producer_bug_is_blamed_on_a_real_checkpoint(name):
-    found = faults(
-        CHECKPOINTS / name, skip=(*ABOUT_THE_PRODUCER, "legacy-layout", "undeclared-bias")
-    )
+    found = faults(CHECKPOINTS / name, skip=(*ABOUT_THE_PRODUCER, "undeclared-bias"))
     assert [(f.code, f.severity) for f in found] == PRODUCER_BUGS.get(name, [])
 
 

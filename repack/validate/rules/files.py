@@ -150,8 +150,10 @@ def stale_index(subject: Subject) -> Iterator[Hit]:
     """
     checkpoint = subject.model.checkpoint
     index, tensors = checkpoint.index, checkpoint.tensors
+    if not index or subject.model.index_is_exact or is_partial(checkpoint):
+        return
     absent = absent_files(checkpoint)
-    if not index or is_partial(checkpoint) or any(map(_leaves_folder, absent)):
+    if any(map(_leaves_folder, absent)):
         return
     unlisted = sorted(checkpoint.shards.keys() - set(index.values()))
     if absent or unlisted:

@@ -20,7 +20,6 @@ from repack.validate.modules import comparable_kinds, is_draft, others, severity
 from repack.validate.rule import Hit
 from repack.validate.subject import Subject, header_rule
 
-_ROUTERS = ("router", "shared_router")
 _IGNORE_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert")
 _FUSED_NAMES = {"qkv": "qkv_proj", "gate_up": "gate_up_proj", "shared_gate_up": "gate_up_proj"}
 
@@ -115,7 +114,7 @@ def quantized_module_ignored(subject: Subject) -> Iterator[Hit]:
     """
     model = subject.model
     modules = _select(model, _is_quantized_but_not_declared) if model.method.raw else []
-    modules = [module for module in modules if not module.slot or module.slot.role not in _ROUTERS]
+    modules = [module for module in modules if not _is_never_quantized(model, module)]
     if modules:
         names = [module.name for module in modules]
         assert modules[0].spec
@@ -228,6 +227,12 @@ def _is_quantized_but_not_declared(module: Module) -> bool:
     if spec is None or module.declared.weights or not spec.encoding.weights:
         return False
     return module.parts[FORMATS[spec.encoding.format].main].dtype not in FLOAT_DTYPES
+
+
+def _is_never_quantized(model: Model, module: Module) -> bool:
+    """No label cures a quantized router of this kind, so the engine rules report it."""
+    architecture, slot = model.architecture, module.slot
+    return bool(architecture and slot and architecture.module_class(slot.role) == "Router")
 
 
 def _is_certain(model: Model, module: Module) -> bool:

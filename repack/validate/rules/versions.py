@@ -1,4 +1,4 @@
-"""Configs and layouts that other versions of the libraries refuse or misread."""
+"""Configs that other versions of the libraries refuse or misread."""
 
 from collections.abc import Iterator
 
@@ -9,9 +9,9 @@ from repack.formats.methods.compressed_tensors import BITMASK_FORMATS, Compresse
 from repack.formats.methods.method import KEY, LEGACY_KEY
 from repack.formats.spec import Quirk
 from repack.model.model import Model
-from repack.model.needs import EditJson, Need, Reencode
+from repack.model.needs import EditJson, Need
 from repack.validate.edits import Path, edit_quantization, quantization_place
-from repack.validate.modules import comparable_kinds, with_quirk
+from repack.validate.modules import comparable_kinds
 from repack.validate.rule import Hit
 from repack.validate.subject import Subject, config_rule, header_rule
 
@@ -178,19 +178,6 @@ def transformers_misreads(subject: Subject) -> Iterator[Hit]:
                 "transformers 5 drops the per-tensor weight_scale of quant_method fp8, and gives "
                 "garbage with only a logged report of keys."
             )
-
-
-@header_rule("warning", remedy="Store the same values in today's layout.")
-def legacy_layout(subject: Subject) -> Iterator[Hit]:
-    """Tensors are laid out as an older compressed-tensors wrote them, under the same format name.
-
-    Zero points were not packed before 0.9.4, and fields of 3, 5, 6 or 7 bits did not run across
-    words before 0.18. Today's library fails on their sizes, or decodes them wrongly.
-    """
-    for quirk in (Quirk.UNPACKED_ZEROS, Quirk.PADDED_WORDS):
-        if names := with_quirk(subject.model, quirk):
-            message = f"The modules have {quirk}, which today's transformers cannot load."
-            yield Hit(message, names, (Reencode(),))
 
 
 @header_rule("warning", remedy="List each module under both of its names.", needs_geometry=True)

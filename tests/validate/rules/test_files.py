@@ -128,6 +128,16 @@ def test_foreign_weights_are_named_and_incomplete(files, named, copy):
     assert repack.check(folder, depth="weights").verdict == "incomplete"
 
 
+def test_a_new_architecture_may_name_its_fp8_scales_otherwise(copy):
+    folder = copy("fp8-block-scale-inv")
+    with edit_json(folder / "config.json") as config:
+        config["model_type"] = "new"
+    with edit_tensors(folder) as tensors:
+        for name in list(tensors):
+            tensors[name.replace("weight_scale_inv", "scale")] = tensors.pop(name)
+    sole_fault(folder, "unknown-format", "warning", "q_proj.scale")
+
+
 def test_online_rotations_are_named_and_incomplete(copy):
     folder = copy("ct-w8a8-int")
     assert faults(folder) == []

@@ -243,6 +243,15 @@ def test_a_module_comes_off_the_ignore_list_with_its_activation_scheme(source, e
     assert repack.load(assert_repaired(folder)).modules[DOWN].declared == before
 
 
+def test_a_quantized_router_that_is_ignored(tmp_path):
+    folder = write_checkpoint(tmp_path / "m", family_config("qwen3_moe"), "ct-fp8")
+    with edit_tensors(folder) as tensors:
+        for part in ("weight", "weight_scale"):
+            tensors[f"{MLP}.gate.{part}"] = tensors[f"{ATTN}.q_proj.{part}"][:4]
+    sole_fault(folder, "quantized-module-ignored", "error", "mlp.gate")
+    assert_repaired(folder)
+
+
 def test_a_gptq_override_that_skips_a_packed_module(copy):
     folder = copy("gptq-v1-w4-g128")
     with edit_quantization(folder) as quantization:
