@@ -127,6 +127,8 @@ def measure(job: Job, source: Path, arguments: argparse.Namespace) -> dict[str, 
             os.sync()
             if arguments.cold:
                 evict(source)
+            elif job.source.values:
+                run_process("sh", "-c", PEERS["cat"].format(**quoted))
             runs[name].append(run_process(*command))
             shutil.rmtree(out, ignore_errors=True)
     return runs

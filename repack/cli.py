@@ -1,6 +1,7 @@
 """The `repack` command: parse, call the API, print."""
 
 import gc
+import io
 import os
 import signal
 import sys
@@ -63,6 +64,8 @@ def main() -> None:
     gc.set_threshold(1_000_000)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that staged files are removed
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads slow NumPy's import
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     repack(prog_name="repack")
 
 
@@ -76,7 +79,7 @@ def main() -> None:
 @click.option("--text", metavar="FILE", help="Probe with this text instead of the built-in one.")
 @click.option("--tokens", type=int, help="How many tokens the probe scores.")
 @options.device
-@click.option("--endpoint", metavar="URL", help="Probe this OpenAI-compatible server instead.")
+@click.option("--endpoint", metavar="URL", help="Probe this OpenAI-compatible server too.")
 @options.scheduler
 @options.output
 def check(console: "Console", source: str, **choices: Any) -> None:

@@ -43,3 +43,19 @@ def module_patterns(names: Iterable[str]) -> list[str]:
     """The names, with those that share a pattern replaced by it."""
     families = module_families(names)
     return [members[0] if len(members) == 1 else key for key, members in families.items()]
+
+
+def places(names: Iterable[str]) -> str:
+    """Many modules in a few words, such as `model.layers.*.mlp.{gate,up}_proj`."""
+    siblings: dict[tuple[str, str], list[str]] = {}
+    for pattern in module_patterns(names):
+        parent, dot, last = pattern.rpartition(".")
+        stem = last.removesuffix("_proj")
+        siblings.setdefault((parent + dot, last[len(stem) :]), []).append(stem)
+    return listing(
+        (
+            start + (stems[0] if len(stems) == 1 else f"{{{','.join(stems)}}}") + end
+            for (start, end), stems in siblings.items()
+        ),
+        most=3,
+    )

@@ -28,6 +28,7 @@ NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]
 
 class Awq(Format):
     name = "awq"
+    suffixes = ("qweight", "qzeros", "scales")
     main = "qweight"
     column_major = True
 

@@ -16,12 +16,13 @@ from repack.formats.eight_bit import EightBit, FloatQuantized, IntQuantized
 from repack.formats.format import Format, Layout, Part, Parts, matrix_shape
 from repack.formats.spec import DENSE, Encoding, Matrix, WeightSpec, ceil_div
 
-SUFFIXES = ("compressed", "bitmask", "shape", "row_offsets")
 _QUANTIZED: dict[str, type[EightBit]] = {"int": IntQuantized, "float": FloatQuantized}
 
 
 class Bitmask(Format):
     name = "sparse-bitmask"
+    suffixes = ("compressed", "bitmask", "shape", "row_offsets")
+    precedence = -1
     main = "compressed"
 
     @classmethod
@@ -91,6 +92,7 @@ class Bitmask(Format):
 
 class Bitmask24(Bitmask):
     name = "sparse-24-bitmask"
+    precedence = -2
 
     @classmethod
     def claims(cls, parts: Parts, declared: Encoding) -> bool:

@@ -11,6 +11,8 @@ from repack.formats.weight import Weight
 
 class Dense(Format):
     name = "dense"
+    suffixes = ("weight",)
+    precedence = 9
     main = "weight"
 
     @classmethod

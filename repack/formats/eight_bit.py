@@ -29,6 +29,7 @@ from repack.formats.weight import Weight
 
 
 class EightBit(Format):
+    suffixes = ("weight", "weight_scale", "weight_scale_inv", "weight_zero_point", "weight_g_idx")
     main = "weight"
     type: ClassVar[Literal["int", "float"]]
     code_dtype: ClassVar[str]
@@ -124,12 +125,14 @@ class EightBit(Format):
 
 class IntQuantized(EightBit):
     name = "int-quantized"
+    precedence = 1
     type = "int"
     code_dtype = "I8"
 
 
 class FloatQuantized(EightBit):
     name = "float-quantized"
+    precedence = 2
     type = "float"
     code_dtype = "F8_E4M3"
 
@@ -143,6 +146,7 @@ class Fp8ScaleInv(FloatQuantized):
     """`weight_scale_inv` multiplies in DeepSeek's dialect, and divides in GPTQModel's."""
 
     name = "fp8-scale-inv"
+    precedence = 0
     scale = "weight_scale_inv"
 
     @classmethod

@@ -37,9 +37,21 @@ Layout = dict[str, Part]
 class Format(Weight):
     """A weight as stored in one format. Class methods work on headers alone."""
 
+    all: ClassVar[list[type["Format"]]] = []
+
     name: ClassVar[str]
+    suffixes: ClassVar[tuple[str, ...]]
+    """Every tensor that a module in this format may have, apart from its companions."""
+
     main: ClassVar[str]
     """The suffix of the tensor that holds the codes."""
+
+    precedence: ClassVar[int] = 0
+    """Of the formats that claim a module, the one with the lowest reads it."""
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            Format.all.append(cls)
 
     def __init__(self, module: str, spec: WeightSpec, parts: Parts) -> None:
         self.module = module

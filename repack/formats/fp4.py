@@ -14,6 +14,7 @@ from repack.formats.weight import Weight
 
 
 class Fp4(Format):
+    suffixes = ("weight_packed", "weight_scale")
     main = "weight_packed"
     scheme: ClassVar[Scheme]
     stored_scale_dtype: ClassVar[str]

@@ -32,6 +32,8 @@ WIDTHS = (2, 3, 4, 8)
 
 class Gptq(Format):
     name = "gptq"
+    suffixes = ("qweight", "qzeros", "scales", "g_idx")
+    precedence = 1
     main = "qweight"
     column_major = True
 

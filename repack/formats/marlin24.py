@@ -22,6 +22,8 @@ SCALE_OF_OUTPUT = [0, 2, 4, 6, 1, 3, 5, 7]
 
 class Marlin24(Format):
     name = "marlin-24"
+    suffixes = ("weight_packed", "meta", "scale_packed")
+    precedence = -1
     main = "weight_packed"
 
     @classmethod

@@ -31,6 +31,14 @@ WIDTHS = (4, 8, 2, 3, 5, 6, 7)
 
 class PackQuantized(Format):
     name = "pack-quantized"
+    suffixes = (
+        "weight_packed",
+        "weight_scale",
+        "weight_shape",
+        "weight_zero_point",
+        "weight_g_idx",
+    )
+    precedence = 1
     main = "weight_packed"
 
     @classmethod

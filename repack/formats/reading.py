@@ -1,37 +1,24 @@
 """Finds which format a module's tensors are in, and where they fall short of it."""
 
+import importlib
+import pkgutil
 from dataclasses import dataclass
 from math import prod
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
+from repack import formats
 from repack.checkpoint.tensor import FLOAT_DTYPES, Tensor
-from repack.formats.awq import Awq
-from repack.formats.bitmask import Bitmask, Bitmask24
 from repack.formats.dense import Dense
-from repack.formats.eight_bit import FloatQuantized, Fp8ScaleInv, IntQuantized
 from repack.formats.format import COMPANIONS, Format, Layout, Part, Parts, companion_layout
-from repack.formats.fp4 import Mxfp4, Nvfp4
-from repack.formats.gptq import Gptq
-from repack.formats.marlin24 import Marlin24
-from repack.formats.pack_quantized import PackQuantized
 from repack.formats.spec import Encoding, Matrix, Quirk, WeightSpec
 
-# The first format to claim a module's tensors reads them.
-_BY_PRECEDENCE: tuple[type[Format], ...] = (
-    *(Marlin24, Nvfp4, Mxfp4, PackQuantized),
-    *(Awq, Gptq),
-    *(Bitmask24, Bitmask),
-    *(Fp8ScaleInv, IntQuantized, FloatQuantized, Dense),
-)
-FORMATS = {format.name: format for format in _BY_PRECEDENCE}
+for _file in pkgutil.iter_modules(formats.__path__):  # each format registers itself
+    importlib.import_module(f"{formats.__name__}.{_file.name}")
 
+FORMATS = {format.name: format for format in sorted(Format.all, key=attrgetter("precedence"))}
 SCALE_SUFFIXES = ("weight_scale", "weight_scale_inv", "scales", "scale_packed")
-SUFFIXES = frozenset(
-    {format.main for format in _BY_PRECEDENCE}
-    | {*SCALE_SUFFIXES, *COMPANIONS}
-    | {"weight_zero_point", "weight_shape", "weight_g_idx", "qzeros", "g_idx"}
-    | {"meta", "bitmask", "shape", "row_offsets"}
-)
+SUFFIXES = frozenset(COMPANIONS).union(*(format.suffixes for format in Format.all))
 """The last name components of the tensors that belong to a module's weight."""
 
 _INDEX_DTYPES = ("I32", "I64")
@@ -67,7 +54,7 @@ def full_layout(spec: WeightSpec) -> Layout:
 
 def read_parts(parts: Parts, declared: Encoding, expected: Matrix | None) -> Reading:
     """Read a module's headers, given what the config says of its encoding and shape."""
-    for format in _BY_PRECEDENCE:
+    for format in FORMATS.values():
         if format.main in parts and format.claims(parts, declared):
             spec = format.infer(parts, declared, expected)
             return Reading(spec, find_flaws(spec, parts))

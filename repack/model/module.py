@@ -59,7 +59,7 @@ def sort_tensors(
         parts = groups[owner]
         if _is_sparse_vector(parts):
             others[owner] = bitmask.SparseVector(parts["compressed"], parts["bitmask"])
-        elif owner.endswith(".weight") and parts.keys() <= {*bitmask.SUFFIXES}:
+        elif owner.endswith(".weight") and parts.keys() <= {*bitmask.Bitmask.suffixes}:
             groups[owner.removesuffix(".weight")] |= parts  # compressed-tensors 0.5's names
         elif owner and not owner.endswith("norm") and _is_matrix(parts):
             continue

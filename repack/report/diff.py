@@ -58,10 +58,7 @@ class Diff(Result):
         for name, difference in self.differences.items():
             if difference.relative_error is None:
                 by_reason[difference.reason].append(name)
-        others = [
-            f"{wording.listing(wording.module_patterns(names), most=4)}: {reason}"
-            for reason, names in by_reason.items()
-        ]
+        others = [f"{wording.places(names)}: {reason}" for reason, names in by_reason.items()]
         others += [f"{key}: {first} against {second}" for key, (first, second) in settings.items()]
         blocks = (
             error_table(self.comparison, "Relative error"),

@@ -72,9 +72,8 @@ def finding_tone(finding: Finding) -> Tone:
 
 def finding_place(finding: Finding) -> str:
     """The modules of a finding in a few words."""
-    patterns = wording.module_patterns(finding.modules)
-    place = wording.listing(patterns, most=3)
-    if len(finding.modules) > min(len(patterns), 3):
+    place = wording.places(finding.modules)
+    if len(finding.modules) > 1:
         place += f" ({wording.count(len(finding.modules), 'module')})"
     return place
 

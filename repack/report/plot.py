@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from repack.report.document import Plot, printable
 
-WIDTH, HEIGHT = 440, 200
+WIDTH, HEIGHT = 490, 200
 LEFT, RIGHT, TOP, BOTTOM = 52, 330, 10, 166
 TICKS = 4
 COLORS = ("#3b82f6", "#e8833a", "#22a06b", "#d6508a", "#9a6fe0", "#b8a000", "#19a7b8", "#8b8b8b")
@@ -28,14 +28,14 @@ def by_layer(
 
 
 def svg(plot: Plot) -> str:
-    """The picture, or nothing if no value can be drawn."""
+    """The highest few series, or nothing if no value can be drawn."""
     series = {
         name: {
             layer: math.log10(value) if plot.logarithmic else value
             for layer, value in sorted(points.items())
             if math.isfinite(value) and (value > 0 or not plot.logarithmic)
         }
-        for name, points in list(plot.series.items())[: len(COLORS)]
+        for name, points in sorted(plot.series.items(), key=_peak, reverse=True)[: len(COLORS)]
     }
     heights = [height for points in series.values() for height in points.values()]
     if not heights:
@@ -69,6 +69,10 @@ def svg(plot: Plot) -> str:
             "</g>",
         ]
     return f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img">{"".join(parts)}</svg>'
+
+
+def _peak(series: tuple[str, Mapping[int, float]]) -> float:
+    return max(series[1].values(), default=0)
 
 
 def _label(x: float, y: float, text: str, anchor: str = "middle") -> str:

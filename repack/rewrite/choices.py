@@ -136,5 +136,5 @@ def _head_options(choices: Choices, source: Geometry, tp: int) -> Iterator[Geome
 
 def _refuse_strangers(survey: Survey, block: str) -> None:
     if strangers := survey.strangers(block):
-        names = wording.listing(wording.module_patterns(strangers), most=3)
+        names = wording.places(strangers)
         raise DeadEndError(f"The {block} blocks cannot be widened: repack does not know {names}.")

@@ -39,25 +39,34 @@ def with_offers(subject: Subject, findings: tuple[Finding, ...]) -> tuple[Findin
         )
     except (FixRefusedError, CheckpointError):
         return findings
-    offer = _offer(subject, plan)
-    return tuple(
-        replace(f, remedy=offer) if is_obstacle(f) or applied_needs(f) else f for f in findings
-    )
+    command = _command(subject, plan)
+
+    def with_offer(finding: Finding) -> Finding:
+        if is_obstacle(finding) or (applied_needs(finding) and plan.needs_consent):
+            return replace(finding, remedy=f"{_cost(plan)}:  {command}")
+        return replace(finding, remedy=f"Repair:  {command}") if applied_needs(finding) else finding
+
+    return tuple(map(with_offer, findings))
 
 
-def _offer(subject: Subject, plan: Plan) -> str:
+def _cost(plan: Plan) -> str:
+    draft = plan.draft
+    words = ["Lossy fix" if plan.needs_consent else "Exact fix"]
+    words += [f"{draft.growth:+.1%} size"] * bool(round(draft.growth, 3))
+    words += [f"{draft.kv_growth:+.0%} KV cache"] * bool(draft.kv_growth)
+    return ", ".join(words + ["once it is quantized"] * draft.model.checkpoint.config_only)
+
+
+def _command(subject: Subject, plan: Plan) -> str:
     model, target = subject.model, subject.target
-    cost = "Lossy fix" if plan.needs_consent else "Exact fix"
-    cost += f", {plan.draft.growth:+.1%} size" if round(plan.draft.growth, 3) else ""
-    cost += f", {plan.draft.kv_growth:+.0%} KV cache" if plan.draft.kv_growth else ""
     source = model.label.rstrip("/") or "/"
     commit = model.checkpoint.store.commit
     if model.checkpoint.config_only:
-        cost, source = f"{cost}, once it is quantized", "MODEL"
+        source = "MODEL"
     out = source.rpartition("/")[2] if commit else source
     if re.search(r"(^|/)\.\.?$", out) and model.checkpoint.store.folder:
         out = str(model.checkpoint.store.folder.resolve())
     words = ["repack", "fix", source, f"{out}-{f'tp{target.tp}' if target.tp > 1 else 'fixed'}"]
     words += target.flags() + ["--revision", str(commit)] * bool(commit)
     words += ["--base", subject.base.label] if subject.base else []
-    return f"{cost}:  {shlex.join(words + ['--allow-lossy'] * plan.needs_consent)}"
+    return shlex.join(words + ["--allow-lossy"] * plan.needs_consent)

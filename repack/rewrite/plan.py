@@ -137,7 +137,7 @@ def survey_of(source: Repaired, target: Target) -> Survey:
 
 
 def explain_finding(finding: Finding) -> str:
-    place = wording.listing(wording.module_patterns(finding.modules), most=3)
+    place = wording.places(finding.modules)
     return f"{finding.code}{f' in {place}' if place else ''}: {finding.message} {finding.remedy}"
 
 

@@ -27,6 +27,9 @@ class Repaired:
     findings: tuple[Finding, ...]
     """What the rules say of the mended labels."""
 
+    original_labels: Json
+    """The quantization config before any repair."""
+
     steps: list[Step] = field(default_factory=list)
     files: dict[str, bytes] = field(default_factory=dict)
     """The side files that were edited or brought in."""
@@ -39,7 +42,7 @@ def repair(
     recheck: Callable[[Model], tuple[Finding, ...]],
 ) -> Repaired:
     """Apply the findings' repairs of files and tensor lists. `recheck` judges a new reading."""
-    state = Repaired(model, findings)
+    state = Repaired(model, findings, model.method.raw)
     applied: list[needs.Need] = []
     for _ in range(MOST_ROUNDS):
         config = state.model.checkpoint.config
@@ -138,6 +141,5 @@ def _mend_tensors(state: Repaired, base: Model | None) -> None:
         tensors |= {name: by_stem[split_wrappers(name)[1]] for name in copied}
     for names, text in ((sorted(dropped), "Leave out {}"), (copied, "Copy {} from the base model")):
         if names:
-            patterns = wording.listing(wording.module_patterns(names), most=3)
-            state.steps.append(Step("repair", text.format(patterns)))
+            state.steps.append(Step("repair", text.format(wording.places(names))))
     state.model = read_model(replace(model.checkpoint, tensors=tensors))

@@ -42,7 +42,7 @@ def gather_side_files(plan: Plan, config: Json) -> SideFiles:
     checkpoint, store = model.checkpoint, model.checkpoint.store
     assert store.folder
     stale = set()
-    if plan.draft.model.method is not model.method or CONFIG in plan.source.files:
+    if plan.draft.model.method.raw != plan.source.original_labels:
         stale = {*SIDE_CONFIGS}
     if any(before.encoding != after.encoding for _, before, after in plan.draft.changed()):
         stale.add(RECIPE)
@@ -51,7 +51,7 @@ def gather_side_files(plan: Plan, config: Json) -> SideFiles:
     contents: dict[str, Path | bytes] = {
         name: path
         for name, path in found.items()
-        if not (name in stale or is_weight_file(path.name) or name.endswith(_WEIGHT_COPIES))
+        if not (is_weight_file(path.name) or name.endswith(_WEIGHT_COPIES))
     }
     for name in contents.keys() & store.files.keys():
         if (
@@ -60,7 +60,8 @@ def gather_side_files(plan: Plan, config: Json) -> SideFiles:
         ):
             text = read_file(store, name, limits.INDEX_BYTES).decode(encoding, "replace")
             contents[name] = text.encode()  # loaders stumble over a byte order mark
-    contents |= {name: data for name, data in plan.source.files.items() if name not in stale}
+    contents |= plan.source.files
+    contents = {name: content for name, content in contents.items() if name not in stale}
     if config != checkpoint.config or CONFIG not in contents:
         contents[CONFIG] = dump_json(config)
 

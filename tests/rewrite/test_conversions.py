@@ -114,7 +114,7 @@ def test_transformers_reads_a_conversion_as_it_reads_the_dense_one(name, tmp_pat
     assert (logits[0] - logits[1]).norm() < 0.02 * logits[1].norm()
 
 
-@pytest.mark.parametrize("name", ["fp8-static-tensor", "ct-fp8-kv-cache"])
+@pytest.mark.parametrize("name", ["fp8-static-tensor", "ct-fp8-static-tensor"])
 def test_channel_scales(name, tmp_path):
     result = repack.fix(CHECKPOINTS / name, tmp_path / "out", scales="channel", gpu="a100")
     parts = repack.load(tmp_path / "out").modules["model.layers.0.mlp.up_proj"].parts
