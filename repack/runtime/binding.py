@@ -85,7 +85,7 @@ class Binding:
         keys = [*(f"{name}.weight" for name in model.modules), *model.tensors]
         for key in sorted(keys, key=dot_natural_key):
             target, pattern = self._rename(key)
-            origins[target].converter = converters.get(pattern)
+            origins[target].converter = pattern and converters[pattern]
             origins[target].keys[pattern].append(key)
         for pair in self._network.all_tied_weights_keys.items():
             for absent, present in (pair, pair[::-1]):

@@ -26,7 +26,8 @@ def generate(
         return scores - heat * uniform.log_().neg_().log_()
 
     with runtime.running():
-        runtime.network.generation_config = GenerationConfig()  # no end token, penalty or beam
+        plain = GenerationConfig()  # type: ignore[no-untyped-call]
+        runtime.network.generation_config = plain  # no end token, penalty or beam
         output = runtime.network.generate(
             input_ids=torch.tensor(ids, device=device),
             attention_mask=torch.tensor(mask, device=device),

@@ -53,7 +53,7 @@ def decode_parcel(parcel: Parcel, rows: slice, dtype: torch.dtype) -> torch.Tens
     codes = _unpack(data, spec.scheme.bits, width)
     factors, zeros, groups = parcel.grids[0][rows], parcel.grids[1][rows], parcel.grids[2]
     if parcel.run and width % parcel.run == 0:
-        codes = codes.unflatten(1, (-1, parcel.run))
+        codes = torch.unflatten(codes, 1, (-1, parcel.run))
         factors, zeros = factors[..., None], zeros[..., None]
     else:
         factors, zeros = factors.index_select(1, groups), zeros.index_select(1, groups)

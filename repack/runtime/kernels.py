@@ -3,6 +3,9 @@
 The output is the bits of float32 or of bfloat16 numbers, as unsigned integers of that size.
 """
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import numpy as np
 from numba import int32, njit, uint32, uint64
 
@@ -10,7 +13,12 @@ from repack.checkpoint.tensor import Array
 
 QUIET_NAN = 0x7FC00000
 
-kernel = njit(nogil=True, cache=True, error_model="numpy")
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+def kernel(function: Function) -> Function:
+    compiled: Function = njit(nogil=True, cache=True, error_model="numpy")(function)
+    return compiled
 
 
 @kernel
@@ -55,7 +63,7 @@ def decode_codes(
 
 
 @kernel
-def _bits(value: float, size: int) -> int:
-    bits: int = uint32(QUIET_NAN) if value != value else np.float32(value).view(np.uint32)
-    to_nearest_even: int = uint32(uint32(bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+def _bits(value: float, size: int) -> Any:
+    bits = uint32(QUIET_NAN) if value != value else np.float32(value).view(np.uint32)
+    to_nearest_even = uint32(uint32(bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
     return to_nearest_even if size == 2 else bits

@@ -1,5 +1,6 @@
 """Calls into transformers: quietly, with no remote code, and with its failures put in our terms."""
 
+import logging
 import re
 import warnings
 from collections.abc import Iterator
@@ -36,7 +37,7 @@ _LAYER_COUNT_KEY = re.compile(r"(n|num)_(\w+_)?(layers?|blocks)")
 def quiet_library() -> Iterator[None]:
     log = transformers.logging.get_logger()
     level = log.level
-    log.setLevel(transformers.logging.CRITICAL)
+    log.setLevel(logging.CRITICAL)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield

@@ -10,7 +10,7 @@ from transformers.masking_utils import eager_mask
 
 from repack.checkpoint.tensor import Values
 from repack.errors import CheckpointError
-from repack.formats.methods.compressed_tensors import write_scheme as write_scheme
+from repack.formats.methods.compressed_tensors import write_scheme
 from repack.formats.spec import Scheme
 from repack.runtime.strips import as_tensor
 

@@ -54,10 +54,8 @@ class Runtime:
             self.vocabulary: int = self.network.get_input_embeddings().weight.shape[0]
         self._refuse_gaps()
 
-        sizes = [prod(matrix.shape) for matrix in binding.products]
-        self.keeps_weights = (
-            may_keep and sum(sizes) * compute.dtype.itemsize <= compute.resident_bytes
-        )
+        decoded_bytes = self._count_weights() * compute.dtype.itemsize
+        self.keeps_weights = may_keep and decoded_bytes <= compute.resident_bytes
         self._supply.keeps_weights = self.keeps_weights
         modules = [matrix.module for matrix in binding.products]
         self._supply.decoder = (
@@ -73,14 +71,7 @@ class Runtime:
     @property
     def seconds_per_token(self) -> float:
         chosen = getattr(self.config.get_text_config(), "num_experts_per_tok", None)
-        weights = prod(self.network.get_input_embeddings().weight.shape)  # as many as the head's
-        for module in self._decoder.modules():
-            for shape in (tensor.shape for tensor in module.parameters(recurse=False)):
-                if len(shape) == 3 and type(chosen) is int:
-                    weights += min(chosen, shape[0]) * prod(shape[1:])
-                elif not isinstance(module, torch.nn.Embedding):
-                    weights += prod(shape)
-        return 2 * weights / self.compute.flops
+        return 2 * self._count_weights(chosen) / self.compute.flops
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -116,6 +107,17 @@ class Runtime:
         self._supply.decoder.close()
         self._supply.kept.clear()  # hooks make cycles, so these would outlive their use
         self._decoder_output = None
+
+    def _count_weights(self, experts: object = None) -> int:
+        """The weights that text is multiplied by, with no more than `experts` of each stack."""
+        weights: int = prod(self.network.get_input_embeddings().weight.shape)  # as the head has
+        for module in self._decoder.modules():
+            for shape in (tensor.shape for tensor in module.parameters(recurse=False)):
+                if len(shape) == 3 and type(experts) is int:
+                    weights += min(experts, shape[0]) * prod(shape[1:])
+                elif not isinstance(module, torch.nn.Embedding):
+                    weights += prod(shape)
+        return weights
 
     def _find_decoder(self) -> torch.nn.Module:
         """The innermost whole model that has the embeddings: all but the head and other towers."""

@@ -115,8 +115,8 @@ class Scorer:
 
     def _log_probabilities(self, runtime: Runtime, hidden: torch.Tensor) -> Iterator[torch.Tensor]:
         block = max(1, runtime.compute.piece_logits // self.runtime.vocabulary // BLOCKS_PER_PIECE)
-        for piece in hidden.split(block * BLOCKS_PER_PIECE):
-            for logits in runtime.logits(piece).split(block):
+        for piece in torch.split(hidden, block * BLOCKS_PER_PIECE):
+            for logits in torch.split(runtime.logits(piece), block):
                 yield logits.log_softmax(dim=-1, dtype=torch.float32)
 
 

@@ -60,7 +60,7 @@ class Matrix(Source):
 
     def lookup(self, ids: torch.Tensor) -> torch.Tensor:
         compute, weight = self._supply.compute, open_weight(self.module)
-        wanted, places = ids.unique(return_inverse=True)
+        wanted, places = torch.unique(ids, return_inverse=True)
         rows = np.concatenate([weight.values(slice(row, row + 1)) for row in wanted.tolist()])
         return torch.from_numpy(rows).to(compute.device, compute.dtype)[places]
 

@@ -76,6 +76,6 @@ def torch_dtype(dtype: np.dtype[np.generic]) -> torch.dtype:
 
 def as_tensor(array: Array) -> torch.Tensor:
     """The array's own memory where possible. It may be mapped read-only: never write to it."""
-    bits = np.require(array, requirements="CA").view(f"i{array.itemsize}")
+    bits = np.require(array, requirements=["C", "A"]).view(f"i{array.itemsize}")
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         return torch.from_numpy(bits).view(torch_dtype(array.dtype))

@@ -22,7 +22,7 @@ class Tokenizer:
             raise UnsupportedError(f"{model.label} has no tokenizer, such as a tokenizer.json")
         self._failure = f"transformers cannot use the tokenizer of {model.label}"
         with calling_library(self._failure, CheckpointError):
-            self.library = transformers.AutoTokenizer.from_pretrained(
+            self.library: Any = transformers.AutoTokenizer.from_pretrained(
                 model.checkpoint.store.folder,
                 config=config,
                 trust_remote_code=False,

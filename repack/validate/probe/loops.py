@@ -14,6 +14,8 @@ def is_looping(sample: Sample) -> bool:
 
 def is_stuck(sample: Sample) -> bool:
     """Whether the output is one token from its start. A server hides special ones."""
+    if sample.output.isspace():  # small healthy models do run into blank lines
+        return False
     return not sample.finished and (not sample.output or _repeats(sample.output[1:], 12))
 
 

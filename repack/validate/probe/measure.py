@@ -113,7 +113,7 @@ class _Probe:
         result.guesses = statistics.summarize_guesses(tokenizer, predictions)
         is_enough = result.score.tokens >= windows.PASSAGE_TOKENS
         is_good = passage.excess < DOUBTFUL_EXCESS and result.guesses.share < COLLAPSED_SHARE
-        if np.isfinite(passage.excess) and not (is_enough and is_good):
+        if not np.isnan(passage.excess) and not (is_enough and is_good):
             # Hard text and a damaged model score alike. Known text tells them apart.
             self._scorer.base = None
             self._score_own_text(windows.FEWEST_DEFAULT_TOKENS)

@@ -93,7 +93,7 @@ class Comparison:
     top1_agreement_error: float
     perplexity_ratio: float
     perplexity_ratio_error: float
-    parting_layer: str | None
+    diverging_layer: str | None
     """The layer that adds most to the difference between their hidden states."""
 
 
@@ -189,7 +189,7 @@ def _comparison_facts(base: Comparison) -> list[tuple[str, str]]:
         ("Same top token", f"{base.top1_agreement:.1%} ± {base.top1_agreement_error:.1%}"),
         ("Perplexity ratio", _figure(base.perplexity_ratio, base.perplexity_ratio_error)),
     ]
-    return rows + ([("Parts most at", base.parting_layer)] if base.parting_layer else [])
+    return rows + ([("Diverges most at", base.diverging_layer)] if base.diverging_layer else [])
 
 
 def _figure(value: float, error: float) -> str:

@@ -1,16 +1,14 @@
 """The text that the probe scores: its own passages, or the user's file."""
 
-import codecs
 import os
 import zlib
 from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
-from repack import wording
 from repack.errors import UsageError
 
-TEXT_BYTES = 64 << 20
+TEXT_CHARACTERS = 50_000_000
 
 USUAL_BITS_PER_BYTE = {
     "english": 0.9,
@@ -27,11 +25,6 @@ USUAL_BITS_PER_BYTE = {
 LONG_PASSAGE = "english"
 CHAT_PASSAGE = "chat"
 ZLIB_TO_MODEL = 3  # zlib spends about three times a small model's bits on prose
-
-_MARKED_ENCODINGS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 
 
 class Prompt(NamedTuple):
@@ -55,29 +48,22 @@ def read_passage(name: str) -> str:
 
 
 def read_user_text(path: str | os.PathLike[str]) -> str:
-    """The same text, whichever byte order mark and line ends it was saved with."""
+    """The same text, with or without a byte order mark, and whatever its line ends."""
     option = f"--text {os.fspath(path)}"
     try:
-        with Path(path).open("rb") as file:
-            content = file.read(TEXT_BYTES + 1)
+        with Path(path).open(encoding="utf-8-sig") as file:
+            text = file.read(TEXT_CHARACTERS + 1)
     except OSError as error:
         raise UsageError(f"{option}: {error.strerror}") from None
-    if len(content) > TEXT_BYTES:
-        raise UsageError(f"{option}: over the limit of {wording.size(TEXT_BYTES)}")
-
-    marked = (name for marks, name in _MARKED_ENCODINGS if content.startswith(marks))
-    try:
-        text = content.decode(next(marked, "utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise UsageError(
-            f"{option}: byte {error.start:,} is not valid {error.encoding.upper()}. "
-            "Save it as plain UTF-8 text"
-        ) from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{option}: it is not UTF-8. Save it as plain UTF-8 text") from None
+    if len(text) > TEXT_CHARACTERS:
+        raise UsageError(f"{option}: over the limit of {TEXT_CHARACTERS:,} characters")
     if "\0" in text:
         raise UsageError(f"{option}: it holds NUL characters. Save it as plain UTF-8 text")
     if not text.strip():
         raise UsageError(f"{option}: it holds no text")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
 def usual_bits_per_byte(text: str) -> float:

@@ -29,7 +29,7 @@ def own_windows(
     tokenizer: Tokenizer, budget: int, length: int, notes: list[str]
 ) -> dict[str, Window]:
     """The start of each passage. A budget that cannot cover them all leaves out the last."""
-    whole = {}
+    whole: dict[str, Window] = {}
     for name in USUAL_BITS_PER_BYTE:
         text, context = read_passage(name), tokenizer.prefix
         if name == CHAT_PASSAGE:

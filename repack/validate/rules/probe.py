@@ -25,7 +25,7 @@ RUINED_KL = 2.0
 DOUBTFUL_KL = {8: 0.15, 0: 0.6}
 """By the fewest bits that a weight or an activation must have."""
 
-FIND_THE_LAYER = "Pass --base with the unquantized model to see at which layer the two part ways."
+FIND_THE_LAYER = "Pass --base with the unquantized model to see at which layer the two diverge."
 
 
 @dataclass
@@ -205,11 +205,11 @@ def far_from_base(probed: Probed) -> Iterator[Hit]:
     bits = min((s.bits for e in encodings for s in (e.weights, e.activations) if s), default=16)
     limit = next(kl for fewest, kl in DOUBTFUL_KL.items() if bits >= fewest)
     if base.kl_mean > limit:
-        where = f" They part most at {base.parting_layer}." if base.parting_layer else ""
+        where = f" It diverges most at {base.diverging_layer}." if base.diverging_layer else ""
         yield Hit(
             f"KL divergence from the base is {base.kl_mean:.2f} nats, where {bits} bits should "
             f"stay under {limit}. They agree on {base.top1_agreement:.0%} of top tokens.{where}",
-            [base.parting_layer] if base.parting_layer else [],
+            [base.diverging_layer] if base.diverging_layer else [],
             severity=_severity(base.kl_mean > RUINED_KL),
         )
 
@@ -226,7 +226,9 @@ def endpoint_degenerate(probed: Probed) -> Iterator[Hit]:
     short prompts or only for long ones. One stuck sample is therefore an error.
     """
     samples = probed.result.endpoint_samples
-    if stuck := [sample for sample in samples if is_stuck(sample)]:
+    if samples and not any(sample.output for sample in samples):  # token 0 may be the end token
+        yield Hit(f"The server writes nothing for any of {len(samples)} prompts.")
+    elif stuck := [sample for sample in samples if is_stuck(sample)]:
         lengths = sorted(len(sample.prompt) for sample in stuck)
         span = " to ".join(dict.fromkeys(f"{length:,}" for length in (lengths[0], lengths[-1])))
         yield Hit(

@@ -73,6 +73,11 @@ def test_a_fault_on_short_prompts_alone_is_an_error(stuck, coder, server):
     assert "2 of 8 prompts, of 3 to 5 characters" in found.message
 
 
+def test_a_server_that_always_stops_at_once_fails(coder, server):
+    server.reply = lambda prompt: {"choices": [{"text": "", "finish_reason": "stop"}]}
+    assert "writes nothing" in check(coder, server).findings[0].message
+
+
 def test_a_looping_server_fails_even_if_the_checkpoint_cannot_run(coder_copy, server):
     (coder_copy / "tokenizer.json").unlink()
     assert check(coder_copy, server).verdict == "incomplete"
@@ -122,6 +127,7 @@ def test_a_reply_of_another_shape_is_explained(reply, server):
         (" Paris. The capital of France is Paris. The capital of France is Paris.", False, False),
         ("1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12", False, False),
         ("Well, it" + " is a" * 14 + " i", True, False),
+        ("\n" * 32, True, False),
         ("<|endoftext|>" * 32, True, True),
     ],
 )

@@ -24,16 +24,17 @@ def probe(folder, **options):
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_mark_and_line_ends_change_nothing(encoding, line_end, tmp_path):
-    (tmp_path / "t").write_bytes(("\ufeff" + LINES.replace("\n", line_end)).encode(encoding))
+    (tmp_path / "t").write_bytes(LINES.replace("\n", line_end).encode(encoding))
     assert text.read_user_text(tmp_path / "t") == LINES
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (LINES.encode("cp1252"), "byte 2 is not valid UTF-8"),
+        (LINES.encode("cp1252"), "not UTF-8"),
+        (LINES.encode("utf-16"), "not UTF-8"),
         ("plain".encode("utf-16-le"), "NUL"),
         (b"\xef\xbb\xbf \r\n", "holds no text"),
         (b"a", "too short"),
@@ -41,7 +42,7 @@ def test_a_mark_and_line_ends_change_nothing(encoding, line_end, tmp_path):
     ],
 )
 def test_a_file_that_cannot_be_scored_says_why(content, message, coder, tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "TEXT_BYTES", 100)
+    monkeypatch.setattr(text, "TEXT_CHARACTERS", 100)
     (tmp_path / "t").write_bytes(content)
     with pytest.raises(UsageError, match=message):
         probe(coder, text=tmp_path / "t")

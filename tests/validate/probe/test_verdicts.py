@@ -128,7 +128,7 @@ def test_a_model_is_no_distance_from_itself(coder):
     report, findings = probed(coder, base=coder)
     base = report["probe"]["base"]
     assert (base["kl_max"], base["top1_agreement"], base["perplexity_ratio"]) == (0, 1, 1)
-    assert (base["layers"], base["parting_layer"], findings) == ([0, 0], None, {})
+    assert (base["layers"], base["diverging_layer"], findings) == ([0, 0], None, {})
 
 
 def test_the_base_shows_the_damaged_layer(coder, coder_copy):
