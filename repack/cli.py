@@ -1,5 +1,6 @@
 """The `repack` command: parse, call the API, print."""
 
+import atexit
 import gc
 import io
 import os
@@ -62,8 +63,10 @@ def repack() -> None:
 def main() -> None:
     # Headers become hundreds of thousands of long-lived objects, which are not worth tracing.
     gc.set_threshold(1_000_000)
+    atexit.register(gc.freeze)  # spares a last collection, which takes seconds once torch is loaded
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that staged files are removed
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads slow NumPy's import
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # torch's idle threads starve a busy machine
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     repack(prog_name="repack")
