@@ -64,6 +64,7 @@ def _draw_case(random: Random, small: bool) -> Json:
         excluded = [random.choice(EXCLUSIONS)] * (random.random() < 0.15)
         excluded += [f".*{tower}" for tower in TOWERS] * is_wrapped
         config["quantization_config"] = draw(random, [*ROUTERS * has_experts, *excluded])
+    at_load = 0.02 if draw else 0 if small else 0.6  # quantizing real weights takes a GPU
     capability, cuda_toolkit = random.choice(HOSTS)
     return {
         "config": config,
@@ -71,7 +72,7 @@ def _draw_case(random: Random, small: bool) -> Json:
         "capability": capability,
         "cuda_toolkit": cuda_toolkit,
         "dtype": random.choice(("auto",) * 21 + ("float16", "bfloat16") * 2 + ("float32",)),
-        "quantization": "fp8" if random.random() < (0.02 if draw else 0.6) else None,
+        "quantization": "fp8" if random.random() < at_load else None,
         "expert_parallel": random.random() < (0.3 if has_experts else 0.01),
     }
 
@@ -236,7 +237,7 @@ def _draw_group(random: Random) -> Json:
         case "wNa16":
             format, weights = "pack-quantized", packed(random.choice((4,) * 8 + (8, 8, 8, 2, 3, 6)))
         case "w4a8":
-            format, weights = "pack-quantized", packed(4)
+            format, weights = random.choice(("pack-quantized", "int-quantized")), packed(4)
             inputs = scheme(random.choice(("int", "float")), 8, "token", dynamic=True)
         case "int8":
             format, inputs = "int-quantized", eight_bit_inputs("int")

@@ -66,6 +66,7 @@ def report(suite: str, verdicts: list[Json], scratch: Path) -> bool:
     for number, verdict in enumerate(verdicts):
         if verdict["ok"] is None:
             tally["oracle fell short"] += 1
+            print(f"oracle fell short: {verdict['error']:.200}")
             continue
         comparison = compare(verdict, open_case(verdict, scratch / f"{suite}-{number}"))
         tally[comparison.outcome] += 1

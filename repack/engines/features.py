@@ -8,6 +8,10 @@ from typing import NamedTuple
 
 Version = tuple[int, int, int]
 
+OLDEST: Version = (0, 5, 0)
+NEWEST: Version = (0, 36, 0)
+"""The release that `tools/conformance.py` runs. All others are known from their source."""
+
 
 class Span(NamedTuple):
     """The releases from `first` to `last`."""

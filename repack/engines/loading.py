@@ -66,6 +66,7 @@ def _unquantizable(model: Model, layer: Layer, target: Target) -> Iterator[Obsta
     if layer.role in ROUTERS:
         is_linear = model.architecture.module_class(layer.role) == "Linear"
         is_built = is_linear and release.has(features.QUANTIZED_LINEAR_ROUTER)
+        # A lone GPTQ or AWQ config does not say that its routers were left as floats.
         is_built = is_built or (model.checkpoint.config_only and model.method.skips_float_modules)
     elif layer.role == "head":
         spans = {"compressed-tensors": features.CT_HEAD, "fp8": None}

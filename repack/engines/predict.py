@@ -21,7 +21,7 @@ from repack.engines.layers import (
 from repack.engines.loading import loading_obstacles
 from repack.engines.module_lists import misread_lists, untargeted_layers
 from repack.engines.obstacle import Obstacle
-from repack.engines.releases import NEWEST, Release
+from repack.engines.releases import Release
 from repack.engines.sharding import Shard, shard_of, uneven_cuts
 from repack.engines.support import config_obstacles, has_sparse_targets
 from repack.engines.target import Target
@@ -171,11 +171,11 @@ def _merge(obstacles: Iterable[Obstacle]) -> tuple[Obstacle, ...]:
 
 def _notes(model: Model, target: Target) -> tuple[str, ...]:
     release, notes = target.release, []
-    if release.version > NEWEST:
+    if release.version > features.NEWEST:
         notes.append(
             f"{release} is newer than any that repack knows, so it is judged as {Release()}."
         )
-    elif release.version < NEWEST:
+    elif release.version < features.NEWEST:
         notes.append(
             f"The verdict for {release} rests on reading vLLM's source, not on running it."
         )

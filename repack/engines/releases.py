@@ -3,13 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from repack.engines.features import HEAD_DIM_KEY, Span, Version
+from repack.engines.features import HEAD_DIM_KEY, NEWEST, OLDEST, Span, Version
 from repack.errors import UsageError
 from repack.model.architecture import Architecture
-
-OLDEST: Version = (0, 5, 0)
-NEWEST: Version = (0, 36, 0)
-"""The release that `tools/conformance.py` runs. All others are known from their source."""
 
 _ENGINE = re.compile(
     r"(?:vllm)?\s*(?:(?:==?|@|-)?\s*v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?([.+a-z][\w.+]{0,40})?)?",

@@ -26,7 +26,8 @@ _MADE_OF = {
     "shared_gate_up": ("shared_gate", "shared_up"),
     "qkv_a": ("q_a", "kv_a"),
 }
-_TOWER_HEAD_KEYS = ("num_attention_heads", "num_heads")
+_CUT_TOWERS = ("llava", "gemma3", "mistral3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl")
+"""The model classes that cut their vision tower even if it does not share out."""
 
 
 class Cut(NamedTuple):
@@ -47,7 +48,8 @@ class Cut(NamedTuple):
     def share(self, noun: str) -> str:
         if self.ranks == 1:
             return f"A module has {self.whole} {noun}"
-        return f"Each of {self.ranks} ranks gets {self.size} of {self.whole} {noun}"
+        each = "Each" if self.axis == "kv" else f"At TP {self.ranks} each"  # ranks may share a head
+        return f"{each} rank gets {self.size} of {self.whole} {noun}"
 
 
 class Shard(NamedTuple):
@@ -161,8 +163,10 @@ def _describe_heads(geometry: Geometry, tp: int) -> str:
 
 def _uneven_tower(model: Model, tp: int) -> Iterator[Obstacle]:
     tower = model.config.get("vision_config")
-    for key in (*_TOWER_HEAD_KEYS, "intermediate_size") if isinstance(tower, dict) else ():
-        size = model.config["vision_config"].get(key)
+    if model.config.get("model_type") not in _CUT_TOWERS or not isinstance(tower, dict):
+        return
+    for key in ("num_attention_heads", "num_heads", "intermediate_size"):
+        size = tower.get(key)
         if type(size) is int and size % tp:
             yield Obstacle(
                 "tower-split",

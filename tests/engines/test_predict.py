@@ -49,8 +49,8 @@ def errors(config, **target):
 def test_a_cut_group_gives_the_numbers_and_the_sizes_that_work(tmp_path):
     (finding,) = check_plan(tmp_path, plan(QWEN2_72B, gptq()), tp=4, gpu="a100").findings
     assert finding.message == (
-        "Each of 4 ranks gets 7392 of 29568 inputs, which cuts a group of 128. vLLM 0.36.0 loads "
-        "this without an error and applies the wrong scales. It works at TP 1."
+        "At TP 4 each rank gets 7392 of 29568 inputs, which cuts a group of 128. vLLM 0.36.0 "
+        "loads this without an error and applies the wrong scales. It works at TP 1."
     )
     assert finding.modules == ("model.layers.0.mlp.down_proj", "model.layers.1.mlp.down_proj")
 

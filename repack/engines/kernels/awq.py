@@ -24,7 +24,7 @@ def awq(layer: Placement) -> str | None:
         layer.require_whole_words(*shard.outputs, noun="outputs")
     if not scheme.group_size and layer.splits_inputs:
         message = f"AWQ cannot cut inputs that form one group (group_size -1). {MISALIGNED}"
-        layer.refuse("group-split", message, *layer.regroupings(), TO_COMPRESSED_TENSORS)
+        layer.refuse("group-split", message, *layer.usable_groups(), TO_COMPRESSED_TENSORS)
         return None
     if not layer.require_whole_groups(MISALIGNED):
         return None

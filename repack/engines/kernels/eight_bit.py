@@ -2,6 +2,7 @@
 
 from repack.engines import features
 from repack.engines.kernels.placement import HOPPER, TO_COMPRESSED_TENSORS, TO_DENSE, Placement
+from repack.engines.kernels.weight_only import NOT_WHOLE_GROUPS, require_act_order
 from repack.engines.sharding import Cut
 from repack.formats.spec import Quirk
 from repack.model.needs import Need
@@ -36,7 +37,8 @@ def accepts_fp8(layer: Placement) -> bool:
     if layer.method == "compressed-tensors":
         odd_inputs = inputs and (inputs.type != "float" or inputs.bits != 8)
         if scheme.strategy == "group" or not scheme.symmetric or odd_inputs:
-            return bool(layer.no_scheme())
+            layer.refuse_as_unknown()
+            return False
         blocks = features.CT_FP8_BLOCKS
         span = features.CT_FP8 if inputs else features.CT_FP8_WEIGHT_ONLY
         if not layer.require(span, f"compressed-tensors FP8 {'W8A8' if inputs else 'W8A16'}"):
@@ -125,6 +127,8 @@ def _native_block_kernel(layer: Placement) -> str | None:
 
 
 def int8(layer: Placement) -> str | None:
+    if layer.scheme.bits == 4 and layer.encoding.activations:
+        return _unpacked_int4(layer)
     if not accepts_int8(layer):
         return None
     if layer.capability >= BLACKWELL:
@@ -143,6 +147,27 @@ def int8(layer: Placement) -> str | None:
     return "CUTLASS"
 
 
+def _unpacked_int4(layer: Placement) -> str | None:
+    """W4A8 as llm-compressor saves it, with one code to a byte."""
+    scheme, inputs = layer.scheme, layer.encoding.activations
+    assert inputs
+    if inputs.type == "float":
+        message = "vLLM reads int4 weights with FP8 activations in the pack-quantized format only."
+        layer.refuse_scheme(message, TO_COMPRESSED_TENSORS)
+        return None
+    is_per_token = (inputs.bits, inputs.strategy, inputs.dynamic) == (8, "token", True)
+    if not (is_per_token and scheme.symmetric and scheme.strategy in ("channel", "group")):
+        layer.refuse_as_unknown()
+        return None
+    require_act_order(layer, features.CT_ACT_ORDER, "actorder: group")
+    runs = (
+        layer.require(features.HUMMING, "int4 weights with int8 activations")
+        and layer.require_gpu(75, "int4 weights")
+        and layer.require_whole_groups(NOT_WHOLE_GROUPS)
+    )
+    return "Humming" if runs else None
+
+
 def accepts_int8(layer: Placement) -> bool:
     scheme, inputs = layer.scheme, layer.encoding.activations
     if inputs is None:
@@ -155,7 +180,8 @@ def accepts_int8(layer: Placement) -> bool:
         and scheme.strategy in ("tensor", "channel")
         and inputs.strategy == ("token" if inputs.dynamic else "tensor")
     ):
-        return bool(layer.no_scheme())
+        layer.refuse_as_unknown()
+        return False
     return (
         inputs.symmetric or layer.require(features.CT_ASYMMETRIC_INPUTS, "asymmetric activations")
     ) and layer.require_gpu(75, "INT8 weights")

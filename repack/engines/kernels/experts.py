@@ -104,6 +104,13 @@ def _halved_groups(layer: Placement) -> str | None:
             continue
         layer.require_whole_groups(outcome, cut)
         return None
+    if not scheme.symmetric and layer.target.expert_parallel and layer.target.tp > 1:
+        message = (
+            "Marlin declines these experts, and the loader that takes over cannot place zero "
+            "points under expert parallelism. vLLM stops with an IndexError."
+        )
+        layer.refuse("expert-zero-points", message, *layer.regroupings(), TO_COMPRESSED_TENSORS)
+        return None
     return "Humming" if layer.prefers_humming else _triton(layer)
 
 
@@ -125,7 +132,7 @@ def _refuse_channels(layer: Placement) -> str | None:
     layer.refuse_scheme(
         "vLLM has no kernel for these experts with one scale for each channel, and stops with an "
         "AssertionError or a negative dimension. They need groups.",
-        *layer.regroupings(),
+        *layer.usable_groups(),
         *[TO_COMPRESSED_TENSORS] * (layer.method != "compressed-tensors"),
     )
     return None

@@ -22,7 +22,8 @@ def accepts_nvfp4(layer: Placement) -> bool:
     scheme, inputs = layer.scheme, layer.encoding.activations
     parts = (scheme, inputs) if inputs else (scheme,)
     if not all(s.global_scale and s.symmetric and (s.bits, s.group_size) == (4, 16) for s in parts):
-        return bool(layer.no_scheme())
+        layer.refuse_as_unknown()
+        return False
     return layer.require(features.CT_NVFP4, "NVFP4") and layer.require_gpu(
         layer.marlin_floor, "NVFP4"
     )
@@ -40,5 +41,6 @@ def mxfp4(layer: Placement) -> str | None:
 
 def accepts_mxfp4(layer: Placement) -> bool:
     if layer.scheme.group_size != 32 or not layer.scheme.symmetric:
-        return bool(layer.no_scheme())
+        layer.refuse_as_unknown()
+        return False
     return layer.require(features.CT_MXFP4, "MXFP4")

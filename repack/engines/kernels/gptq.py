@@ -11,6 +11,7 @@ from repack.engines.kernels.weight_only import (
     MISALIGNED,
     NOT_WHOLE_GROUPS,
     mixed_precision,
+    refuse_marlin_groups,
     require_act_order,
     require_float16,
 )
@@ -28,6 +29,8 @@ def gptq(layer: Placement) -> str | None:
         return _exllama(layer)
     if not accepts_gptq(layer):
         return None
+    if layer.scheme.group_size not in MARLIN_GROUPS:
+        return refuse_marlin_groups(layer, TO_COMPRESSED_TENSORS)
     outcome = layer.wrong_scales if layer.has(features.HUMMING) else NOT_WHOLE_GROUPS
     return mixed_precision(layer) if layer.require_whole_groups(outcome) else None
 

@@ -26,7 +26,7 @@ def pack_quantized(layer: Placement) -> str | None:
                 'empty tensor for their per-channel scales, and fails with "illegal memory '
                 'access". vLLM 0.5.4 mends that.'
             )
-            layer.refuse("channel-scales-lost", message, *layer.regroupings())
+            layer.refuse("channel-scales-lost", message, *layer.usable_groups())
     if shard and not scheme.symmetric and shard.outputs[0].ranks * len(shard.outputs) > 1:
         layer.require_whole_words(*shard.outputs, noun="outputs")
     if not layer.require_whole_groups(NOT_WHOLE_GROUPS):
@@ -39,7 +39,8 @@ def pack_quantized(layer: Placement) -> str | None:
     if not (inputs.dynamic and inputs.symmetric and inputs.bits in (4, 8)) or (
         inputs.strategy not in ("token", "group")
     ):
-        return layer.no_scheme()
+        layer.refuse_as_unknown()
+        return None
     what = "packed weights with integer activations"
     has_kernel = layer.require(features.CT_INT_INPUTS_FOR_PACKED, what)
     return mixed_precision(layer) if has_kernel else None
@@ -49,7 +50,8 @@ def accepts_packed(layer: Placement) -> bool:
     scheme = layer.scheme
     require_act_order(layer, features.CT_ACT_ORDER, "actorder: group")
     if scheme.strategy not in ("channel", "group") or scheme.dynamic or not 2 <= scheme.bits <= 8:
-        return bool(layer.no_scheme())
+        layer.refuse_as_unknown()
+        return False
     to_gptq = [Convert("gptq")] * layer.has(features.PLAIN_GPTQ)
     return (
         layer.require(features.CT_PACKED, "pack-quantized weights", *to_gptq)
@@ -72,7 +74,8 @@ def _fp8_inputs(layer: Placement) -> str | None:
     assert inputs
     is_w4a8 = (scheme.bits, scheme.group_size, inputs.bits, inputs.strategy) == (4, 128, 8, "token")
     if not (is_w4a8 and scheme.symmetric and inputs.symmetric and inputs.dynamic):
-        return layer.no_scheme()
+        layer.refuse_as_unknown()
+        return None
     if not layer.require(features.CT_FP8_INPUTS_FOR_INT4, "int4 weights with FP8 activations"):
         return None
     if layer.capability != HOPPER:

@@ -73,13 +73,12 @@ class Placement:
     def refuse_scheme(self, message: str, *cures: Need) -> None:
         self.refuse("unsupported-scheme", message, *cures, TO_DENSE)
 
-    def no_scheme(self) -> str | None:
+    def refuse_as_unknown(self) -> None:
         """Refuse a compressed-tensors scheme that no release has a kernel for."""
         self.refuse_scheme(
             f"vLLM has no kernel for {self.encoding}. "
             'It stops with "No compressed-tensors compatible scheme was found".'
         )
-        return None
 
     def fall_back(self, kernel: str, best: str, reason: str, *cures: Need) -> None:
         self.warn("slow-kernel", f"{reason}, so vLLM falls back from {best} to {kernel}.", *cures)
@@ -125,6 +124,10 @@ class Placement:
         cut = cut or (self.shard.inputs if self.shard else None)
         room = gcd(scheme.group_size, cut.size if cut else 0)
         return [Regroup(s) for s in (128, 64, 32) if s != scheme.group_size and not room % s]
+
+    def usable_groups(self) -> list[Need]:
+        """The cures for a group size that no kernel takes. If none fits, padding must follow."""
+        return self.regroupings() or self.regroupings(Cut("one", 0))
 
     def tile_misfit(self, *, inputs: int, outputs: int) -> tuple[str, tuple[Need, ...]]:
         """Which side of the shard does not fit a kernel's tile, and the cures."""

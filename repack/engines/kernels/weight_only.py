@@ -4,7 +4,6 @@ from repack.engines import features
 from repack.engines.kernels.placement import (
     HOPPER,
     MARLIN_GROUPS,
-    TO_COMPRESSED_TENSORS,
     TO_DENSE,
     Placement,
 )
@@ -20,8 +19,6 @@ NOT_WHOLE_GROUPS = 'vLLM stops with "input_size_per_partition is not divisible b
 def mixed_precision(layer: Placement) -> str | None:
     """The first kernel in vLLM's list that takes the layer."""
     scheme = layer.scheme
-    if layer.method == "gptq" and scheme.group_size not in MARLIN_GROUPS:
-        return refuse_marlin_groups(layer, TO_COMPRESSED_TENSORS)
     reorders_shards = scheme.act_order and layer.splits_inputs
     has_machete = layer.capability == HOPPER and layer.has(features.MACHETE)
     best = "Machete" if has_machete and scheme.bits in (4, 8) and not reorders_shards else None
@@ -64,7 +61,7 @@ def refuse_marlin_groups(layer: Placement, *cures: Need) -> str | None:
     size = layer.scheme.group_size
     layer.refuse_scheme(
         f'Marlin takes groups of 32, 64 or 128: "Marlin does not support group_size = {size}".',
-        *layer.regroupings(),
+        *layer.usable_groups(),
         *cures,
     )
     return None

@@ -13,6 +13,7 @@ from repack.validate.subject import Subject, config_rule
         r"Marlin does not support weight_bits = \w+\. Only types = \[\]",
         r"Failed to find a kernel that can implement the MXFP4",
         r"Marlin FP4 not available",
+        r"No \w+ MoE backend supports",
         r"no kernel image is available",
     ),
 )
@@ -33,6 +34,7 @@ def gpu_too_old(subject: Subject) -> list[Hit]:
         r"Bfloat16 is only supported on GPUs with compute capability",
         r"torch\.\w+ is not supported for quantization method",
         r"No valid attention backend found.{0,200}float32",
+        r"can implement the WNA16 linear layer",
         r"`a` must be float16 or bfloat16",
     ),
 )
@@ -164,3 +166,17 @@ def kv_cache_refused(subject: Subject) -> list[Hit]:
     read one, and it takes few head sizes. Integer caches are not supported at all.
     """
     return obstacles(subject, "kv-cache-refused")
+
+
+@config_rule(
+    remedy="Serve without expert parallelism, or convert it with `repack fix`.",
+    blame="target",
+    symptoms=(r"in moe_wna16_weight_loader",),
+)
+def expert_zero_points(subject: Subject) -> list[Hit]:
+    """Under expert parallelism, vLLM's fallback for AWQ experts cannot load their zero points.
+
+    Experts whose shape or group size Marlin declines go to another loader. It places zero points
+    by each expert's number in the whole model, though a rank holds only some of the experts.
+    """
+    return obstacles(subject, "expert-zero-points")

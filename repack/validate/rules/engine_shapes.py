@@ -11,6 +11,7 @@ from repack.validate.subject import Subject, config_rule
     symptoms=(
         r"Total number of attention heads \(\d+\) must be divisible",
         r"assert self\.total_num_(kv_)?heads % tp_size == 0",
+        r"Error: \d\d? is not divisible by \d+",
         r"assert tp_size % self\.total_num_kv_heads == 0",
     ),
 )
