@@ -1,11 +1,10 @@
 """A checkpoint as a set of files: its config, index and tensor headers, and any damage to them."""
 
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from repack import limits
-from repack.checkpoint.header import read_header
+from repack import limits, wording
+from repack.checkpoint.header import count_entries, fetch_header, parse_header
 from repack.checkpoint.json_file import Json, read_json
 from repack.checkpoint.store import Store
 from repack.checkpoint.tensor import Tensor
@@ -66,12 +65,8 @@ def read_checkpoint(store: Store, config_only: bool = False) -> Checkpoint:
             checkpoint, [n for n in unlisted if is_stale or n.partition("-of-")[2] in series]
         )
 
-    for name, shard in checkpoint.shards.items():
+    for shard in checkpoint.shards.values():
         checkpoint.tensors.update(shard)
-        if len(checkpoint.tensors) > limits.TENSORS:
-            checkpoint.unreadable[name] = f"{name}: over the limit of {limits.TENSORS:,} tensors"
-            checkpoint.tensors.clear()
-            break
     return checkpoint
 
 
@@ -88,7 +83,8 @@ def _read_index(checkpoint: Checkpoint) -> None:
     if INDEX not in checkpoint.store.files:
         return
     try:
-        files = read_json(checkpoint.store, INDEX, limits.INDEX_BYTES).get("weight_map")
+        index = read_json(checkpoint.store, INDEX, limits.INDEX_BYTES, limits.TENSORS)
+        files = index.get("weight_map")
         if not isinstance(files, dict) or set(map(type, files.values())) != {str}:
             raise CheckpointError(f"{INDEX}: weight_map must give a file name for each tensor")
         checkpoint.index = files
@@ -103,15 +99,40 @@ def _safetensors_files(store: Store) -> list[str]:
     return [name for name in names if not name.startswith("consolidated")] or names
 
 
-def _read_shards(checkpoint: Checkpoint, names: Iterable[str]) -> None:
-    store = checkpoint.store
-    with ThreadPoolExecutor(1 if store.folder else REMOTE_REQUESTS) as pool:
-        headers = {name: pool.submit(read_header, store, name) for name in names}
-    for name, header in headers.items():
+def _read_shards(checkpoint: Checkpoint, names: list[str]) -> None:
+    for name, header in _fetch_headers(checkpoint, names).items():
         try:
-            checkpoint.shards[name] = header.result()
+            checkpoint.shards[name] = parse_header(checkpoint.store, name, header)
         except CheckpointError as error:
             checkpoint.unreadable[name] = str(error)
+
+
+def _fetch_headers(checkpoint: Checkpoint, names: list[str]) -> dict[str, bytes]:
+    """The limits hold for all headers together, and are applied before any is parsed."""
+    store, headers, entries, size = checkpoint.store, {}, 0, 0
+
+    def fetch(name: str) -> bytes | CheckpointError:
+        try:
+            return fetch_header(store, name)
+        except CheckpointError as error:
+            return error
+
+    with ThreadPoolExecutor(REMOTE_REQUESTS) as pool:
+        fetched = map(fetch, names) if store.folder else pool.map(fetch, names)
+        for name, header in zip(names, fetched, strict=True):
+            if isinstance(header, CheckpointError):
+                checkpoint.unreadable[name] = str(header)
+                continue
+            headers[name] = header
+            entries, size = entries + count_entries(header), size + len(header)
+            if entries > limits.TENSORS or size > limits.INDEX_BYTES:
+                checkpoint.unreadable[name] = (
+                    f"{name}: the model's headers are over the limit of {limits.TENSORS:,} "
+                    f"tensors or {wording.size(limits.INDEX_BYTES)}"
+                )
+                pool.shutdown(cancel_futures=True)
+                return {}
+    return headers
 
 
 def _adopt_shards(checkpoint: Checkpoint, unlisted: list[str]) -> None:

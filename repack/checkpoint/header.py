@@ -35,6 +35,10 @@ _decode_metadata = msgspec.json.Decoder(dict[str, str] | None).decode
 
 def read_header(store: Store, name: str) -> dict[str, Tensor]:
     """The file's tensors, in the order of their bytes."""
+    return parse_header(store, name, fetch_header(store, name))
+
+
+def fetch_header(store: Store, name: str) -> bytes:
     size = store.files[name]
     start = store.read(name, 0, min(size, FIRST_READ))
     refuse_lfs_pointer(name, start)
@@ -51,11 +55,20 @@ def read_header(store: Store, name: str) -> dict[str, Tensor]:
         raise CheckpointError(f"{name}: truncated inside its header of {length:,} bytes")
     if data_start > len(start):
         start += store.read(name, len(start), data_start - len(start))
+    return start[LENGTH_BYTES:data_start]
 
+
+def count_entries(header: bytes) -> int:
+    """About how many tensors a header has, without the cost of parsing it."""
+    return header.count(b":") // COLONS_PER_ENTRY
+
+
+def parse_header(store: Store, name: str, header: bytes) -> dict[str, Tensor]:
+    data_start = LENGTH_BYTES + len(header)
     file = TensorFile(name, store.folder / name if store.folder else None)
     try:
-        tensors = _parse(start[LENGTH_BYTES:data_start], file, data_start)
-        _check_tiling(tensors, data_start, size)
+        tensors = _parse(header, file, data_start)
+        _check_tiling(tensors, data_start, store.files[name])
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{name}: {error}") from None
     return {tensor.name: tensor for tensor in tensors}
@@ -63,17 +76,14 @@ def read_header(store: Store, name: str) -> dict[str, Tensor]:
 
 def _parse(header: bytes, file: TensorFile, data_start: int) -> list[Tensor]:
     colons = header.count(b":")
-    if colons > COLONS_PER_ENTRY * limits.TENSORS:
-        raise ValueError(f"its header has more entries than the limit of {limits.TENSORS:,}")
     try:
         entries = _split_entries(header)
         if (metadata := entries.pop(METADATA, None)) is not None:
+            if len(metadata) > limits.CONFIG_BYTES:
+                raise ValueError(f"{METADATA} is over the limit of {limits.CONFIG_BYTES:,} bytes")
             colons -= 1 + len(_decode_metadata(metadata) or ())
     except (msgspec.DecodeError, ValueError) as error:
         raise ValueError(f"its header is not valid: {error}") from None
-    # The fast decoder lets a repeated key and a negative zero by. Both leave a trace.
-    if colons != COLONS_PER_ENTRY * len(entries) or b"-0" in header:
-        json.loads(header.decode(), object_pairs_hook=_refuse_repeats, parse_int=_refuse_signs)
 
     tensors = []
     for name, raw in entries.items():
@@ -93,6 +103,9 @@ def _parse(header: bytes, file: TensorFile, data_start: int) -> list[Tensor]:
         tensors.append(
             Tensor(name, entry.dtype, entry.shape, file, data_start + begin, end - begin)
         )
+    # The fast decoder lets a repeated key and a negative zero by. Both leave a trace.
+    if colons != COLONS_PER_ENTRY * len(entries) or b"-0" in header:
+        json.loads(header.decode(), object_pairs_hook=_refuse_repeats, parse_int=_refuse_signs)
     return sorted(tensors, key=attrgetter("offset", "nbytes"))
 
 

@@ -23,10 +23,14 @@ def read_file(store: Store, name: str, limit: int = limits.CONFIG_BYTES) -> byte
     return content
 
 
-def read_json(store: Store, name: str, limit: int = limits.CONFIG_BYTES) -> Json:
+def read_json(
+    store: Store, name: str, limit: int = limits.CONFIG_BYTES, values: int = limits.JSON_VALUES
+) -> Json:
+    content = read_file(store, name, limit)
+    refuse_crowded(name, content, values)
     too_deep = CheckpointError(f"{name}: nested deeper than {limits.JSON_DEPTH} levels")
     try:
-        value = json.loads(read_file(store, name, limit))
+        value = json.loads(content)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -36,6 +40,12 @@ def read_json(store: Store, name: str, limit: int = limits.CONFIG_BYTES) -> Json
     if _is_too_deep(value):
         raise too_deep
     return value
+
+
+def refuse_crowded(name: str, content: bytes, values: int = limits.JSON_VALUES) -> None:
+    """Three bytes of JSON can cost a hundred of memory, so values are counted before parsing."""
+    if len(content) > values and sum(map(content.count, b",[{")) > values:
+        raise CheckpointError(f"{name}: more values than the limit of {values:,}")
 
 
 def dump_json(value: Json) -> bytes:

@@ -1,7 +1,7 @@
 """Picks a checkpoint's architecture: a listed family, or the layout that its tensors fit."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from repack.checkpoint.json_file import Json
@@ -11,6 +11,7 @@ from repack.model.architecture import Architecture
 from repack.model.families import (
     FAMILIES,
     MIXTRAL_EXPERTS,
+    PROJECTIONS,
     TEXT_MODEL_TYPES,
     UNTIED_WRAPPERS,
     USUAL_NORMS,
@@ -26,6 +27,7 @@ _STOCK_CLASS = re.compile(
     r"(Model|For(CausalLM|(Sequence|Token)Classification|QuestionAnswering|\w*RewardModel))"
 )
 _HEADLESS_CLASS = re.compile(r"((?<!LMHead)Model|Classification|QuestionAnswering)$")
+_STACKED_EXPERTS = re.compile(r"\.experts\.(gate_up|down)_proj")
 _LAYER_NORM = re.compile(r"(\w+norm)\.weight")
 _KV_SCALES = ("k_scale", "v_scale", "q_scale", "kv_scale", "_zero_point", "inv_freq")
 
@@ -44,17 +46,25 @@ def identify(config: Json, tensors: Mapping[str, Tensor]) -> Architecture:
     if model_type not in FAMILIES:
         return _fit_layout(config, model_type, naming, tensors)
     family = FAMILIES[model_type]
+    if family.experts is MIXTRAL_EXPERTS:
+        family = replace(family, experts=_mixtral_experts(tensors))
     architecture = _build(config, model_type, family, naming, tensors)
-    if architecture.geometry.experts:
-        if any(".experts.gate_up_proj" in name or ".experts.down_proj" in name for name in tensors):
-            raise UnsupportedError(f"{model_type} with its experts stacked in one tensor")
-        if family.experts is MIXTRAL_EXPERTS and any(".mlp.experts." in name for name in tensors):
-            raise UnsupportedError(f"{model_type} with its experts under other names")
+    if architecture.geometry.experts and _STACKED_EXPERTS.search("\n".join(tensors)):
+        raise UnsupportedError(f"{model_type} with its experts stacked in one tensor")
+    if model_type == "mixtral" and any(".mlp.experts." in name for name in tensors):
+        raise UnsupportedError(f"{model_type} with its experts under other names")
     is_stock = outer_type in WRAPPERS if naming.multimodal else _STOCK_CLASS.fullmatch(class_name)
     if tensors and not is_stock:
         # A new wrapper, a draft model or remote code borrows the type, and may have other modules.
         _fit_layout(config, class_name or outer_type, naming, tensors)
     return architecture
+
+
+def _mixtral_experts(names: Iterable[str]) -> Experts:
+    """Quantizers under transformers 5 save w1, w3 and w2 by the usual names. vLLM reads both."""
+    if any(".gate_proj." in name and "block_sparse_moe.experts." in name for name in names):
+        return replace(MIXTRAL_EXPERTS, projections=PROJECTIONS)
+    return MIXTRAL_EXPERTS
 
 
 def _class_name(config: Json) -> str:
@@ -139,7 +149,7 @@ def _family_of(settings: Json, members: Mapping[str, Tensor]) -> Family:
 
     experts = None
     if has("block_sparse_moe."):
-        experts = MIXTRAL_EXPERTS
+        experts = _mixtral_experts(members)
     elif any(settings.get(key) for key in EXPERT_COUNT_KEYS):
         own_width = "moe_intermediate_size" in settings
         experts = Experts(

@@ -22,6 +22,7 @@ from repack.model.module import Module, doubt_lone_relabellings, sort_tensors
 from repack.model.names import Naming
 from repack.model.side_files import SideFiles
 
+_BUILT_AS_FLOATS = ("gate", "router", "shared_expert_gate", "eh_proj")
 _DTYPES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64"}
 
 
@@ -160,7 +161,11 @@ def _read_as(checkpoint: Checkpoint, config: Json) -> Model:
 
 def _foreign_scales(model: Model) -> str | None:
     """New architectures bring their own ways of storing FP8 scales, which are not damage."""
-    if model.method.name != "fp8" or (model.architecture and model.architecture.listed):
+    if model.method.name != "fp8":
+        return None
+    if name := next((name for name in model.tensors if name.endswith(".activation_scale")), None):
+        return f"FP8 scales under Mistral's names ({name})"
+    if model.architecture and model.architecture.listed:
         return None
     for module in model.modules.values():
         for flaw in module.reading.flaws:
@@ -226,7 +231,7 @@ def _guess_class(name: str) -> ModuleClass:
         return "Embedding"
     if is_head(name) or last == "head":
         return "Head"
-    return "Router" if last in ("gate", "router", "shared_expert_gate") else "Linear"
+    return "Router" if last in _BUILT_AS_FLOATS else "Linear"
 
 
 def _misfits(model: Model) -> int:

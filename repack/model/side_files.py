@@ -8,7 +8,14 @@ from typing import Any
 import msgspec
 
 from repack import limits
-from repack.checkpoint.json_file import LFS_POINTER, Json, read_file, read_json, refuse_lfs_pointer
+from repack.checkpoint.json_file import (
+    LFS_POINTER,
+    Json,
+    read_file,
+    read_json,
+    refuse_crowded,
+    refuse_lfs_pointer,
+)
 from repack.checkpoint.store import Store
 from repack.errors import CheckpointError
 
@@ -94,6 +101,7 @@ class SideFiles:
             return None
         try:
             content = read_file(self._store, TOKENIZER, limits.INDEX_BYTES)
+            refuse_crowded(TOKENIZER, content)
             return msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8), type=Tokenizer)
         except CheckpointError as error:
             self._damage[TOKENIZER] = str(error)

@@ -27,7 +27,7 @@ VARIANTS = [
     ("deepseek_v2", {"attention_bias": True, "q_lora_rank": 32}),
     ("deepseek_v3", {"attention_bias": True, "first_k_dense_replace": 0}),
 ]
-NO_TOKENIZER = {"tokenizer-missing", "processor-missing", "rope-settings"}
+NO_TOKENIZER = {"tokenizer-missing", "processor-missing", "rope-settings", "vision-tower-names"}
 
 
 def stored_shapes(folder):
@@ -71,6 +71,46 @@ def test_the_text_model_is_found_inside_a_wrapper(model_type, tmp_path):
     with edit_tensors(tmp_path) as tensors:
         del tensors[f"{lost}.weight"]
     assert [(f.code, f.modules) for f in faults(tmp_path)] == [("missing-module", (lost,))]
+
+
+def rename(folder, replacements):
+    with edit_tensors(folder) as tensors:
+        for old, new in replacements.items():
+            for name in [name for name in tensors if old in name]:
+                tensors[name.replace(old, new)] = tensors.pop(name)
+
+
+def test_mixtral_experts_may_have_the_usual_names(tmp_path):
+    folder = write_checkpoint(tmp_path / "m", family_config("mixtral"))
+    rename(folder, {".w1.": ".gate_proj.", ".w3.": ".up_proj.", ".w2.": ".down_proj."})
+    assert faults(folder) == []
+    rename(folder, {"experts.3.up_proj": "experts.3.w3"})
+    assert [f.code for f in faults(folder)] == ["missing-module", "unexpected-tensor"]
+
+
+def test_mistrals_names_for_fp8_scales_are_not_damage(tmp_path):
+    folder = write_checkpoint(tmp_path / "m", wrapper_config("mistral3"), "fp8")
+    rename(folder, {"weight_scale": "weight_scale_inv", "input_scale": "activation_scale"})
+    assert repack.check(folder, depth="weights").verdict == "incomplete"
+
+
+def test_deepseeks_draft_layer_keeps_its_projection_in_floats(tmp_path):
+    config = family_config("deepseek_v3", num_hidden_layers=3)
+    folder = write_checkpoint(tmp_path / "m", config, "fp8-block")
+    with edit_json(folder / "config.json") as config:
+        config |= {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}
+    with edit_tensors(folder) as tensors:
+        for name in ("eh_proj", "embed_tokens", "shared_head.head"):
+            tensors[f"model.layers.2.{name}.weight"] = tensors["lm_head.weight"]
+    assert faults(folder) == []
+
+
+def test_a_tower_under_the_names_of_transformers_5(tmp_path):
+    save_with_transformers(tmp_path, wrapper_config("gemma3"))
+    skip = NO_TOKENIZER - {"vision-tower-names"}
+    findings.sole_fault(tmp_path, "vision-tower-names", "warning", skip=skip)
+    rename(tmp_path, {"vision_tower.": "vision_tower.vision_model."})
+    assert findings.faults(tmp_path, skip=skip) == []
 
 
 @pytest.mark.parametrize("model_type", KNOWN)

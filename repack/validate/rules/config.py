@@ -1,11 +1,13 @@
 """Configs that are malformed, that repack does not model, or that contradict themselves."""
 
 from collections.abc import Iterator
+from math import inf
 
 from repack import wording
 from repack.checkpoint.checkpoint import CONFIG
 from repack.checkpoint.json_file import Json
 from repack.formats.methods.detect import SIDE_CONFIGS
+from repack.model.architecture import Architecture
 from repack.model.identify import text_config
 from repack.model.needs import EditJson
 from repack.validate.edits import edit_text_settings
@@ -45,6 +47,7 @@ def invalid_config(subject: Subject) -> Iterator[Hit]:
             f"{CONFIG}: layer_types has {entries} entries, and num_hidden_layers is "
             f"{geometry.layers}."
         )
+    yield from (Hit(f"{CONFIG}: {fault}.") for fault in _unusable_values(model.architecture))
     pad = settings.get("pad_token_id")
     if type(pad) is int and pad >= geometry.vocab:
         yield Hit(
@@ -52,6 +55,21 @@ def invalid_config(subject: Subject) -> Iterator[Hit]:
             "transformers cannot build the embedding.",
             severity="warning",
         )
+
+
+def _unusable_values(architecture: Architecture) -> Iterator[str]:
+    settings, experts = architecture.settings, architecture.geometry.experts
+    if not architecture.listed:
+        return
+    for key in ("rms_norm_eps", "rope_theta", "max_position_embeddings"):
+        value = settings.get(key)
+        if value is not None and not (type(value) in (int, float) and 0 < value < inf):
+            yield f"{key} must be a positive number, not {value!r:.40}"
+    if isinstance(tied := settings.get("tie_word_embeddings"), str):
+        yield f"tie_word_embeddings must be true or false, not the text {tied!r:.40}"
+    chosen = settings.get("num_experts_per_tok", 1)
+    if experts and not (type(chosen) is int and 1 <= chosen <= experts):
+        yield f"num_experts_per_tok must be from 1 to {experts:,}, not {chosen!r:.40}"
 
 
 @config_rule("warning", remedy="Check the model that it was made from, or convert it first.")

@@ -65,6 +65,25 @@ def misnamed_tensor(subject: Subject) -> Iterator[Hit]:
         )
 
 
+@header_rule(
+    "warning",
+    remedy="Put vision_model after vision_tower in the tensor names and in the ignore list.",
+    blame="target",
+    symptoms=(r"no module or parameter named 'vision_tower\.(embeddings|encoder)",),
+)
+def vision_tower_names(subject: Subject) -> Iterator[Hit]:
+    """A CLIP or SigLIP tower was saved without `vision_model` in its names.
+
+    transformers 5 dropped that level, and reads both. vLLM's Gemma 3 and LLaVA look for the old
+    names, and so do not start unless images are switched off.
+    """
+    model = subject.model
+    if model.config.get("model_type") in ("gemma3", "llava"):
+        flat = "vision_tower.embeddings.", "model.vision_tower.embeddings."
+        if name := next((name for name in model.tensors if name.startswith(flat)), None):
+            yield Hit(f"vLLM looks for vision_tower.vision_model, and refuses {name}.")
+
+
 @header_rule(remedy="Delete the tensors, or give the config that has them.", symptoms=UNKNOWN_NAME)
 def unexpected_tensor(subject: Subject) -> Iterator[Hit]:
     """A tensor has no place in the model that the config describes, and vLLM refuses it.

@@ -58,7 +58,7 @@ def zero_filled(survey: Survey) -> Iterator[Hit]:
 
     In packed integers a zero byte is the most negative code, so that is an error. Where zero
     bytes decode to zero it is a warning. Padding is not reported: columns that are zero in every
-    row, and channels or heads that the next module ignores too.
+    row, channels or heads that the next module ignores too, and the rows of reserved tokens.
     """
     consequence = "They decode to the most negative weight, and engines load them as they are."
     yield from survey.hits(Fault.HOLE, None, consequence, (), "error")
@@ -68,7 +68,7 @@ def zero_filled(survey: Survey) -> Iterator[Hit]:
 
 @value_rule(remedy="Download or copy the file again, and compare its checksum.")
 def ones_filled(survey: Survey) -> list[Hit]:
-    """Integer or FP4 codes have 1 KiB or more of 0xFF bytes in a row, as erased flash reads.
+    """Codes or zero points have 1 KiB or more of 0xFF bytes in a row, as erased flash reads.
 
     In floats the same bytes are NaN, which `non-finite-weight` reports.
     """

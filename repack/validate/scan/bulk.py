@@ -11,12 +11,13 @@ from repack.formats.spec import round_up
 from repack.model.module import Module
 from repack.validate.scan import sparsity
 from repack.validate.scan.floats import FLOAT_BITS, blocks, quote
-from repack.validate.scan.holes import CELL, empty_cells
+from repack.validate.scan.holes import CELL, blank_cells
 from repack.validate.scan.survey import Defect, Fault
 
 CHUNK_BYTES = 32 << 20
 LARGEST_WEIGHT = 1e4
 LARGEST_OTHER = 1e6  # norms and biases reach thousands in real models
+_ZERO_POINTS = (".qzeros", ".weight_zero_point")
 
 
 class Chunk(NamedTuple):
@@ -60,10 +61,10 @@ def scan_chunk(chunk: Chunk) -> ChunkResult:
         defects += _judge_peak(chunk, data, peak)
     if module and chunk.tensor.dtype == "I8":
         defects += _check_range(chunk, module, data.view(np.int8))
-    cells = empty_cells(data)
+    cells, erased = blank_cells(data)
     if cells is not None:
         cells += chunk.start // CELL
-    if module and not bits and (erased := empty_cells(data, fill=0xFF)) is not None:
+    if erased is not None and not bits and (module or chunk.tensor.name.endswith(_ZERO_POINTS)):
         start = chunk.tensor.offset + chunk.start + int(erased[0]) * CELL
         detail = f"{chunk.tensor.name} is all 0xFF from byte {start:,} of {chunk.tensor.file.name}"
         defects.append(Defect(Fault.ERASED, chunk.owner, detail))

@@ -1,6 +1,7 @@
 """Floats judged by their bits. With the sign cleared, bits order as magnitudes do, NaN last."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ class FloatBits(NamedTuple):
     """The least magnitude that is infinite or NaN."""
 
     def value(self, bits: int) -> float:
-        return float(np.array(bits, self.unsigned).view(NUMPY_DTYPES[self.dtype]))
+        return _value(self.dtype, self.unsigned, bits)
 
     def peak(self, data: Array) -> int:
         """The largest magnitude. The unsigned maximum finds it among negatives, with no copy."""
@@ -57,6 +58,11 @@ FLOAT_BITS = {
         FloatBits("F8_E8M0", "u1", 0xFF, 0xFF),
     )
 }
+
+
+@lru_cache(maxsize=4096)  # the extremes of thousands of experts' scales repeat
+def _value(dtype: str, unsigned: str, bits: int) -> float:
+    return float(np.array(bits, unsigned).view(NUMPY_DTYPES[dtype]))
 
 
 def blocks(data: Array) -> Iterator[Array]:

@@ -24,16 +24,20 @@ WITNESS_ROWS = 64
 _TRANSPOSED = ("gptq", "awq", "marlin-24")
 
 
-def empty_cells(data: Array, fill: int = 0) -> Array | None:
-    """The cells that hold nothing but `fill`. Nearly all others are told by their first word."""
-    cells = data[: len(data) // CELL * CELL].view(np.uint64).reshape(-1, CELL // 8)
-    word = np.uint64(fill * 0x0101_0101_0101_0101)
-    candidates = (cells[:, 0] == word).nonzero()[0]
-    if not candidates.size:
-        return None
+def blank_cells(data: Array) -> tuple[Array | None, Array | None]:
+    """The cells that are all 0x00, and those that are all 0xFF. One word rules out nearly all."""
+    cells = np.ndarray((len(data) // CELL, CELL // 8), np.int64, data)
+    firsts = cells[:, 0] + 1  # as unsigned numbers, both fills are now below 2
+    if not len(cells) or np.minimum.reduce(firsts.view(np.uint64)) > 1:
+        return None, None
+    return _filled(cells, firsts == 1, 0), _filled(cells, firsts == 0, -1)
+
+
+def _filled(cells: Array, is_candidate: Array, word: int) -> Array | None:
+    candidates = np.flatnonzero(is_candidate)
     batches = np.array_split(candidates, len(candidates) // 1024 + 1)
-    empty = np.concatenate([batch[(cells[batch] == word).all(axis=1)] for batch in batches])
-    return empty.astype(np.int64) if empty.size else None
+    filled = np.concatenate([batch[(cells[batch] == word).all(axis=1)] for batch in batches])
+    return filled.astype(np.int64) if filled.size else None
 
 
 def runs(cells: Array) -> Array:

@@ -5,7 +5,6 @@ from repack.model.geometry import ROLE_AXES, Axis, Geometry
 from repack.model.model import Model
 from repack.model.module import Module
 
-_MAY_HAVE_UNUSED_ROWS = ("embedding", "head", "router")
 _CONSUMERS: dict[Axis, str] = {
     **dict.fromkeys(("query", "kv", "latent_kv"), "o_proj"),
     **dict.fromkeys(("mlp", "expert", "shared"), "down_proj"),
@@ -15,10 +14,12 @@ _WITNESS_ROWS = 8
 
 def is_padding(model: Model, module: Module, rows: slice) -> bool:
     slot = module.slot
-    if slot is None or model.architecture is None or slot.role in _MAY_HAVE_UNUSED_ROWS:
+    if slot is None or model.architecture is None or slot.role == "router":
         return True
     if rows.stop - rows.start == 1:
         return True  # trained models have the odd dead channel
+    if slot.role in ("embedding", "head"):
+        return rows.stop >= model.architecture.geometry.vocab or _are_spare_tokens(model, rows)
     geometry, offset = model.architecture.geometry, 0
     for axis in ROLE_AXES[slot.role][0]:
         length = geometry.size(axis)
@@ -27,6 +28,14 @@ def is_padding(model: Model, module: Module, rows: slice) -> bool:
             return False
         offset += length
     return True
+
+
+def _are_spare_tokens(model: Model, rows: slice) -> bool:
+    """Reserved tokens are never trained. A whole run of ordinary ones always is."""
+    tokenizer = model.side_files.tokenizer
+    if tokenizer is None or rows.stop > (tokenizer.last_id or 0):
+        return True
+    return any(rows.start <= token.id < rows.stop for token in tokenizer.added_tokens)
 
 
 def _is_ignored(model: Model, module: Module, geometry: Geometry, axis: Axis, part: slice) -> bool:

@@ -21,6 +21,7 @@ from repack.validate.scan import holes, integers, scales, sparsity
 from repack.validate.scan.bulk import Chunk, chunks, scan_chunk
 from repack.validate.scan.checksums import verify_checksums
 from repack.validate.scan.positions import check_positions
+from repack.validate.scan.scales import Reach
 from repack.validate.scan.survey import Defect, Fault, Scales, Survey, value_rule
 from repack.validate.subject import Subject
 from repack.workers import Workers
@@ -47,7 +48,7 @@ class _Result(NamedTuple):
     empty: Array | None = None
     nonzero: int | None = None
     scales: Scales | None = None
-    peak: float | None = None
+    reach: Reach | None = None
 
 
 def scan_weights(subject: Subject, workers: Workers, *, checksums: bool = False) -> Scan:
@@ -60,7 +61,7 @@ def scan_weights(subject: Subject, workers: Workers, *, checksums: bool = False)
 
     survey = Survey(model, subject.base)
     nonzero: Counter[str] = Counter()
-    peaks: dict[str, float] = {}
+    reaches: dict[str, Reach] = {}
     empty: dict[tuple[str, Tensor], list[Array]] = defaultdict(list)
     for task, result in zip(tasks, results, strict=True):
         survey.record(result.defects)
@@ -69,11 +70,11 @@ def scan_weights(subject: Subject, workers: Workers, *, checksums: bool = False)
                 empty[task.owner, task.tensor].append(result.empty)
             if result.nonzero is not None:
                 nonzero[task.owner] += result.nonzero
-        elif result.scales and result.peak is not None:
+        elif result.scales and result.reach:
             survey.scales[task.name] = result.scales
             if not result.defects:
-                peaks[task.name] = result.peak
-    survey.record(scales.compare_peaks(peaks))
+                reaches[task.name] = result.reach
+    survey.record(scales.compare_peaks(reaches))
     survey.record(holes.find_holes(model, empty))
     survey.record(_check_vectors(model))
     if checksums:
@@ -116,7 +117,15 @@ def _is_kv_scale(model: Model, name: str) -> bool:
 def _task_bytes(task: Chunk | Module) -> int:
     if isinstance(task, Chunk):
         return task.stop - task.start
-    return sum(task.parts[suffix].nbytes for suffix in SCALE_SUFFIXES if suffix in task.parts)
+    return tensor.nbytes if (tensor := _scale_tensor(task)) else 0
+
+
+def _scale_tensor(module: Module) -> Tensor | None:
+    """The scales that the module's format reads. Others beside them are strays."""
+    for suffix in SCALE_SUFFIXES:
+        if suffix in module.parts and all(flaw.suffix != suffix for flaw in module.reading.flaws):
+            return module.parts[suffix]
+    return None
 
 
 def _run_task(task: Chunk | Module) -> _Result:
@@ -130,7 +139,8 @@ def _scan_module(module: Module) -> _Result:
     """Everything but the pass over the codes."""
     weight = module.weight()
     defects = [*integers.check_stored_shape(module, weight), *check_positions(weight)]
-    check = scales.ScaleCheck(weight) if weight.spec.encoding.weights else None
+    stored_scales = _scale_tensor(module)
+    check = scales.ScaleCheck(weight, stored_scales) if stored_scales else None
     if check:
         defects += integers.check_group_index(module, weight)
         defects += integers.check_zero_points(weight)
@@ -145,7 +155,7 @@ def _scan_module(module: Module) -> _Result:
             defects.append(Defect(Fault.ALL_ZERO, module.name, f"{module.name} is all zeros"))
     if check is None:
         return _Result(defects)
-    return _Result(defects, scales=check.scales, peak=check.peak)
+    return _Result(defects, scales=check.scales, reach=Reach(check.floor, check.peak))
 
 
 def _is_all_zero(weight: Format) -> bool:

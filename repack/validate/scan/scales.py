@@ -1,13 +1,13 @@
 """Every scale of every kind: of weights, of activations and of the KV cache."""
 
 from collections.abc import Iterator, Mapping
-from math import inf, isfinite
+from math import inf, isfinite, prod
+from typing import NamedTuple
 
 import numpy as np
 
 from repack.checkpoint.tensor import Array, Tensor, Values
 from repack.formats.format import Format
-from repack.formats.reading import SCALE_SUFFIXES
 from repack.formats.spec import Quirk, Scheme
 from repack.formats.weight import strips
 from repack.validate.scan.bulk import LARGEST_WEIGHT
@@ -22,6 +22,10 @@ OUTLIER_GAP = 16
 
 LARGER_THAN_PEERS = 300
 SMALLER_THAN_PEERS = 1e-3
+LARGER_THROUGHOUT = 10
+"""Outliers raise some of a module's scales. None puts them all this far above its peers' peaks."""
+
+MANY_SCALES = 64
 PLAUSIBLE_PEAKS = (1e-6, 1e3)
 ACTIVATION_SCALE_RANGE = (1e-9, 1e9)
 KV_SCALE_SUFFIXES = (".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".output_scale")
@@ -40,15 +44,25 @@ def check_activation_scale(owner: str, name: str, tensor: Values, fault: Fault) 
     return []
 
 
-def compare_peaks(peaks: Mapping[str, float]) -> Iterator[Defect]:
+class Reach(NamedTuple):
+    """The largest weight that a module's scales can give: the least of them, and the greatest."""
+
+    floor: float
+    """0 if there are too few scales for one to be clear of outliers."""
+
+    peak: float
+
+
+def compare_peaks(reaches: Mapping[str, Reach]) -> Iterator[Defect]:
     """The modules whose largest weight is far from that of the model's median module."""
-    ordered = sorted(filter(None, peaks.values()))
+    ordered = sorted(reach.peak for reach in reaches.values() if reach.peak)
     usual = ordered[len(ordered) // 2] if ordered else 0
     least, most = PLAUSIBLE_PEAKS
     least = max(least, SMALLER_THAN_PEERS * min(usual, 1))  # padding's scale of 1 inflates it
     most = min(most, LARGER_THAN_PEERS * usual) if usual < UNREMARKABLE_WEIGHT else 0
-    for name, peak in peaks.items():
-        if peak and not least <= peak <= max(most, UNREMARKABLE_WEIGHT):
+    for name, (floor, peak) in reaches.items():
+        is_plausible = least <= peak <= max(most, UNREMARKABLE_WEIGHT)
+        if peak and (not is_plausible or floor > max(LARGER_THROUGHOUT * usual, 1)):
             detail = f"The scales of {name} give weights of up to {peak:.3g}"
             detail += f", where {usual:.3g} is usual" * (least < usual < UNREMARKABLE_WEIGHT)
             yield Defect(Fault.OUTLYING_SCALE, name, detail)
@@ -57,17 +71,17 @@ def compare_peaks(peaks: Mapping[str, float]) -> Iterator[Defect]:
 class ScaleCheck:
     """A quantized module's weight scales. Codes are read only where a scale looks wrong."""
 
-    def __init__(self, weight: Format) -> None:
+    def __init__(self, weight: Format, tensor: Tensor) -> None:
         self._weight = weight
         self._scheme = weight.spec.scheme
-        self._tensor: Tensor = next(weight.parts[s] for s in SCALE_SUFFIXES if s in weight.parts)
+        self._tensor = tensor
         self._bits = FLOAT_BITS[weight.spec.dtype]
         self._divides = Quirk.DIVIDING_SCALES in weight.spec.encoding.quirks
         self.scales: Scales | None = None
-        self.peak: float | None = None
+        self.floor = self.peak = 0.0
 
     def run(self) -> Iterator[Defect]:
-        """Sets `scales` and `peak` if the scales are finite."""
+        """Sets `scales`, `floor` and `peak` if the scales are finite."""
         bits, data = self._bits, self._tensor.raw()
         least, most, has_negative = self._extremes(data)
         if most >= bits.non_finite or (self._divides and least == 0):
@@ -84,9 +98,11 @@ class ScaleCheck:
                     fault, self._weight.module, quote(tensor.name, tensor.shape, 0, divisor)
                 )
                 return
-        low, high = (bits.value(extreme) / (divisor or 1) for extreme in (least, most))
+        low, high = bits.value(least) / (divisor or 1), bits.value(most) / (divisor or 1)
         low, high = (1 / high, 1 / low) if self._divides else (low, high)
-        self.scales, self.peak = Scales(low, high, divisor), high * _largest_code(self._scheme)
+        code = _largest_code(self._scheme)
+        self.scales, self.peak = Scales(low, high, divisor), high * code
+        self.floor = low * code if prod(self._tensor.shape) >= MANY_SCALES else 0
 
         if has_negative and not _allows_negative_scales(self._weight):
             negative = data.view(bits.unsigned) > bits.magnitude + 1
@@ -114,10 +130,19 @@ class ScaleCheck:
         zero = self._weight.scales.view(self._bits.unsigned) & self._bits.magnitude == 0
         lost = self._live_tiles(zero)
         if lost.any():
-            may_underflow = self._bits.dtype in _UNDERFLOWING_DTYPES and not zero.all()
-            fault = Fault.UNDERFLOWED_SCALE if may_underflow else Fault.ZERO_SCALE
+            fault = Fault.UNDERFLOWED_SCALE if self._may_underflow(zero, lost) else Fault.ZERO_SCALE
             detail = f"{self._describe(int(lost.argmax()))} is 0, over codes that are not"
             yield Defect(fault, self._weight.module, detail, int(lost.sum()))
+
+    def _may_underflow(self, zero: Array, lost: Array) -> bool:
+        """Weights too small for a float16 scale fill a row or a group, not one tile of both."""
+        if self._bits.dtype not in _UNDERFLOWING_DTYPES or zero.all():
+            return False
+        if self._bits.dtype != "F16":
+            return True
+        sound = np.abs(self._weight.scales) >= np.finfo(np.float16).smallest_normal
+        rows, groups = sound.mean(axis=1, keepdims=True) >= 0.5, sound.mean(axis=0) >= 0.5
+        return not (lost & rows & groups).any()
 
     def _check_large(self) -> Iterator[Defect]:
         factors = np.abs(self._weight.factors)

@@ -15,6 +15,9 @@ from tests.support.paths import CHECKPOINTS
         ({"model_type": None}, "model_type"),
         ({"hidden_size": "128"}, "hidden_size"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"rms_norm_eps": "1e-5"}, "rms_norm_eps"),
+        ({"max_position_embeddings": 0}, "max_position_embeddings"),
+        ({"tie_word_embeddings": "true"}, "tie_word_embeddings"),
         ({"layer_types": ["full_attention"] * 2}, "layer_types"),
         ({"quantization_config": "fp8"}, "quantization_config"),
         ({"quantization_config": {"quant_method": "gptq", "bits": "four"}}, "bits"),
@@ -25,6 +28,13 @@ def test_a_malformed_config_is_one_error(changes, named, copy):
     with edit_json(folder / "config.json") as config:
         config |= changes
     sole_fault(folder, "invalid-config", "error", named)
+
+
+def test_a_token_cannot_choose_more_experts_than_there_are(copy):
+    folder = copy("ct-w4a16-moe")
+    with edit_json(folder / "config.json") as config:
+        config["num_experts_per_tok"] = 99
+    sole_fault(folder, "invalid-config", "error", "num_experts_per_tok")
 
 
 def test_default_dtypes_that_older_readers_forbid_are_deleted(copy):

@@ -112,3 +112,24 @@ def test_wide_padding_is_clean_and_a_hole_beside_it_is_not(tmp_path):
     with edit_tensors(folder) as tensors:
         raw(tensors[f"{MLP}.down_proj.weight"])[100_000:104_096] = 0
     sole_fault(folder, "zero-filled", "warning", "down_proj")
+
+
+@pytest.mark.parametrize("name", ["model.embed_tokens.weight", "lm_head.weight"])
+def test_only_spare_tokens_may_have_rows_of_zeros(name, tmp_path):
+    folder = write_checkpoint(tmp_path / "m", llama(vocab_size=512))
+    with edit_tensors(folder) as tensors:
+        tensors[name][300:400] = 0
+    assert faults(folder) == []
+    with edit_tensors(folder) as tensors:
+        tensors[name][16:32] = 0
+    sole_fault(folder, "zero-filled", "warning", name)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "suffix"), [("awq", "qzeros"), ("w4a16-asym", "weight_zero_point")]
+)
+def test_erased_zero_points(scheme, suffix, tmp_path):
+    folder = write_checkpoint(tmp_path / "m", llama(intermediate_size=1024), scheme)
+    with edit_tensors(folder) as tensors:
+        raw(tensors[f"{MLP}.up_proj.{suffix}"])[:] = 0xFF
+    sole_fault(folder, "ones-filled", "error", suffix)

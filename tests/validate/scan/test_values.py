@@ -42,7 +42,7 @@ def scan(folder, **options):
         ("ct-w4a16-actorder-group", f"{UP}.weight_scale", 0, "zero-scale", "error"),
         ("ct-fp8-static-tensor", f"{UP}.weight_scale", 0, "zero-scale", "error"),
         ("ct-fp8-block", f"{UP}.weight_scale", 0, "zero-scale", "error"),
-        ("gptq-v1-w4-asym", f"{UP}.scales", 0, "zero-scale", "warning"),
+        ("gptq-v1-w4-asym", f"{UP}.scales", 0, "zero-scale", "error"),
         ("ct-mxfp4", f"{UP}.weight_scale", 0, "zero-scale", "warning"),
         ("ct-nvfp4", f"{UP}.weight_scale", -96, "negative-scale", "warning"),
         ("ct-w8a8-int", f"{UP}.weight_scale", -0.0005, "negative-scale", "warning"),
@@ -97,6 +97,32 @@ def test_random_weights_of_every_scheme_are_clean(scheme, tmp_path):
 @pytest.mark.parametrize("folder", sorted((ROOT / "fixtures" / "modules").iterdir()), ids=str)
 def test_modules_from_real_packers_are_clean(folder):
     assert scan(folder).findings == []
+
+
+def test_a_whole_row_of_float16_scales_may_have_underflowed(copy):
+    folder = copy("gptq-v1-w4-g128")
+    with edit_tensors(folder) as tensors:
+        tensors[f"{MLP}.down_proj.scales"][:, 5] = 0
+    sole_fault(folder, "zero-scale", "warning", "row 5")
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "gptq", "w8a8"])
+def test_outliers_are_told_from_a_module_that_is_too_large_throughout(scheme, tmp_path):
+    folder = write_checkpoint(tmp_path / "m", llama(), scheme)
+    name = f"{UP}.scales" if scheme == "gptq" else f"{UP}.weight_scale"
+    with edit_tensors(folder) as tensors:
+        tensors[name].reshape(-1)[::2] *= 64
+    assert scan(folder).findings == []
+    with edit_tensors(folder) as tensors:
+        tensors[name].reshape(-1)[1::2] *= 64
+    sole_fault(folder, "implausible-scale", "warning", UP)
+
+
+def test_stray_scales_are_not_taken_for_the_modules_own(copy):
+    folder = copy("gptq-v1-w4-g128")
+    with edit_tensors(folder) as tensors:
+        tensors[f"{UP}.weight_scale"] = np.zeros(4, np.float16)
+    sole_fault(folder, "unexpected-tensor", "error", UP)
 
 
 def test_a_fault_in_80_layers_is_one_finding(tmp_path):
