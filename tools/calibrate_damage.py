@@ -19,13 +19,13 @@ class Damage(NamedTuple):
     dtype: str = "auto"
 
 
-def change(part: str, function: Callable[[np.ndarray], np.ndarray]) -> Callable[[Path], None]:
-    """Apply `function` to each tensor whose name holds `part`."""
+def change(ending: str, function: Callable[[np.ndarray], np.ndarray]) -> Callable[[Path], None]:
+    """Apply `function` to each tensor whose name has this ending."""
 
     def edit(folder: Path) -> None:
         with edit_tensors(folder) as tensors:
-            chosen = [name for name in tensors if part in name]
-            assert chosen, part
+            chosen = [name for name in tensors if name.endswith(ending)]
+            assert chosen, ending
             for name in chosen:
                 tensors[name] = function(tensors[name]).astype(tensors[name].dtype, order="C")
 
@@ -115,10 +115,17 @@ DAMAGE = [
     Damage("Rounded to 2 bits", "w2a16"),
     Damage("`gate_proj` and `up_proj` swapped", "w4a16", swap("gate_proj", "up_proj")),
     Damage("Rotary pairs in Meta's order", "fp8", interleave_rotary_pairs),
-    Damage("Norms shifted by 1, as Gemma's", "w4a16", change("layernorm", lambda norm: norm + 1)),
-    Damage("Vocabulary shifted by one", "w4a16", change("embed", lambda e: np.roll(e, 1, axis=0))),
+    Damage(
+        "Norms shifted by 1, as Gemma's", "w4a16", change("layernorm.weight", lambda norm: norm + 1)
+    ),
+    Damage(
+        "Vocabulary shifted by one",
+        "w4a16",
+        change("embed_tokens.weight", lambda e: np.roll(e, 1, axis=0)),
+    ),
     Damage("Last tenth of the file zeroed", "w4a16", zero_the_end),
     Damage("Attention outputs zeroed", "w4a16", change("o_proj.weight_scale", times(0))),
+    Damage("`rope_theta` 100x too small", "w4a16", rope(1_000)),
     Damage("`rope_theta` 10x too small", "w4a16", rope(10_000)),
     Damage("Scale moved between projections", "w4a16", move_scale_between_projections),
     Damage("The same, `--dtype float16`", "w4a16", move_scale_between_projections, "float16"),

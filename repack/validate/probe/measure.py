@@ -16,8 +16,8 @@ from repack.runtime.tokenizer import Tokenizer
 from repack.validate.probe import statistics, text, windows
 from repack.validate.probe.options import ProbeOptions
 from repack.validate.probe.result import (
+    CLEAR_EXCESS,
     COLLAPSED_SHARE,
-    DOUBTFUL_EXCESS,
     PassageScore,
     ProbeResult,
     Sample,
@@ -85,7 +85,11 @@ class _Probe:
         named = windows.own_windows(self._tokenizer, budget, self._length, result.notes)
         if not named:
             raise CheckpointError(f"the tokenizer of {self._runtime.model.label} drops all text")
-        predictions = self._score(list(named.values()))
+        repeated = windows.repeated_window(self._tokenizer)
+        extra = [repeated] if 1 < len(repeated.ids) <= self._length else []
+        predictions = self._score(list(named.values()), extra)
+        if extra:
+            result.repeat_cost = statistics.repeat_cost(predictions.pop().losses)
         for (name, window), (losses, *_) in zip(named.items(), predictions, strict=True):
             result.passages.append(self._passage(name, window, losses))
             if name == text.LONG_PASSAGE and len(losses) >= LONG_INPUT_TOKENS:
@@ -112,7 +116,7 @@ class _Probe:
         passage = PassageScore("text", result.score, text.usual_bits_per_byte(scored_text))
         result.guesses = statistics.summarize_guesses(tokenizer, predictions)
         is_enough = result.score.tokens >= windows.PASSAGE_TOKENS
-        is_good = passage.excess < DOUBTFUL_EXCESS and result.guesses.share < COLLAPSED_SHARE
+        is_good = passage.excess < CLEAR_EXCESS and result.guesses.share < COLLAPSED_SHARE
         if not np.isnan(passage.excess) and not (is_enough and is_good):
             # Hard text and a damaged model score alike. Known text tells them apart.
             self._scorer.base = None
@@ -121,8 +125,9 @@ class _Probe:
         if is_enough:
             result.passages.insert(0, passage)
 
-    def _score(self, cut: Sequence[Window]) -> list[Predictions]:
-        highest = max(max(window.ids) for window in cut)
+    def _score(self, cut: Sequence[Window], extra: Sequence[Window] = ()) -> list[Predictions]:
+        """`extra` shares the pass, but is no part of the text."""
+        highest = max(max(window.ids) for window in (*cut, *extra))
         for runtime in self._runtimes:
             if highest >= runtime.vocabulary:
                 raise CheckpointError(
@@ -135,7 +140,7 @@ class _Probe:
         amount = wording.count(sum(len(window.scored) for window in cut), "token")
         place = "GPU" if self._result.device == "cuda" else "CPU"
         self._announce(f"Probing {amount} on the {place}, in about {_duration(seconds)}.")
-        return self._scorer.score(cut)
+        return self._scorer.score([*cut, *extra])
 
     def _passage(self, name: str, window: Window, losses: np.ndarray) -> PassageScore:
         score = statistics.score_windows(self._tokenizer, [window], [losses])

@@ -8,6 +8,7 @@ from repack.checkpoint.json_file import Json
 
 FLOAT16_MAX = 65504.0
 COLLAPSED_SHARE = 0.75
+CLEAR_EXCESS = 1.25
 DOUBTFUL_EXCESS = 1.5
 RUINED_EXCESS = 2.0
 
@@ -111,6 +112,9 @@ class ProbeResult:
     long_input: tuple[PassageScore, PassageScore] | None = None
     """The start and the end of the long passage."""
 
+    repeat_cost: float | None = None
+    """What a sentence costs when it comes again, as a share of what it cost at first."""
+
     guesses: Guesses | None = None
     samples: list[Sample] = field(default_factory=list)
     endpoint_samples: list[Sample] = field(default_factory=list)
@@ -143,6 +147,7 @@ class ProbeResult:
             {
                 **(self.score.to_dict() if self.score else unscored),
                 "passages": {p.name: p.score.to_dict() for p in self.passages},
+                "repeat_cost": self.repeat_cost,
                 "top_token_share": self.guesses and self.guesses.share,
                 "peak_activation": peak and {"module": peak[0], "value": peak[1]},
                 "first_non_finite": self.first_non_finite and self.first_non_finite[0],

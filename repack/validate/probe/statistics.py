@@ -11,6 +11,7 @@ from repack.runtime.tokenizer import Tokenizer
 from repack.validate.probe.result import Comparison, Guesses, Score
 
 OPENING_TOKENS = 16
+CUE_TOKENS = 2
 
 
 def score_windows(
@@ -20,6 +21,13 @@ def score_windows(
     nbytes = sum(length(window.ids) - length(window.ids[: window.start]) for window in windows)
     joined = np.concatenate(losses)
     return Score(len(joined), nbytes, *_mean_and_error(joined))
+
+
+def repeat_cost(losses: Array) -> float:
+    """From the losses of `repeated_window`, less the first tokens, which cue the repeat."""
+    half = len(losses) // 2
+    with np.errstate(all="ignore"):
+        return float(losses[half + 1 + CUE_TOKENS :].sum() / losses[CUE_TOKENS:half].sum())
 
 
 def summarize_guesses(tokenizer: Tokenizer, predictions: Sequence[Predictions]) -> Guesses:

@@ -24,6 +24,11 @@ USUAL_BITS_PER_BYTE = {
 
 LONG_PASSAGE = "english"
 CHAT_PASSAGE = "chat"
+UNLIKELY_SENTENCE = (
+    "Purple lanterns rarely argue with seventeen quiet mountains about cheese or glass."
+)
+"""Hard to predict the first time, and nearly free the second."""
+
 ZLIB_TO_MODEL = 3  # zlib spends about three times a small model's bits on prose
 
 

@@ -6,7 +6,12 @@ from repack.errors import CheckpointError
 from repack.runtime.runtime import Runtime
 from repack.runtime.scoring import Window
 from repack.runtime.tokenizer import Tokenizer
-from repack.validate.probe.text import CHAT_PASSAGE, USUAL_BITS_PER_BYTE, read_passage
+from repack.validate.probe.text import (
+    CHAT_PASSAGE,
+    UNLIKELY_SENTENCE,
+    USUAL_BITS_PER_BYTE,
+    read_passage,
+)
 
 WINDOW_TOKENS = 2048
 FEWEST_DEFAULT_TOKENS = 256
@@ -43,6 +48,12 @@ def own_windows(
         name: Window(window.ids[: window.start + share], window.start)
         for (name, window), share in zip(whole.items(), shares, strict=True)
     }
+
+
+def repeated_window(tokenizer: Tokenizer) -> Window:
+    """A few tokens twice over, as long in all as the shortest passage."""
+    ids = tokenizer.encode(UNLIKELY_SENTENCE)[: PASSAGE_TOKENS // 2]
+    return Window(tokenizer.prefix + ids + ids, len(tokenizer.prefix) + 1)
 
 
 def chat_context(tokenizer: Tokenizer, question: str, notes: list[str]) -> list[int] | None:

@@ -8,6 +8,7 @@ from functools import cached_property
 from repack.validate.finding import Severity
 from repack.validate.probe.loops import is_looping, is_stuck
 from repack.validate.probe.result import (
+    CLEAR_EXCESS,
     COLLAPSED_SHARE,
     DOUBTFUL_EXCESS,
     FLOAT16_MAX,
@@ -16,11 +17,14 @@ from repack.validate.probe.result import (
     Sample,
     quote,
 )
+from repack.validate.probe.text import LONG_PASSAGE
 from repack.validate.rule import Hit, RuleSet
 from repack.validate.subject import Subject
 
 THIN_HEADROOM = 2
 LONG_INPUT_DECAY = 1.4
+UNAIDED_REPEAT_COST = 0.6
+FOREIGN_EXCESS = 3.0
 RUINED_KL = 2.0
 DOUBTFUL_KL = {8: 0.15, 0: 0.6}
 """By the fewest bits that a weight or an activation must have."""
@@ -133,6 +137,27 @@ def low_quality(probed: Probed) -> Iterator[Hit]:
         f"byte, where a small healthy model needs about {best.usual:.2f}. {probed.output}",
         severity=_severity(best.excess >= limit),
     )
+
+
+@probe_rule(
+    remedy="Compare the row order of q_proj and k_proj, and the rotary settings, with the original."
+)
+def context_ignored(probed: Probed) -> Iterator[Hit]:
+    """The model cannot repeat a sentence that it has just read.
+
+    Even the smallest healthy models do that almost for free. One whose attention is scrambled, as
+    by rotary pairs in the wrong order, still knows which word tends to follow which, so its
+    perplexity is only mediocre. It is an error if it is also mediocre on every passage.
+    """
+    cost, excess = probed.result.repeat_cost, {p.name: p.excess for p in probed.result.passages}
+    if not probed.is_lucid or cost is None or excess.get(LONG_PASSAGE, math.inf) > FOREIGN_EXCESS:
+        return  # the sentence is in English
+    if cost > UNAIDED_REPEAT_COST and (best := min(excess.values())) < RUINED_EXCESS:
+        yield Hit(
+            f"A sentence that comes again costs {cost:.0%} of what it did at first, where healthy "
+            f"models pay a third at most. {probed.output}",
+            severity=_severity(best >= CLEAR_EXCESS and probed.result.saw_every_kind),
+        )
 
 
 @probe_rule(
