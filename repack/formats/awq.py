@@ -90,7 +90,8 @@ class Awq(Format):
     def objection(cls, spec: WeightSpec) -> str | None:
         scheme = spec.scheme
         if (scheme.type, scheme.bits, scheme.block_rows) != ("int", 4, 1) or scheme.act_order:
-            return f"AWQ holds 4-bit integers in ordered groups, not {scheme}"
+            found = replace(scheme, symmetric=True)  # zero points are no objection
+            return f"AWQ holds 4-bit integers in ordered groups, not {found}"
         if spec.encoding.activations:
             return "AWQ cannot quantize activations"
         if spec.shape[0] % 8 or spec.shape[1] % 8:

@@ -38,6 +38,8 @@ class Scheme:
     """NVFP4's second level: one more scale for the whole tensor, which divides."""
 
     dynamic: bool = False
+    per_head: bool = False
+    """Each attention head counts as a tensor of its own."""
 
     @property
     def midpoint(self) -> int:
@@ -62,7 +64,7 @@ class Scheme:
         return {
             "group": f"groups of {self.group_size}",
             "block": f"blocks of {self.block_rows}x{self.group_size}",
-        }.get(self.strategy, f"per {self.strategy}")
+        }.get(self.strategy, f"per {'head' if self.per_head else self.strategy}")
 
     def __str__(self) -> str:
         words = [f"{'int' if self.type == 'int' else 'fp'}{self.bits}", self.granularity]

@@ -26,7 +26,7 @@ class Diff(Result):
     @property
     def differences(self) -> Mapping[str, Difference]:
         """The modules and tensors whose values differ, by name."""
-        return {n: d for n, d in self.comparison.differences.items() if d.largest_error != 0}
+        return {n: d for n, d in self.comparison.differences.items() if d.matters}
 
     def to_dict(self) -> Json:
         return {
@@ -56,7 +56,7 @@ class Diff(Result):
             verdict = Toned(f"DIFFERENT: {tally}.", "bad")
         by_reason = defaultdict(list)
         for name, difference in self.differences.items():
-            if difference.relative_error is None:
+            if not difference.relative_error:
                 by_reason[difference.reason].append(name)
         others = [f"{wording.places(names)}: {reason}" for reason, names in by_reason.items()]
         others += [f"{key}: {first} against {second}" for key, (first, second) in settings.items()]

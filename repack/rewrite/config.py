@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from repack.checkpoint.json_file import Json
+from repack.errors import UnsupportedError
 from repack.formats.methods.detect import METHODS
 from repack.formats.methods.method import KEY, LEGACY_KEY
 from repack.formats.spec import DENSE, Encoding
@@ -18,17 +19,21 @@ def output_config(survey: Survey, choices: Choices, encodings: Mapping[str, Enco
     config = with_text_settings(survey.model.config, changed_sizes(survey, choices))
     if not needs_new_labels(survey, choices, encodings):
         return config
-    kv_scheme = None if choices.drops_kv_scheme else survey.model.method.kv_scheme
+    method = survey.model.method
+    kv_scheme = None if choices.drops_kv_scheme else method.kv_scheme
     config = _without_labels(config)
     if text_config(config) is not config:
         config["text_config"] = _without_labels(config["text_config"])
     if kv_scheme is None and not any(encoding.weights for encoding in encodings.values()):
         return config
     labels = METHODS[choices.method].describe(_linears(survey, encodings), kv_scheme)
-    if choices.method == survey.model.method.name == "gptq":
-        # These keys say how the producer stored a zero point of 0.
-        raw = survey.model.method.raw
-        labels |= {key: raw[key] for key in ("meta", "is_marlin_format") if key in raw}
+    if choices.method == method.name:
+        labels |= {key: method.raw[key] for key in method.lasting_keys if key in method.raw}
+    if method.attention_groups and not choices.drops_kv_scheme:
+        if choices.method != method.name:
+            raise UnsupportedError(f"{choices.method.upper()} cannot quantize attention")
+        groups = enumerate(method.attention_groups.values(), len(labels["config_groups"]))
+        labels["config_groups"] |= {f"group_{number}": group for number, group in groups}
     return config | {KEY: labels}
 
 

@@ -8,7 +8,6 @@ import numpy as np
 from repack.checkpoint.tensor import Array, Shape, Values
 from repack.formats.methods.compressed_tensors import CompressedTensors, format_for
 from repack.formats.methods.detect import METHODS
-from repack.formats.reading import FORMATS
 from repack.formats.spec import DENSE, Encoding, Quirk, Scheme
 from repack.formats.weight import Weight
 from repack.model.geometry import ROLE_AXES, Axis, Geometry
@@ -96,7 +95,7 @@ class ModuleJob:
     def _regroup(self, encoding: Encoding) -> Scheme:
         scheme, choices = encoding.weights, self.choices
         assert scheme
-        has_no_tensor_scales = FORMATS[encoding.format].column_major
+        has_no_tensor_scales = scheme.type == "int" and encoding.format in ("gptq", "awq")
         if scheme.strategy == "tensor" and (choices.channel_scales or has_no_tensor_scales):
             scheme = scheme.regrouped("channel")
         is_left_alone = self.module.slot is None and choices.method != "awq"  # AWQ has one size

@@ -28,9 +28,11 @@ USUAL_TP_SIZES = range(1, 17)
 class NoPlanError(FixRefusedError):
     """The checkpoint is sound, and nothing exact or lossy gets it past the target."""
 
-    def __init__(self, obstacles: Sequence[str], advice: str) -> None:
+    def __init__(self, obstacles: list[str], dead_ends: list[str], ways_out: list[str]) -> None:
+        advice = " ".join([*dead_ends, *ways_out])
         super().__init__("\n".join(filter(None, [*obstacles, advice])))
-        self.advice = advice
+        self.advice = advice if dead_ends else ""
+        """What the obstacles' own remedies do not say."""
 
 
 @dataclass(frozen=True)
@@ -84,17 +86,16 @@ def make_plan(source: Repaired, request: Request, survey: Survey | None = None) 
         return Plan(source, draft, request)
     errors = search.closest.obstacles("error") if search.closest else []
     reasons = [f"{obstacle.code}: {obstacle.message}" for obstacle, _ in errors[:3]]
-    advice = list(search.dead_ends)
-    if advice and (sizes := _other_tp_sizes(survey, start, request)):
-        advice.append(f"It runs, as it is or after `repack fix`, at TP {wording.listing(sizes)}.")
-    raise NoPlanError(list(dict.fromkeys(reasons)), " ".join(advice))
+    ways_out = list(_ways_out(source, survey, request))
+    raise NoPlanError(list(dict.fromkeys(reasons)), list(search.dead_ends), ways_out)
 
 
 def require_consent(plan: Plan, allow_lossy: bool) -> None:
     if plan.needs_consent and not allow_lossy:
         steps = (f"- {step.text}." for step in plan.steps)
+        ways_out = _ways_out(plan.source, plan.draft.survey, plan.request)
         raise FixRefusedError(
-            "\n".join(["No exact plan passes. With --allow-lossy it would:", *steps])
+            "\n".join(["No exact plan passes. With --allow-lossy it would:", *steps, *ways_out])
         )
 
 
@@ -104,15 +105,21 @@ def applied_needs(finding: Finding) -> list[needs.Need]:
     return [need for need in finding.needs if is_error or not isinstance(need, _LOSSY_NEEDS)]
 
 
-def _other_tp_sizes(survey: Survey, start: Choices, request: Request) -> list[int]:
-    """The other TP sizes that have a plan."""
+def _ways_out(source: Repaired, survey: Survey, request: Request) -> Iterator[str]:
+    """What else the user could ask for, and get without loss."""
+
+    def is_exact(other: Request) -> bool:
+        start = _starting_choices(survey, source.findings, other)
+        draft = Search(survey, other.targets, other.format is not None).run(start)
+        return draft is not None and not lossy_steps(draft)
+
+    if request.format and is_exact(replace(request, format=None)):
+        yield "Without --format there is an exact plan."
+        return
     heads, target = survey.architecture.geometry.heads, request.targets[-1]
-    return [
-        tp
-        for tp in USUAL_TP_SIZES
-        if heads % tp == 0 and tp != target.tp
-        if Search(survey, [replace(target, tp=tp)], request.format is not None).run(start)
-    ]
+    others = (tp for tp in USUAL_TP_SIZES if heads % tp == 0 and tp != target.tp and target.tp > 1)
+    if sizes := [n for n in others if is_exact(replace(request, targets=[replace(target, tp=n)]))]:
+        yield f"It runs, as it is or after an exact fix, at TP {wording.listing(sizes)}."
 
 
 def survey_of(source: Repaired, target: Target) -> Survey:
@@ -154,7 +161,7 @@ def _starting_choices(survey: Survey, findings: Sequence[Finding], request: Requ
         choices = meet(need, choices, survey, request.targets[0])[0]
     if not choices.converted and (method := _method_of_tensors(survey)) != choices.method:
         choices = replace(choices, method=method, relabelled=True)
-    if request.format and request.format != choices.method:
+    if request.format and choices.method not in (request.format, "dense"):
         return replace(choices, method=request.format, converted=True)
     if request.format and any(_is_outdated(survey, kind) for kind in survey.kinds):
         return replace(choices, converted=True)
@@ -188,4 +195,6 @@ def _method_of_tensors(survey: Survey) -> str:
 def _is_outdated(survey: Survey, kind: str) -> bool:
     spec = survey.modules[kind].spec
     assert spec
-    return bool(spec.encoding.sparsity or spec.encoding.quirks - GPTQ_V1_LABELS)
+    encoding = spec.encoding
+    is_unpacked = encoding.format == "int-quantized" and spec.scheme.bits < 8
+    return bool(is_unpacked or encoding.sparsity or encoding.quirks - GPTQ_V1_LABELS)

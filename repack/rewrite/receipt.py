@@ -5,7 +5,7 @@ from contextlib import suppress
 from repack.checkpoint.json_file import Json, read_json
 from repack.errors import CheckpointError
 from repack.rewrite.plan import Plan
-from repack.rewrite.proof.comparison import Comparison
+from repack.rewrite.proof.comparison import ONLY_IN_FIRST, Comparison
 from repack.version import __version__
 
 RECEIPT = "repack.json"
@@ -32,7 +32,7 @@ def proof_summary(proof: Comparison) -> Json:
         "compared": proof.compared,
         "identical": proof.compared - len(errors),
         "relative_errors": {name: error for name, error in errors.items() if error is not None},
-        "dropped": [name for name, error in errors.items() if error is None],
+        "dropped": [name for name, found in proof.differences.items() if found == ONLY_IN_FIRST],
     }
 
 

@@ -16,7 +16,8 @@ from repack.rewrite.proof.comparison import ONLY_IN_FIRST, OTHER_ACTIVATIONS, Co
 from repack.rewrite.proof.measure import Difference
 from repack.rewrite.receipt import RECEIPT, make_receipt
 from repack.rewrite.side_files import gather_side_files
-from repack.rewrite.write import KV_SUFFIXES, Output
+from repack.rewrite.survey import KV_SUFFIXES
+from repack.rewrite.write import Output
 from repack.validate.check import check_headers, check_weights
 from repack.validate.finding import Finding
 from repack.validate.subject import Subject
@@ -71,22 +72,24 @@ def _require_proof(proof: Comparison, plan: Plan) -> None:
     """Every difference must be one that a lossy step of the plan announced."""
     draft = plan.draft
     rounded = set(draft.survey.unfoldable if draft.choices.orders_columns else ())
-    regrouped: set[str] = set()
+    other_activations: set[str] = set()
     for members, before, after in draft.changed():
         if before.encoding.weights and not after.encoding.weights:
             rounded.update(module.name for module in members)
-        elif before.encoding.activations != after.encoding.activations:
-            regrouped.update(module.name for module in members)
+        if before.encoding.activations != after.encoding.activations:
+            other_activations.update(module.name for module in members)
 
     def is_announced(name: str, difference: Difference) -> bool:
         if difference == ONLY_IN_FIRST:
             return draft.choices.drops_kv_scheme and name.endswith(KV_SUFFIXES)
-        if difference == OTHER_ACTIVATIONS:
-            return name in regrouped
-        return name in rounded and difference.is_rounding
+        if difference.other_activations and name not in other_activations:
+            return False
+        return difference == OTHER_ACTIVATIONS or (name in rounded and difference.is_rounding)
 
     faults = [f"{n}: {d.reason}" for n, d in proof.differences.items() if not is_announced(n, d)]
-    allowed = {"kv_cache_scheme"} if draft.choices.drops_kv_scheme else set()
+    allowed = (
+        {"kv_cache_scheme", "attention_quantization"} if draft.choices.drops_kv_scheme else set()
+    )
     faults += [f"the setting {key} changed" for key in proof.settings.keys() - allowed]
     if faults:
         raise FixRefusedError(

@@ -15,6 +15,7 @@ from repack.rewrite.receipt import RECEIPT
 from repack.rewrite.recipe import RECIPE
 
 _WEIGHT_COPIES = (".onnx", ".onnx_data", ".index.json")
+_MISTRAL_CONFIG = "params.json"
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ def gather_side_files(plan: Plan, config: Json) -> SideFiles:
         stale = {*SIDE_CONFIGS}
     if any(before.encoding != after.encoding for _, before, after in plan.draft.changed()):
         stale.add(RECIPE)
+    if plan.draft.changed():
+        stale.add(_MISTRAL_CONFIG)
 
     found = shareable_files(store.folder)
     contents: dict[str, Path | bytes] = {

@@ -35,7 +35,7 @@ def lossy_steps(draft: Draft) -> list[Step]:
     if choices.orders_columns and survey.unfoldable:
         modules = wording.count(len(survey.unfoldable), "module")
         texts.append(f"Round {modules}, whose act-order cannot be folded, to ordered 8-bit groups")
-    if survey.model.method.kv_scheme and choices.drops_kv_scheme:
+    if choices.drops_kv_scheme and survey.quantizes_attention:
         texts.append("Drop the KV-cache scheme and its scales")
     return [Step("lossy", text) for text in texts]
 
@@ -93,7 +93,7 @@ def _layouts(draft: Draft) -> Iterator[str]:
         if draft.model.method.name == "dense":
             yield "Remove the quantization config"
         else:
-            yield f"Write a {draft.model.method.name} config that describes the tensors"
+            yield f"Describe the tensors in a new {draft.model.method.name} config"
 
 
 def _by_change(

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from repack import wording
+from repack.checkpoint.tensor import FLOAT_DTYPES
 from repack.checkpoint.writer import Entry
 from repack.formats.reading import Reading, full_layout
 from repack.formats.spec import WeightSpec
@@ -17,6 +18,10 @@ from repack.model.architecture import Architecture
 from repack.model.model import Model
 from repack.model.module import Module
 from repack.rewrite.transforms.fold import can_sort
+
+KV_SUFFIXES = tuple(
+    f".{owner}_{part}" for owner in ("q", "k", "v", "kv") for part in ("scale", "zero_point")
+)
 
 
 @dataclass
@@ -44,7 +49,9 @@ class Survey:
 
     @cached_property
     def float_dtype(self) -> str:
-        return self.model.dtype or "BF16"
+        """The config's dtype or, if it states none, that of the norms."""
+        stored = (tensor.dtype for name, tensor in self.model.tensors.items() if "norm" in name)
+        return self.model.dtype or next((d for d in stored if d in FLOAT_DTYPES), "BF16")
 
     @cached_property
     def kinds(self) -> dict[str, list[Module]]:
@@ -64,6 +71,12 @@ class Survey:
     @property
     def is_quantized(self) -> bool:
         return any(m.spec and m.spec.encoding.weights for m, *_ in self.kinds.values())
+
+    @cached_property
+    def quantizes_attention(self) -> bool:
+        method, tensors = self.model.method, self.model.tensors
+        has_scales = any(name.endswith(KV_SUFFIXES) for name in tensors)
+        return bool(method.kv_scheme or method.attention_groups or has_scales)
 
     @cached_property
     def nbytes(self) -> int:

@@ -13,9 +13,8 @@ from repack.formats.reading import FORMATS
 from repack.formats.spec import Encoding, WeightSpec
 from repack.rewrite.pipeline import ModuleJob
 from repack.rewrite.plan import Plan
+from repack.rewrite.survey import KV_SUFFIXES
 from repack.workers import Workers
-
-KV_SUFFIXES = ("k_scale", "v_scale", "q_scale", "kv_scale", "k_zero_point", "v_zero_point")
 
 
 @dataclass(frozen=True)

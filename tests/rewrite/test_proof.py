@@ -32,6 +32,7 @@ def damage_after_writing(monkeypatch, name, byte):
         ("w4a16", f"{DOWN}.weight_packed", -1),  # in the padding
         ("w4a16", f"{O}.weight_packed", -1),  # in a zero head
         ("w4a16", f"{K}.weight_scale", 0),
+        ("w4a16", f"{DOWN}.weight_scale", -2),  # over padding
         ("w4a16", "model.norm.weight", 4),
         ("w4a16", "model.embed_tokens.weight", 70_000),
         ("w4a16-asym", f"{DOWN}.weight_zero_point", 0),

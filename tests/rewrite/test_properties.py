@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import repack
+from repack.formats.spec import Encoding
 from tests.support.files import config_of, fingerprint
-from tests.support.synthetic import SCHEMES, llama, write_checkpoint
+from tests.support.synthetic import FP8_TOKENS, SCHEMES, integer, llama, write_checkpoint
 
 EXAMPLES = int(os.environ.get("REPACK_TEST_EXAMPLES", "80"))
 FAMILIES = {
@@ -18,8 +19,21 @@ FAMILIES = {
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
     "phi3": "Phi3ForCausalLM",
+    "gemma2": "Gemma2ForCausalLM",
+    "qwen2_moe": "Qwen2MoeForCausalLM",
     "qwen3_moe": "Qwen3MoeForCausalLM",
 }
+ODD_SCHEMES = [
+    ("gptq", Encoding("gptq", integer(3, 64))),
+    ("gptq", Encoding("gptq", integer(2, 32, symmetric=False))),
+    ("gptq", Encoding("gptq", integer(8, 0))),
+    ("gptq", Encoding("gptq", integer(8, 64, act_order=True, symmetric=False))),
+    ("compressed-tensors", Encoding("pack-quantized", integer(4, 64, act_order=True))),
+    ("compressed-tensors", Encoding("pack-quantized", integer(3, 128, symmetric=False))),
+    ("compressed-tensors", Encoding("pack-quantized", integer(4, 0, symmetric=False))),
+    ("compressed-tensors", Encoding("pack-quantized", integer(6, 256))),
+    ("compressed-tensors", Encoding("int-quantized", integer(), FP8_TOKENS)),
+]
 
 
 @st.composite
@@ -36,9 +50,13 @@ def configs(draw):
         num_key_value_heads=kv_heads,
         intermediate_size=width,
         tie_word_embeddings=draw(st.booleans()),
+        attention_bias=draw(st.booleans()),
+        mlp_bias=draw(st.booleans()),
+        torch_dtype=draw(st.sampled_from(["bfloat16", "bfloat16", "float16", "float32", None])),
     )
     experts = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": width}
-    return config | (experts if model_type == "qwen3_moe" else {})
+    experts["shared_expert_intermediate_size"] = 32 * draw(st.integers(2, 24))
+    return config | (experts if model_type.endswith("moe") else {})
 
 
 def layer_output(folder):
@@ -72,27 +90,35 @@ def layer_output(folder):
 @settings(max_examples=EXAMPLES, derandomize=True, deadline=None, database=None)
 @given(
     configs(),
-    st.sampled_from(sorted(SCHEMES)),
-    st.sampled_from([1, 2, 4, 8, "2,4,8"]),
-    st.sampled_from(["a100", "h100", None]),
-    st.sampled_from([None, None, "compressed-tensors", "gptq", "awq"]),
-    st.sampled_from(["vllm", "vllm", "vllm==0.21.0"]),
+    st.sampled_from([*sorted(SCHEMES), *ODD_SCHEMES]),
+    st.sampled_from([1, 2, 3, 4, 8, "2,4,8", "2,3"]),
+    st.sampled_from(["a100", "h100", "t4", "b200", None]),
+    st.sampled_from([None, None, "compressed-tensors", "gptq", "awq", "dense"]),
+    st.sampled_from(["vllm", "vllm", "vllm==0.21.0", "vllm==0.5.4"]),
+    st.booleans(),
+    st.booleans(),
 )
-def test_fix_passes_and_is_equal_or_refuses(config, scheme, tp, gpu, format, engine):
+def test_fix_passes_and_is_equal_or_refuses(
+    config, scheme, tp, gpu, format, engine, expert_parallel, allow_lossy
+):
     with tempfile.TemporaryDirectory() as scratch:
         source, out, again = (Path(scratch, name) for name in ("source", "out", "again"))
         write_checkpoint(source, config, scheme)
-        options = {"tp": tp, "gpu": gpu, "format": format, "engine": engine}
+        target = {"gpu": gpu, "engine": engine}
+        target["expert_parallel"] = expert_parallel and "num_experts" in config
+        options = target | {"tp": tp, "format": format, "allow_lossy": allow_lossy}
         try:
-            repack.fix(source, out, **options)
+            result = repack.fix(source, out, **options)
         except repack.FixRefusedError as refusal:
             assert str(refusal)
             assert not str(refusal).startswith(("The proof failed", "The rewritten"))
             assert list(Path(scratch).iterdir()) == [source]
             return
         for size in str(tp).split(","):
-            report = repack.check(out, tp=int(size), gpu=gpu, engine=engine, depth="weights")
+            report = repack.check(out, tp=int(size), depth="weights", **target)
             assert report.verdict == "pass"
-        np.testing.assert_allclose(layer_output(out), layer_output(source), rtol=1e-9, atol=1e-9)
+        before, after = layer_output(source), layer_output(out)
+        tolerance = 1e-12 if result.exact else 0.03
+        assert np.linalg.norm(after - before) <= tolerance * np.linalg.norm(before)
         assert repack.fix(out, again, **options).steps == []
         assert fingerprint(again) == fingerprint(out)

@@ -1,7 +1,8 @@
 """`quant_method: compressed-tensors`, from 2024 to today."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -20,13 +21,15 @@ from repack.formats.methods.method import (
     is_head,
     parse_settings,
 )
-from repack.formats.methods.patterns import Patterns
+from repack.formats.methods.patterns import Patterns, merge_layers
 from repack.formats.reading import FORMATS
 from repack.formats.spec import DENSE, Encoding, Quirk, Scheme, Sparsity
 
 BITMASK_FORMATS = ("sparse-bitmask", "sparse-24-bitmask")
 _DECIDED_BY_SCHEME = (None, "dense", "naive-quantized", "mixed-precision", *BITMASK_FORMATS)
 _CLASS_NAMES: dict[ModuleClass, str] = {"Linear": "Linear", "Embedding": "Embedding"}
+_EXPERT_TAIL = r"\.\w+\.experts\.\d+\.(?:gate_proj|up_proj|down_proj|w1|w2|w3)"
+_EXPERT = re.compile(rf"(?P<layer>.*layers\.\d+){_EXPERT_TAIL}")
 
 
 class _Arguments(msgspec.Struct):
@@ -107,6 +110,11 @@ class CompressedTensors(Method):
         self._targets = _Targets(list(self._encodings))
         self._ignore = _Targets(settings.ignore)
         self.kv_scheme = _read_scheme(settings.kv_cache_scheme)
+        self.attention_groups = {
+            name: raw["config_groups"][name]
+            for name, group in (settings.config_groups or {}).items()
+            if group.input_activations and not group.weights
+        }
 
         self._sparsity = sparsity = settings.sparsity_config or _Sparsity()
         self._sparse_targets = _Targets(sparsity.targets or ["Linear"])
@@ -173,7 +181,7 @@ class CompressedTensors(Method):
         for number, (encoding, _) in enumerate(counts.most_common()):
             if encoding.format not in cls.formats:
                 raise UnsupportedError(f"compressed-tensors has no format {encoding.format}")
-            names = [name for name, other in linears.items() if other == encoding]
+            names = _entries(linears, {encoding})
             # One scheme may cover the class. Several are named, as loaders rank matches unalike.
             beyond_class = [name for name in names if is_head(name) or "embed" in name]
             targets = ["Linear", *beyond_class] if len(counts) == 1 else names
@@ -190,9 +198,29 @@ class CompressedTensors(Method):
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": groups,
-            "ignore": [name for name, encoding in linears.items() if not encoding.weights],
+            "ignore": _entries(linears, set(linears.values()) - counts.keys()),
             "kv_cache_scheme": write_scheme(kv_scheme),
         }
+
+
+def _entries(linears: Mapping[str, Encoding], wanted: Set[Encoding]) -> list[str]:
+    """Entries that match the modules with these encodings, and no others.
+
+    A layer's experts share a pattern if they are all alike. That keeps the config small, and
+    covers the names that loaders give them, which for Mixtral are not the stored ones.
+    """
+    members: dict[str | None, list[str]] = defaultdict(list)
+    for name in linears:
+        expert = _EXPERT.fullmatch(name)
+        members[expert["layer"] if expert else None].append(name)
+    entries, patterns = [], []
+    for layer, names in members.items():
+        chosen = [name for name in names if linears[name] in wanted]
+        if layer and chosen == names:
+            patterns.append(f"re:{re.escape(layer)}{_EXPERT_TAIL}$")
+        else:
+            entries += chosen
+    return entries + merge_layers(patterns)
 
 
 def format_for(weights: Scheme, activations: Scheme | None) -> str:
@@ -220,7 +248,7 @@ def _read_scheme(arguments: _Arguments | None) -> Scheme | None:
     )
     match strategy:
         case "tensor" | "attn_head":
-            return scheme
+            return replace(scheme, per_head=strategy == "attn_head")
         case "channel":
             return scheme.regrouped("channel")
         case "token":
@@ -252,6 +280,8 @@ def write_scheme(scheme: Scheme | None) -> Json | None:
         "strategy": "tensor_group" if scheme.global_scale else scheme.strategy,
         "dynamic": "local" if scheme.dynamic and scheme.global_scale else scheme.dynamic,
     }
+    if scheme.per_head:
+        arguments["strategy"] = "attn_head"
     if scheme.strategy == "group":
         arguments["group_size"] = scheme.group_size
     if scheme.strategy == "block":

@@ -27,6 +27,7 @@ class _Settings(msgspec.Struct):
 class Fp8Method(Method):
     name = "fp8"
     formats = ("fp8-scale-inv", "float-quantized")
+    lasting_keys = ("scale_fmt", "kv_cache_scheme")
 
     def __init__(self, raw: Json, origin: str = KEY) -> None:
         super().__init__(raw, origin)

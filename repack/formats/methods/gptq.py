@@ -1,7 +1,7 @@
 """`quant_method: gptq`, as AutoGPTQ, GPTQModel, Optimum and AutoRound write it."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,7 +19,7 @@ from repack.formats.methods.method import (
     is_head,
     parse_settings,
 )
-from repack.formats.methods.patterns import Patterns
+from repack.formats.methods.patterns import Patterns, merge_layers
 from repack.formats.spec import DENSE, Encoding, Quirk, Scheme
 
 _AUTO_GPTQ_KEYS = {"is_marlin_format", "model_file_base_name", "model_name_or_path"}
@@ -48,6 +48,7 @@ class GptqMethod(Method):
     name = "gptq"
     formats = ("gptq",)
     skips_float_modules = True
+    lasting_keys = ("meta", "is_marlin_format")  # they say how a zero point of 0 was stored
 
     def __init__(self, raw: Json, origin: str = KEY) -> None:
         super().__init__(raw, origin)
@@ -110,12 +111,15 @@ class GptqMethod(Method):
         if kv_scheme or not quantized:
             raise UnsupportedError("GPTQ needs quantized weights, and has no KV-cache scheme")
         usual = Counter(quantized.values()).most_common(1)[0][0]
-        overrides: Json = {}
+        unusual: dict[Scheme | None, list[str]] = defaultdict(list)
         for name, encoding in linears.items():
-            if encoding.weights and encoding != usual:
-                overrides[f"+:{_pattern(name)}"] = _write_scheme(encoding.weights)
-            elif not encoding.weights and not is_head(name):
-                overrides[f"-:{_pattern(name)}"] = {}
+            if encoding != usual and (encoding.weights or not is_head(name)):
+                unusual[encoding.weights].append(_pattern(name))
+        overrides = {
+            f"{'+' if scheme else '-'}:{pattern}": _write_scheme(scheme) if scheme else {}
+            for scheme, patterns in unusual.items()
+            for pattern in merge_layers(patterns)
+        }
         assert usual.weights
         return {
             "quant_method": cls.name,

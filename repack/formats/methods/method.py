@@ -32,12 +32,18 @@ class Method:
     skips_float_modules: ClassVar[bool] = False
     """Current loaders leave a module unquantized if it is stored as a float, listed or not."""
 
+    lasting_keys: ClassVar[tuple[str, ...]] = ()
+    """Keys that `describe` cannot know, and that stay true when modules are reshaped."""
+
     def __init__(self, raw: Json, origin: str = KEY) -> None:
         self.raw = raw
         self.origin = origin
         """The key of config.json, or the side file, that `raw` came from."""
 
         self.kv_scheme: Scheme | None = None
+        self.attention_groups: Json = {}
+        """Config groups that quantize activations and no weights, such as attention's queries."""
+
         self.unsupported: str | None = None
         """A setting that repack does not model, as a noun phrase."""
 

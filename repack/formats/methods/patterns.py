@@ -1,7 +1,8 @@
 """Regular expressions from a config, which may be hostile, matched within a time limit."""
 
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from math import prod
 
 import regex
@@ -10,7 +11,9 @@ from repack import limits
 from repack.errors import CheckpointError
 
 SECONDS_PER_MATCH = 20e-6
+MOST_CHARACTERS = 256 << 10
 MOST_REPEATS = 100_000  # the regex package unrolls counted repeats when it compiles them
+_IN_A_LAYER = regex.compile(r"(.*?\\\.)(\d+)(\\\..*)")
 
 
 class Patterns:
@@ -19,6 +22,13 @@ class Patterns:
     def __init__(self, sources: Sequence[str]) -> None:
         if len(sources) > limits.PATTERNS:
             raise CheckpointError(f"it has more patterns than the limit of {limits.PATTERNS:,}")
+        if sum(map(len, sources)) > MOST_CHARACTERS:
+            raise CheckpointError(f"its patterns are longer than {MOST_CHARACTERS:,} characters")
+        if sum(map(_repeats, sources)) > MOST_REPEATS:
+            worst = max(sources, key=_repeats)
+            raise CheckpointError(
+                f"with the rest, {worst!r:.200} repeats more than {MOST_REPEATS:,} times"
+            )
         self._sources = sources
         self._compiled = [_compile(source) for source in sources]
         self._seconds_left = limits.PATTERN_SECONDS
@@ -44,11 +54,26 @@ class Patterns:
             self._seconds_left = min(self._seconds_left - spent, limits.PATTERN_SECONDS)
 
 
+def merge_layers(patterns: Iterable[str]) -> list[str]:
+    """One pattern for all that differ only in their layer. Loaders try each on every module."""
+    layers: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    others = {}
+    for pattern in patterns:
+        if found := _IN_A_LAYER.fullmatch(pattern):
+            layers[found[1], found[3]][found[2]] = None
+        else:
+            others[pattern] = None
+    return [*others, *(f"{a}({'|'.join(numbers)}){b}" for (a, b), numbers in layers.items())]
+
+
+def _repeats(source: str) -> int:
+    counts = regex.findall(r"\{\s*0*(\d{1,9})", source[: limits.PATTERN_LENGTH])
+    return prod(max(int(count), 1) for count in counts)
+
+
 def _compile(source: str) -> regex.Pattern[str]:
     if len(source) > limits.PATTERN_LENGTH:
         raise CheckpointError(f"a pattern is longer than {limits.PATTERN_LENGTH:,} characters")
-    if prod(max(int(n), 1) for n in regex.findall(r"\{\s*(\d+)", source)) > MOST_REPEATS:
-        raise CheckpointError(f"the pattern {source!r} repeats more than {MOST_REPEATS:,} times")
     try:
         return regex.compile(source)
     except (regex.error, RecursionError, OverflowError, ValueError) as error:

@@ -1,9 +1,8 @@
 """Compares every tensor of two models, across formats and padding."""
 
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import TypeVar
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -21,12 +20,11 @@ from repack.rewrite.proof.settings import different_settings
 from repack.rewrite.proof.shuffle import straighten
 from repack.workers import Workers
 
-Item = TypeVar("Item")
 Found = list[tuple[str, Difference | None]]
 
 ONLY_IN_FIRST = Difference("only in the first")
 ONLY_IN_SECOND = Difference("only in the second")
-OTHER_ACTIVATIONS = Difference("activations are quantized differently")
+OTHER_ACTIVATIONS = Difference("activations are quantized differently", other_activations=True)
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class Comparison:
 
     @property
     def same(self) -> bool:
-        return not self.settings and all(d.largest_error == 0 for d in self.differences.values())
+        return not self.settings and not any(d.matters for d in self.differences.values())
 
 
 @dataclass
@@ -62,27 +60,25 @@ def compare(a: Model, b: Model, workers: Workers, label: str = "Comparing") -> C
     blocks: dict[str, _Block] = defaultdict(lambda: _Block(geometries))
     found: Found = []
 
-    first, second = _by_stem(a.modules), _by_stem(b.modules)
-    for modules, model in ((first, a), (second, b)):
-        if (
-            "lm_head" in first.keys() | second.keys()
-            and model.architecture
-            and model.architecture.tied
-        ):
-            modules.setdefault("lm_head", modules["embed_tokens"])
+    first, second = (
+        {stem: model.modules[name] for stem, name in _by_stem(model.modules).items()}
+        for model in (a, b)
+    )
+    if "lm_head" in first or "lm_head" in second:
+        first, second = _tied_head(a) | first, _tied_head(b) | second
     for stem, module in (first | second).items():
         if stem in first and stem in second:
             blocks[stem.rpartition(".")[0] or stem].modules.append((first[stem], second[stem]))
         else:
             found.append((module.name, ONLY_IN_FIRST if stem in first else ONLY_IN_SECOND))
 
-    others_a, others_b = _by_stem(a.tensors), _by_stem(b.tensors)
-    for name in {split_wrappers(name)[1]: name for name in (*b.tensors, *a.tensors)}.values():
-        stem = split_wrappers(name)[1]
+    names_a, names_b = _by_stem(a.tensors), _by_stem(b.tensors)
+    for stem, name in (names_b | names_a).items():
         owner = stem.removesuffix(".bias")
         parent = owner.rpartition(".")[0] if owner in first else ""
         if not stem.endswith("inv_freq"):  # a cache that loaders compute anew
-            blocks[parent or owner].tensors[name] = others_a.get(stem), others_b.get(stem)
+            pair = a.tensors.get(names_a.get(stem, "")), b.tensors.get(names_b.get(stem, ""))
+            blocks[parent or owner].tensors[name] = pair
 
     for results in workers.run(label, _compare_block, blocks.values(), _Block.nbytes):
         found += results
@@ -90,9 +86,17 @@ def compare(a: Model, b: Model, workers: Workers, label: str = "Comparing") -> C
     return Comparison(len(found), differences, different_settings(a, b))
 
 
-def _by_stem(named: Mapping[str, Item]) -> dict[str, Item]:
-    """Keyed without the prefixes that differ between ways of saving a model."""
-    return {split_wrappers(name)[1]: item for name, item in named.items()}
+def _by_stem(names: Collection[str]) -> dict[str, str]:
+    """Each name, by what is left without the prefixes that differ between ways of saving."""
+    stems = {name: split_wrappers(name)[1] for name in names}
+    uses = Counter(stems.values())
+    return {stem if uses[stem] == 1 else name: name for name, stem in stems.items()}
+
+
+def _tied_head(model: Model) -> dict[str, Module]:
+    if not (model.architecture and model.architecture.tied):
+        return {}
+    return {"lm_head": model.modules[f"{model.naming.text}embed_tokens"]}
 
 
 def _compare_block(block: _Block) -> Found:
@@ -118,15 +122,17 @@ def _compare_block(block: _Block) -> Found:
 def _compare_weights(a: Weight, b: Weight, rows: Pairing, columns: Pairing) -> Difference | None:
     a, b, rows, columns = straighten(a, b, rows, columns)
     difference = None if are_identical(a, b, rows, columns) else measure(a, b, rows, columns)
-    is_dense = None in (a.spec.encoding.weights, b.spec.encoding.weights)
-    if difference is None or (difference.largest_error == 0 and not is_dense):
-        return OTHER_ACTIVATIONS if _activations(a) != _activations(b) else difference
-    return difference
+    if _activations(a) == _activations(b):
+        return difference
+    if difference is None:
+        return OTHER_ACTIVATIONS
+    reason = difference.reason if difference.matters else OTHER_ACTIVATIONS.reason
+    return replace(difference, reason=reason, other_activations=True)
 
 
 def _activations(weight: Weight) -> list[object]:
-    scales = [t.array().item() for suffix, t in weight.companions.items() if "input" in suffix]
-    return [weight.spec.encoding.activations, *scales]
+    scales = (t.array() for suffix, t in weight.companions.items() if "input" in suffix)
+    return [weight.spec.encoding.activations, *(s.astype(np.float64).tobytes() for s in scales)]
 
 
 def _compare_tensors(

@@ -22,7 +22,22 @@ def are_identical(a: Weight, b: Weight, rows: Pairing, columns: Pairing) -> bool
             for tiles in matching_tiles(a, b, rows, columns, a.bits / 8)
         )
         and is_padded_with_zeros(a, b, rows, columns)
+        and has_plain_padding(b, rows, columns)
     )
+
+
+def has_plain_padding(b: Weight, rows: Pairing, columns: Pairing) -> bool:
+    """Whether the scales that a widened `b` has over zeros alone all repeat its largest."""
+    is_widened = any(p.unmatched[1] for p in (rows, columns))
+    had_padding = any(p.unmatched[0] for p in (rows, columns))
+    if not (b.spec.encoding.weights and is_widened) or had_padding:
+        return True
+    bits = b.scales.view(f"i{b.scales.itemsize}")
+    live_rows, live_groups = (np.zeros(length, bool) for length in bits.shape)
+    live_rows[rows.b // b.spec.scheme.tile(b.spec.shape)[0]] = True
+    live_groups[b.column_groups[columns.b]] = True
+    largest = bits.max()
+    return bool((bits[~live_rows] == largest).all() and (bits[:, ~live_groups] == largest).all())
 
 
 def is_padded_with_zeros(a: Weight, b: Weight, rows: Pairing, columns: Pairing) -> bool:

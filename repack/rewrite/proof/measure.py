@@ -7,7 +7,7 @@ import numpy as np
 
 from repack.checkpoint.tensor import NUMPY_DTYPES, Array
 from repack.formats.weight import Weight
-from repack.rewrite.proof.exact import is_padded_with_zeros
+from repack.rewrite.proof.exact import has_plain_padding, is_padded_with_zeros
 from repack.rewrite.proof.pairing import Pairing, matching_tiles
 
 HALF_STEP = 0.5001  # with room for float32's own rounding
@@ -22,6 +22,14 @@ class Difference:
     largest_error: float | None = None
     is_rounding: bool = False
     """Every value of the second is the nearest to the first's that its encoding has."""
+
+    other_activations: bool = False
+    """The two quantize their inputs differently, whatever their weights."""
+
+    @property
+    def matters(self) -> bool:
+        """It does not if other codes and scales give the very same values."""
+        return self.largest_error != 0 or self.other_activations
 
 
 @dataclass
@@ -52,7 +60,7 @@ def measure(a: Weight, b: Weight, rows: Pairing, columns: Pairing) -> Difference
             f"shapes {list(a.spec.shape)} and {list(b.spec.shape)} differ by more than zeros"
         )
     half_steps = HALF_STEP * np.abs(b.factors) if b.spec.encoding.weights else np.empty(0)
-    tally, is_rounding = Tally(), True
+    tally, is_rounding = Tally(), has_plain_padding(b, rows, columns)
     for here, there in matching_tiles(a, b, rows, columns, bytes_per_weight=4):
         first, second = a.values(*here), b.values(*there)
         error = tally.add(first, second)

@@ -62,5 +62,5 @@ class SortedRows(_Sorted):
     def words(self, rows: slice, columns: slice) -> Array:
         return self.stored[self.order[rows], word_span(columns, self.bits)]
 
-    def regrid(self, grid: Array, padding: int) -> Array:
+    def regrid(self, grid: Array) -> Array:
         return grid[self.order] if len(grid) > 1 else grid

@@ -46,8 +46,15 @@ class Padded(View):
             words[row_here, word_span(column_here, self.bits)] = self.source.words(*there)
         return words
 
-    def regrid(self, grid: Array, padding: int) -> Array:
-        return remap(grid, self.row_tiles, self.column_tiles, padding)
+    @cached_property
+    def scales(self) -> Array:
+        """Padding repeats the largest scale, as W4A8 kernels round all scales relative to it."""
+        scales = self.source.scales
+        bits = scales.view(f"i{scales.itemsize}")  # positive floats sort as their bits do
+        return remap(bits, self.row_tiles, self.column_tiles, bits.max()).view(scales.dtype)
+
+    def regrid(self, grid: Array) -> Array:
+        return remap(grid, self.row_tiles, self.column_tiles, self.spec.midpoint)
 
     @cached_property
     def group_index(self) -> Array | None:

@@ -20,7 +20,7 @@ class Regrouped(View):
         encoding = replace(source.spec.encoding, weights=scheme, activations=activations)
         super().__init__(source, replace(source.spec, encoding=encoding))
 
-    def regrid(self, grid: Array, padding: int) -> Array:
+    def regrid(self, grid: Array) -> Array:
         shape = self.spec.shape
         old_tile, new_tile = self.source.spec.scheme.tile(shape), self.spec.scheme.tile(shape)
         for axis in (0, 1):

@@ -11,6 +11,7 @@ from repack.formats.spec import DENSE, Scheme, WeightSpec, ceil_div
 from repack.formats.weight import Weight
 
 LARGEST_CODE = 127
+USUAL_GROUP_SIZE = 128
 
 
 class Densified(Weight):
@@ -28,7 +29,7 @@ class Requantized(Weight):
     def __init__(self, source: Weight) -> None:
         self.source = source
         self.companions = source.companions
-        scheme = Scheme("int", 8, "group", source.spec.scheme.group_size)
+        scheme = Scheme("int", 8, "group", source.spec.scheme.group_size or USUAL_GROUP_SIZE)
         self.spec = replace(source.spec, encoding=replace(source.spec.encoding, weights=scheme))
 
     @cached_property

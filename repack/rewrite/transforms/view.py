@@ -19,12 +19,12 @@ class View(Weight):
 
     @cached_property
     def scales(self) -> Array:
-        return self.regrid(self.source.scales, padding=1)
+        return self.regrid(self.source.scales)
 
     @cached_property
     def zero_points(self) -> Array | None:
         zeros = self.source.zero_points
-        return None if zeros is None else self.regrid(zeros, padding=self.spec.scheme.midpoint)
+        return None if zeros is None else self.regrid(zeros)
 
     @cached_property
     def group_index(self) -> Array | None:
@@ -34,6 +34,6 @@ class View(Weight):
     def companions(self) -> Mapping[str, Values]:
         return self.source.companions
 
-    def regrid(self, grid: Array, padding: int) -> Array:
+    def regrid(self, grid: Array) -> Array:
         """The source's scales or zero points, laid out for this view."""
         return grid
