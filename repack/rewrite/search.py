@@ -66,10 +66,7 @@ class Search:
             self.closest = draft
         for obstacle, target in errors:
             known = len(self._seen)
-            cures = obstacle.cures
-            if needs.Convert("dense") in cures:  # today's layout may do, and it loses nothing
-                cures += (needs.Convert("compressed-tensors"),)
-            self._follow(draft, cures, target)
+            self._follow(draft, obstacle.cures, target)
             if len(self._seen) > known:
                 return
 

@@ -71,6 +71,15 @@ def test_a_misshapen_activation_scale_is_a_difference(tmp_path):
     assert list(result.differences) == ["model.layers.0.mlp.up_proj"]
 
 
+def test_a_nan_is_a_difference_with_no_size(tmp_path):
+    a, b = edited_pair(tmp_path, {}, {})
+    with edit_tensors(b) as tensors:
+        tensors["model.layers.0.mlp.up_proj.weight_scale"][0, 0] = np.nan
+    [found] = repack.diff(a, b).to_dict()["differences"]
+    assert "NaN" in found["reason"]
+    assert found["relative_error"] is None
+
+
 def test_a_tied_head_is_found_under_any_wrapper(tmp_path):
     save_with_transformers(tmp_path / "tied", wrapper_config("idefics3", tie_word_embeddings=True))
     save_with_transformers(tmp_path / "untied", wrapper_config("idefics3"))

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import repack
+from repack.formats.spec import Encoding
 from tests.support.editing import BF16, copy_checkpoint, edit_json, edit_quantization, edit_tensors
 from tests.support.families import family_config
 from tests.support.files import config_of
-from tests.support.synthetic import llama, write_checkpoint
+from tests.support.synthetic import FP8_TOKENS, integer, llama, write_checkpoint
 
 DOWN = "model.layers.0.mlp.down_proj"
 FP8 = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
@@ -61,6 +62,13 @@ def test_gptq_overrides_do_not_grow_with_the_layers(tmp_path):
     source = write_checkpoint(tmp_path / "source", llama(num_hidden_layers=12), "gptq-act-order")
     repack.fix(source, tmp_path / "out", allow_lossy=True)
     assert len(labels(tmp_path / "out")["dynamic"]) == 1
+
+
+def test_unpacked_w4a8_is_packed_for_the_kernel_that_needs_it(tmp_path):
+    unpacked = Encoding("int-quantized", integer(), FP8_TOKENS)
+    source = write_checkpoint(tmp_path / "source", llama(), ("compressed-tensors", unpacked))
+    assert repack.fix(source, tmp_path / "out", gpu="h100").exact
+    assert labels(tmp_path / "out")["format"] == "pack-quantized"
 
 
 def test_padding_keeps_the_range_of_the_scales(tmp_path):

@@ -1,7 +1,7 @@
 """How far apart two weights are, on their decoded values."""
 
 from dataclasses import dataclass
-from math import sqrt
+from math import isfinite, sqrt
 
 import numpy as np
 
@@ -50,6 +50,8 @@ class Tally:
 
     def difference(self, *, is_rounding: bool = False) -> Difference:
         relative = sqrt(self.squared_error / (self.squared_size or 1))
+        if not isfinite(relative + self.largest):
+            return Difference("values differ, and some are NaN, infinite or huge")
         reason = "values differ" if self.largest != 0 else "the same values in other codes"
         return Difference(reason, relative, self.largest, is_rounding)
 
