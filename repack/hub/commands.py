@@ -44,7 +44,9 @@ _setting = partial(click.option, show_default=True)
 @click.option("--dry-run", is_flag=True, help="Check and show the plan, but write nothing.")
 @options.output
 def upload(console: "Console", source: str, repo_id: str, **choices: Any) -> None:
-    """Check the folder SOURCE, and upload it to REPO_ID on the Hub only if it passes.
+    """Upload a checkpoint to the Hub, if it passes the check.
+
+    SOURCE is a folder. The upload to REPO_ID is one commit, and a new repo is private.
 
     \b
     Example:
@@ -132,7 +134,7 @@ def serve(
     patience: int,
     **target: Any,
 ) -> None:
-    """Check every push to the watched Hub repos, and post the report there.
+    """Check every push to some Hub repos, and report there.
 
     Needs WEBHOOK_SECRET and a Hub token. If WEBHOOK_PAYLOAD is set, as it is in a Hugging Face
     Job, it handles that one delivery and exits.

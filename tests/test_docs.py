@@ -1,0 +1,107 @@
+"""The commands and the Python shown in the docs run, with small models under the docs' names."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+
+import click
+import nbformat
+import pytest
+from click.testing import CliRunner
+from nbclient import NotebookClient
+
+from repack import cli
+from repack.validate import rule, subject
+from tests.support import geometries as real
+from tests.support.editing import copy_checkpoint
+from tests.support.hub_models import HEALTHY
+from tests.support.paths import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FOLDERS = {
+    "my-model": "ct-w4a16-g128-sym",
+    "model": "ct-w4a16-g128-sym",
+    "original": "ct-w4a16-g128-asym",
+    "old-gptq": "gptq-v2-w4-asym",
+    "my-fp8": "fp8-static-tensor",
+    "act-order": "gptq-v1-w4-desc-act",
+}
+LONE_CONFIGS = {
+    "qwen2-7b-marlin24": real.plan(real.QWEN2_7B, real.packed(group=0, format="marlin-24")),
+    "llama-3-8b": real.LLAMA_8B,
+    "qwen2-7b-gptq-int8": real.plan(real.QWEN2_7B, real.gptq(bits=8), torch_dtype="float16"),
+    "gemma-2-9b": real.GEMMA2_9B,
+    "llama-3.1-8b-w8a16": real.plan(real.LLAMA_8B, real.packed(8, group=0)),
+}
+# These need a data set, a server or a GPU, or never end. Their options are still checked.
+ONLY_PARSED = re.compile(r"wikitext|--endpoint|--device cuda|^repack serve")
+
+
+def blocks(page, *languages):
+    found = re.findall(r"^ *```(\w*)\n(.*?)^ *```$", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [text for language, text in found if language in languages]
+
+
+def commands(page):
+    lines = "\n".join(blocks(page, "sh", "")).replace("\\\n", "").splitlines()
+    return [line.strip() for line in lines if re.match(r"\s*(echo .*\| )?repack ", line)]
+
+
+@pytest.fixture
+def desk(tmp_path, monkeypatch, hub):
+    for name, fixture in FOLDERS.items():
+        copy_checkpoint(fixture, tmp_path / name)
+    for name, config in LONE_CONFIGS.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(config))
+    text = (ROOT / "CHANGELOG.md").read_text()
+    (tmp_path / "sample.txt").write_text(text)
+    (tmp_path / "notes.jsonl").write_text(json.dumps({"text": text}))
+    (tmp_path / "notes.yaml").write_text(blocks(ROOT / "docs" / "eval.md", "yaml")[0])
+    hub.add_repo("HuggingFaceTB/SmolLM2-135M-Instruct", HEALTHY)
+    hub.add_repo("org/model", HEALTHY).commit(HEALTHY, "refs/pr/4")
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.name)
+def test_the_commands_run(page, desk):
+    for line in commands(page):
+        echoed, _, command = line.rpartition("| ")
+        name, *words = shlex.split(command, comments=True)[1:]
+        words = [f"{word}.json" if word[2:] in LONE_CONFIGS else word for word in words]
+        if ONLY_PARSED.search(command):
+            cli.repack.get_command(click.Context(cli.repack), name).make_context(name, words)
+        elif name == "eval":  # lm-eval reads its settings from the environment on import
+            subprocess.run([sys.executable, "-m", "repack", name, *words], check=True)
+        else:
+            result = CliRunner().invoke(cli.repack, [name, *words], echoed, catch_exceptions=False)
+            may_fail = name in ("check", "upload")  # the stand-ins have random weights
+            assert result.exit_code in (0, int(may_fail)), f"{line}\n{result.output}"
+
+
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/api.md", "docs/hub.md", "docs/contributing.md"]
+)
+def test_the_python_runs(name, desk, monkeypatch):
+    monkeypatch.setattr(subject.config_rule, "rules", list(subject.config_rule.rules))
+    monkeypatch.setattr(rule, "RULES", dict(rule.RULES))
+    (code,) = blocks(ROOT / name, "python")
+    exec(f"import repack\n{code}", {})
+
+
+def test_the_notebook_runs_and_shows_html():
+    notebook = nbformat.read(ROOT / "examples" / "tour.ipynb", as_version=4)
+    NotebookClient(notebook, resources={"metadata": {"path": ROOT / "examples"}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert sum("text/html" in output.get("data", {}) for output in outputs) == 4
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists()
+        headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
