@@ -67,6 +67,7 @@ def read_checkpoint(store: Store, config_only: bool = False) -> Checkpoint:
 
     for shard in checkpoint.shards.values():
         checkpoint.tensors.update(shard)
+    checkpoint.unreadable = dict(sorted(checkpoint.unreadable.items()))
     return checkpoint
 
 

@@ -105,6 +105,17 @@ def test_deepseeks_draft_layer_keeps_its_projection_in_floats(tmp_path):
     assert faults(folder) == []
 
 
+def test_an_unfamiliar_projection_may_be_built_as_floats(tmp_path):
+    """DeepSeek V3.2 stores its indexer's weights_proj so, and has no ignore list."""
+    config = family_config("deepseek_v3")
+    folder = write_checkpoint(tmp_path / "m", config, "fp8-block")
+    with edit_json(folder / "config.json") as config:
+        config["model_type"] = "deepseek_v32"
+    with edit_tensors(folder) as tensors:
+        tensors["model.layers.0.self_attn.indexer.weights_proj.weight"] = tensors["lm_head.weight"]
+    assert [f.code for f in faults(folder) if f.severity == "error"] == []
+
+
 def test_a_tower_under_the_names_of_transformers_5(tmp_path):
     save_with_transformers(tmp_path, wrapper_config("gemma3"))
     skip = NO_TOKENIZER - {"vision-tower-names"}

@@ -1,5 +1,6 @@
 """A config that does not describe the tensors: their sizes, or which are quantized and how."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -21,6 +22,7 @@ from repack.validate.rule import Hit
 from repack.validate.subject import Subject, header_rule
 
 _IGNORE_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert")
+_USUAL_PROJECTION = re.compile(r"\.layers\..*\.([qkvo]|qkv|gate|up|gate_up|down)_proj$")
 _FUSED_NAMES = {"qkv": "qkv_proj", "gate_up": "gate_up_proj", "shared_gate_up": "gate_up_proj"}
 
 
@@ -240,8 +242,8 @@ def _is_certain(model: Model, module: Module) -> bool:
     if is_draft(model, module.name):
         return False
     if module.slot is None:
-        is_text = ".layers." in module.name and "vis" not in module.name
-        return model.architecture is None and is_text and module.name.endswith("_proj")
+        is_usual = _USUAL_PROJECTION.search(module.name) and "vis" not in module.name
+        return model.architecture is None and bool(is_usual)
     if fused := _FUSED_NAMES.get(module.slot.fused_role):  # vLLM honours the fused name too
         name = f"{module.name.rpartition('.')[0]}.{fused}"
         lists = (model.method.raw.get(key) for key in _IGNORE_KEYS)

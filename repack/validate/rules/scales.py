@@ -27,8 +27,8 @@ def non_finite_scale(survey: Survey) -> list[Hit]:
 def zero_scale(survey: Survey) -> Iterator[Hit]:
     """A weight scale is 0 although its codes are not, or a global scale is not positive.
 
-    A scale of 0 over codes of 0 is padding, and is not reported. A float16 or FP8 scale may
-    round to 0 where the weights were tiny to begin with, which is only a warning. In float16
+    A scale of 0 over codes or bytes of 0 is padding, and is not reported. A float16 or FP8 scale
+    may round to 0 where the weights were tiny to begin with, which is only a warning. In float16
     that takes a whole row or group of tiny scales.
     """
     yield from survey.hits(Fault.ZERO_SCALE, "such scale", "The weights that it covers are lost.")
@@ -52,8 +52,8 @@ def implausible_scale(survey: Survey) -> list[Hit]:
     """A scale is finite, but hundreds of times larger or smaller than its fellows.
 
     Scales are compared inside each module, and each module's largest weight with the model's
-    median. A module is also reported if even its smallest scale gives ten times that median.
-    The outliers of real models trail off into the rest, and are not reported.
+    median. A module is also reported if even its smallest scale gives ten times that median. The
+    outliers of real models trail off into the rest, and are not reported.
     """
     return survey.hits(Fault.OUTLYING_SCALE, None, "Trained weights rarely look like that.")
 

@@ -42,25 +42,27 @@ def all_zero_weight(survey: Survey) -> Iterator[Hit]:
     """A whole matrix or norm is zero.
 
     It was never written, or its scales were never calibrated. A few models switch a module off on
-    purpose, so this is an error only where it silences the whole model: the embedding, the head
-    or the final norm.
+    purpose, so this is an error only if it silences the whole model (the embedding, the head or
+    the final norm), or if both norms and matrices are blank.
     """
-    naming = survey.model.naming
+    model, names = survey.model, survey.names(Fault.ALL_ZERO)
+    naming = model.naming
     vital = {f"{naming.text}embed_tokens", f"{naming.text}norm.weight", naming.head}
-    is_vital = not vital.isdisjoint(survey.names(Fault.ALL_ZERO))
+    is_fatal = not vital.isdisjoint(names) or len({name in model.modules for name in names}) > 1
     consequence = "It passes nothing on, whatever its input."
-    yield from survey.hits(Fault.ALL_ZERO, None, consequence, (), "error" if is_vital else None)
+    yield from survey.hits(Fault.ALL_ZERO, None, consequence, (), "error" if is_fatal else None)
 
 
 @value_rule("warning", remedy="Download or copy the file again, and compare its checksum.")
 def zero_filled(survey: Survey) -> Iterator[Hit]:
     """A tensor has 1 KiB or more of zero bytes in a row, as an interrupted download leaves.
 
-    In packed integers a zero byte is the most negative code, so that is an error. Where zero
-    bytes decode to zero it is a warning. Padding is not reported: columns that are zero in every
-    row, channels or heads that the next module ignores too, and the rows of reserved tokens.
+    In packed integers a zero byte is the most negative code, so that is an error. So is a stretch
+    that runs from one tensor into the next. Others decode to zero, and are a warning. Padding is
+    not reported: columns that are zero in every row, channels or heads that the next module
+    ignores too, and the rows of reserved tokens.
     """
-    consequence = "They decode to the most negative weight, and engines load them as they are."
+    consequence = "The weights that were there are lost, and engines load the zeros as they are."
     yield from survey.hits(Fault.HOLE, None, consequence, (), "error")
     consequence = "That is what an unfinished write leaves, and it is not padding."
     yield from survey.hits(Fault.ZERO_STRETCH, None, consequence)

@@ -44,7 +44,7 @@ def runs(cells: Array) -> Array:
     """Consecutive cells joined, as rows of the first byte and the end."""
     breaks = np.flatnonzero(np.diff(cells) != 1)
     firsts, lasts = np.append(cells[0], cells[breaks + 1]), np.append(cells[breaks], cells[-1])
-    return np.stack([firsts, lasts + 1], axis=1) * CELL
+    return np.stack([firsts * CELL, (lasts + 1) * CELL], axis=1)
 
 
 def find_holes(model: Model, runs: Mapping[tuple[str, Tensor], list[Array]]) -> list[Defect]:
@@ -74,6 +74,8 @@ def _judge(model: Model, owner: str, tensor: Tensor, spans: Array) -> Iterator[D
         fault: Fault | None = Fault.ZERO_STRETCH
         if module and weight:
             fault = _classify(model, module, weight, tensor, slice(start, stop))
+        if fault and _runs_on(tensor, start, stop):
+            fault = Fault.HOLE
         if fault:
             detail = (
                 f"{tensor.name} has {wording.count(stop - start, 'zero byte')} in a row, "
@@ -81,6 +83,15 @@ def _judge(model: Model, owner: str, tensor: Tensor, spans: Array) -> Iterator[D
             )
             yield Defect(fault, owner, detail)
             return
+
+
+def _runs_on(tensor: Tensor, start: int, stop: int) -> bool:
+    """Whether a stretch that ends inside this tensor began in another, or the other way round."""
+    if (start == 0) == (stop == tensor.nbytes):
+        return False
+    at = tensor.offset + (stop if start else -LEAST_STRETCH)
+    beyond = tensor.file.data[max(at, 0) : at + LEAST_STRETCH]
+    return len(beyond) == LEAST_STRETCH and not beyond.any()
 
 
 def _must_not_be_zero(model: Model, tensor: Tensor) -> bool:
@@ -142,9 +153,20 @@ def _classify(
     overhang = max(first * width - span.start, span.stop - last * width)
     if last <= first or overhang > CHANCE_ZEROS:
         return Fault.ZERO_STRETCH
-    if is_transposed or is_padding(model, module, slice(first, last)):
+    empty = slice(first, last)
+    if is_transposed or _was_empty(weight, empty) or is_padding(model, module, empty):
         return None
     return Fault.ZERO_STRETCH
+
+
+def _was_empty(weight: Format, rows: slice) -> bool:
+    """Quantizers give all rows of zeros one stand-in scale. Trained rows each have their own."""
+    if weight.spec.encoding.weights is None or weight.spec.grid[0] != weight.spec.shape[0]:
+        return False
+    try:
+        return len(np.unique(weight.scales[rows])) == 1 < len(np.unique(weight.scales))
+    except CheckpointError:
+        return False
 
 
 def _decodes_to_zero(weight: Format, row: int, column: int) -> bool:

@@ -43,7 +43,7 @@ def check_zero_points(weight: Format) -> Iterator[Defect]:
             yield Defect(fault, name, f"{name}.qzeros holds {other} throughout")
             return
     if scheme.symmetric:
-        yield _off_midpoint(weight, scheme.midpoint - is_v1)
+        yield from _off_midpoint(weight, scheme.midpoint - is_v1)
     elif isinstance(weight, Gptq) and is_v1:
         yield from _check_wrapping(weight)
 
@@ -55,13 +55,15 @@ def _holds_only(weight: Format, field: int) -> bool:
     return bool((words == constant_row(field, weight.bits, weight.spec.shape[0])).all())
 
 
-def _off_midpoint(weight: Gptq | Awq, usual: int) -> Defect:
+def _off_midpoint(weight: Gptq | Awq, usual: int) -> Iterator[Defect]:
     if isinstance(weight, Gptq):
         fields = weight.stored_zeros.T
     else:
         assert weight.zero_points is not None
         fields = weight.zero_points
-    off = fields != usual
+    off = (fields != usual) & (weight.scales != 0)  # padding has any zero point
+    if not off.any():
+        return
     row, group = np.unravel_index(off.argmax(), off.shape)
     is_asymmetric = off.mean() >= LEAST_ASYMMETRIC_SHARE and np.ptp(fields[off]) > 0
     detail = (
@@ -69,7 +71,7 @@ def _off_midpoint(weight: Gptq | Awq, usual: int) -> Defect:
         f"where a symmetric weight has {usual}"
     )
     fault = Fault.ASYMMETRIC_ZEROS if is_asymmetric else Fault.STRAY_ZEROS
-    return Defect(fault, weight.module, detail, int(off.sum()))
+    yield Defect(fault, weight.module, detail, int(off.sum()))
 
 
 def _check_wrapping(weight: Gptq) -> Iterator[Defect]:

@@ -51,6 +51,7 @@ def _is_ignored(model: Model, module: Module, geometry: Geometry, axis: Axis, pa
     (outputs, inputs), length = consumer.spec.shape, geometry.size(axis)
     columns = slice(part.start * inputs // length, part.stop * inputs // length)
     try:
-        return not consumer.weight().values(slice(0, min(_WITNESS_ROWS, outputs)), columns).any()
+        witnesses = consumer.weight().values(slice(0, min(_WITNESS_ROWS, outputs)))
     except CheckpointError:
         return True
+    return bool(witnesses.any() and not witnesses[:, columns].any())  # a blank one proves nothing

@@ -50,7 +50,7 @@ def _check_metadata(weight: Marlin24) -> list[Defect]:
 
 def _check_pairs(weight: Bitmask24) -> list[Defect]:
     def has_pairs(block: Array) -> bool:
-        words = block.view(np.uint64 if len(block) % 8 == 0 else np.uint8)
+        words: Array = block.view(np.uint64 if len(block) % 8 == 0 else np.uint8)
         ones = words.dtype.type(np.iinfo(words.dtype).max // 15)
         pairs = words - (words >> 1 & 5 * ones)
         return bool(((pairs & 3 * ones) + (pairs >> 2 & 3 * ones) == 2 * ones).all())

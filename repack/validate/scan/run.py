@@ -2,8 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ from repack.workers import Workers
 
 _ACTIVATION_SCALES = ("input_scale", "input_global_scale")
 _GLANCE_BYTES = 32
+_SMALL_TASK_BYTES = 128 << 10
 
 
 class ModuleStatistics(NamedTuple):
@@ -57,7 +59,7 @@ def scan_weights(subject: Subject, workers: Workers, *, checksums: bool = False)
     if model.unknown_format:
         return Scan([], {})
     tasks = list(_tasks(model))
-    results = workers.run("Scanning values", _run_task, tasks, _task_bytes)
+    results = _run_all(tasks, workers)
 
     survey = Survey(model, subject.base)
     nonzero: Counter[str] = Counter()
@@ -87,6 +89,16 @@ def scan_weights(subject: Subject, workers: Workers, *, checksums: bool = False)
         known = statistics.get(name, ModuleStatistics())
         statistics[name] = known._replace(sparsity=1 - count / prod(spec.shape))
     return Scan(value_rule.run(survey, has_geometry=model.architecture is not None), statistics)
+
+
+def _run_all(tasks: list[Chunk | Module], workers: Workers) -> list[_Result]:
+    """With small tensors the interpreter is the limit, and more threads only fight over it."""
+    with ThreadPoolExecutor(1) as lone:
+        if workers.cluster is None and sum(map(_task_bytes, tasks)) < _SMALL_TASK_BYTES * len(
+            tasks
+        ):
+            workers = replace(workers, executor=lone)
+        return workers.run("Scanning values", _run_task, tasks, _task_bytes)
 
 
 def _tasks(model: Model) -> Iterator[Chunk | Module]:

@@ -1,6 +1,6 @@
 """Every scale of every kind: of weights, of activations and of the KV cache."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from math import inf, isfinite, prod
 from typing import NamedTuple
 
@@ -128,7 +128,9 @@ class ScaleCheck:
 
     def _check_zeros(self) -> Iterator[Defect]:
         zero = self._weight.scales.view(self._bits.unsigned) & self._bits.magnitude == 0
-        lost = self._live_tiles(zero)
+        lost = self._tiles_with(live_codes, zero)
+        if lost.any() and not zero.all():  # padding may be zero bytes, whatever those decode to
+            lost = self._tiles_with(Format.codes, lost)
         if lost.any():
             fault = Fault.UNDERFLOWED_SCALE if self._may_underflow(zero, lost) else Fault.ZERO_SCALE
             detail = f"{self._describe(int(lost.argmax()))} is 0, over codes that are not"
@@ -145,11 +147,13 @@ class ScaleCheck:
         return not (lost & rows & groups).any()
 
     def _check_large(self) -> Iterator[Defect]:
-        factors = np.abs(self._weight.factors)
         with np.errstate(all="ignore"):
+            factors = np.abs(self._weight.factors)
             peaks = (1 / factors if self._divides else factors) * _largest_code(self._scheme)
         large = peaks > UNREMARKABLE_WEIGHT
-        peaks[large & ~self._live_tiles(large)] = 0  # padding has a scale of 1 over zeros
+        peaks[large & ~self._tiles_with(live_codes, large)] = (
+            0  # padding has a scale of 1 over zeros
+        )
         position, self.peak = int(peaks.argmax()), float(peaks.max())
         if self.peak <= UNREMARKABLE_WEIGHT:
             return
@@ -164,15 +168,15 @@ class ScaleCheck:
             detail += f", where {usual:.3g} is usual"
             yield Defect(Fault.OUTLYING_SCALE, self._weight.module, detail, int(outliers.sum()))
 
-    def _live_tiles(self, wanted: Array) -> Array:
-        """Of the `wanted` scales, those that cover a code which is not zero."""
+    def _tiles_with(self, read: Callable[[Format, slice, slice], Array], wanted: Array) -> Array:
+        """Of the `wanted` scales, those that cover a code for which `read` is not zero."""
         weight = self._weight
         (height, width), (tile_rows, tile_columns) = (
             weight.spec.shape,
             self._scheme.tile(weight.spec.shape),
         )
         live = np.zeros_like(wanted)
-        wanted_rows = wanted.any(axis=1)
+        wanted_rows = np.logical_or.reduce(wanted, axis=1)
         index = weight.group_index
         order = None if index is None else np.argsort(index, kind="stable")
         # Only the columns under a wanted scale are unpacked, which keeps padded modules quick.
@@ -183,7 +187,7 @@ class ScaleCheck:
         for rows in strips(height, columns.stop - columns.start, multiple=8):
             tiles = np.arange(rows.start, rows.stop) // tile_rows
             if wanted_rows[tiles].any():
-                flags = live_codes(weight, rows, columns)
+                flags = read(weight, rows, columns)
                 flags = flags if order is None else flags[:, order]
                 found_rows, found = np.nonzero(np.logical_or.reduceat(flags, starts, axis=1))
                 live[tiles[found_rows], span.start + found] = True

@@ -104,8 +104,8 @@ class Tally:
             return _differs(block, 0)
         if dtype == "I32":
             return _differs(block, 0x80)
-        values = block.view(f"u{size}")
-        return np.not_equal(values + values, 0)  # doubling drops the sign bit
+        values: Array = block.view(f"u{size}")
+        return _differs(values + values, 0)  # doubling drops the sign bit
 
     def _zero_nibbles(self, block: Array) -> Array:
         """Bit 3 of each nibble is set if its code is zero: 8 in integers, 0 or 8 in FP4."""

@@ -133,3 +133,51 @@ def test_erased_zero_points(scheme, suffix, tmp_path):
     with edit_tensors(folder) as tensors:
         raw(tensors[f"{MLP}.up_proj.{suffix}"])[:] = 0xFF
     sole_fault(folder, "ones-filled", "error", suffix)
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "w4a16-asym", "gptq", "gptq-asym", "awq", "w8a8"])
+def test_padding_that_is_zero_bytes_in_every_tensor(scheme, tmp_path):
+    """People pad packed tensors as they are. A scale of 0 makes the rest mean nothing."""
+    folder = write_checkpoint(tmp_path / "m", llama(intermediate_size=1024), scheme)
+    is_transposed = scheme.startswith(("gptq", "awq"))
+    with edit_tensors(folder) as tensors:
+        for name, array in tensors.items():
+            if ".mlp." in name and array.ndim == 2:
+                along = array.T if ("down_proj" in name) != is_transposed else array
+                along[len(along) - len(along) // 4 :] = 0
+    assert faults(folder) == []
+
+
+def test_a_module_of_nothing_but_zero_bytes_is_not_padding(tmp_path):
+    folder = write_checkpoint(tmp_path / "m", llama())
+    with edit_tensors(folder) as tensors:
+        for suffix in ("weight_packed", "weight_scale"):
+            raw(tensors[f"{MLP}.up_proj.{suffix}"])[:] = 0
+    sole_fault(folder, "zero-scale", "error", "up_proj")
+
+
+def test_rows_that_were_dead_before_they_were_quantized(tmp_path):
+    folder = write_checkpoint(tmp_path / "m", llama(), "w8a8")
+    with edit_tensors(folder) as tensors:
+        tensors[f"{MLP}.up_proj.weight"][40:48] = 0
+    sole_fault(folder, "zero-filled", "warning", "up_proj")
+    with edit_tensors(folder) as tensors:
+        tensors[f"{MLP}.up_proj.weight_scale"][40:48] = 2**-23
+    assert faults(folder) == []
+
+
+@pytest.mark.parametrize("scheme", ["dense", "ct-fp8", "fp8", "w8a8", "nvfp4"])
+def test_a_download_that_stopped_in_a_preallocated_file_is_an_error(scheme, tmp_path):
+    folder = write_checkpoint(tmp_path / "m", llama(num_hidden_layers=2), scheme)
+    content = (folder / "model.safetensors").read_bytes()
+    kept = len(content) * 3 // 4 + 100
+    (folder / "model.safetensors").write_bytes(content[:kept].ljust(len(content), b"\0"))
+    assert ("zero-filled", "error") in [(f.code, f.severity) for f in faults(folder)]
+
+
+def test_a_blank_layer_is_an_error(tmp_path):
+    folder = write_checkpoint(tmp_path / "m", llama(num_hidden_layers=2), "ct-fp8")
+    with edit_tensors(folder) as tensors:
+        for name in [name for name in tensors if ".layers.1." in name]:
+            raw(tensors[name])[:] = 0
+    sole_fault(folder, "all-zero-weight", "error", "layers.1")
