@@ -67,7 +67,7 @@ def reach(
                 return Cell(gpu, tp, "unknown", {}, nbytes)
             status: Status = "runs slowly" if prediction.slow else "runs"
             return Cell(gpu, tp, status, prediction.kernels, nbytes)
-        with suppress(FixRefusedError):
+        with suppress(FixRefusedError, CheckpointError):
             if source and survey:
                 plan = make_plan(source, Request([target]), survey)
                 kernels, nbytes = (

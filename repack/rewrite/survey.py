@@ -12,6 +12,7 @@ from functools import cached_property
 from repack import wording
 from repack.checkpoint.tensor import FLOAT_DTYPES
 from repack.checkpoint.writer import Entry
+from repack.errors import CheckpointError
 from repack.formats.reading import Reading, full_layout
 from repack.formats.spec import WeightSpec
 from repack.model.architecture import Architecture
@@ -128,7 +129,7 @@ class Survey:
         return [
             module
             for module in _with_act_order(self.modules.values())
-            if not self._has_values or module.weight().group_index is not None
+            if not self._has_values or _is_shuffled(module)
         ]
 
     def _traits(self, module: Module) -> Hashable:
@@ -156,6 +157,13 @@ def _with_act_order(modules: Iterable[Module]) -> Iterable[Module]:
         scheme = module.spec.encoding.weights if module.spec else None
         if scheme and scheme.act_order:
             yield module
+
+
+def _is_shuffled(module: Module) -> bool:
+    try:
+        return module.weight().group_index is not None
+    except CheckpointError:  # damage is for the rules to report
+        return False
 
 
 def _fused_unit(module: Module) -> Hashable:

@@ -71,6 +71,20 @@ def test_marlin24_becomes_marlin_on_the_release_that_crashed(dry_run):
     assert kernels(result) == {"Marlin"}
 
 
+def test_channel_scales_keep_marlin_on_the_release_that_wants_them(dry_run):
+    config = plan(real.LLAMA_8B, real.FP8_STATIC)
+    result = dry_run(config, scales="channel", gpu="a100", engine="vllm==0.5.4")
+    assert "from per tensor to per channel" in result.steps[0].text
+    assert kernels(result) == {"Marlin"}
+
+
+def test_dense_takes_gptq_off_pascals_slow_kernel(dry_run):
+    config = plan(real.QWEN2_7B, gptq(bits=8), torch_dtype="float16")
+    result = dry_run(config, format="dense", gpu="p40", engine="vllm==0.5.1")
+    assert result.steps[-1] == ("lossy", "Round 14 modules to F16")
+    assert not kernels(result)
+
+
 def test_a_refusal_names_the_format_or_tp_size_that_works(dry_run):
     with pytest.raises(repack.FixRefusedError, match="Without --format there is an exact plan"):
         dry_run(plan(real.QWEN2_7B, awq()), format="gptq")

@@ -104,3 +104,12 @@ def test_an_act_order_flag_on_ordered_columns_is_cleared_exactly(tmp_path):
     assert result.exact
     assert any("Fold the act-order of 1 MLP" in step.text for step in result.steps)
     assert config_of(tmp_path / "out")["quantization_config"]["desc_act"] is False
+
+
+def test_a_group_index_out_of_range_is_not_mended_and_does_not_stop_inspect(tmp_path):
+    source = copy_checkpoint("gptq-v1-w4-desc-act", tmp_path / "source")
+    with edit_tensors(source) as tensors:
+        tensors["model.layers.0.mlp.down_proj.g_idx"][0] = 99
+    assert "runs" not in {cell.status for cell in repack.inspect(source).cells}
+    with pytest.raises(repack.FixRefusedError, match="g_idx"):
+        repack.fix(source, tmp_path / "out", allow_lossy=True)

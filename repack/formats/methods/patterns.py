@@ -57,7 +57,7 @@ class Patterns:
 def merge_layers(patterns: Iterable[str]) -> list[str]:
     """One pattern for all that differ only in their layer. Loaders try each on every module."""
     layers: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
-    others = {}
+    others: dict[str, None] = {}
     for pattern in patterns:
         if found := _IN_A_LAYER.fullmatch(pattern):
             layers[found[1], found[3]][found[2]] = None
