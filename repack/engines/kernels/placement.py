@@ -126,8 +126,8 @@ class Placement:
         return [Regroup(s) for s in (128, 64, 32) if s != scheme.group_size and not room % s]
 
     def usable_groups(self) -> list[Need]:
-        """The cures for a group size that no kernel takes. If none fits, padding must follow."""
-        return self.regroupings() or self.regroupings(Cut("one", 0))
+        """The cures for a group size that no kernel takes. Padding may have to follow."""
+        return self.regroupings(Cut("one", 0))
 
     def tile_misfit(self, *, inputs: int, outputs: int) -> tuple[str, tuple[Need, ...]]:
         """Which side of the shard does not fit a kernel's tile, and the cures."""
