@@ -58,6 +58,16 @@ def test_experts_share_one_target(model_type, tmp_path):
     assert (len(attention["targets"]), attention["weights"]["num_bits"]) == (8, 8)
 
 
+def test_it_says_when_transformers_will_not_find_mixtrals_experts(tmp_path):
+    source = write_checkpoint(tmp_path / "source", family_config("mixtral"))
+    assert not repack.fix(source, tmp_path / "out", dry_run=True).to_dict()["notes"]
+    with edit_tensors(source) as tensors:
+        for old, new in {".w1.": ".gate_proj.", ".w3.": ".up_proj.", ".w2.": ".down_proj."}.items():
+            tensors |= {n.replace(old, new): tensors.pop(n) for n in list(tensors) if old in n}
+    [note] = repack.fix(source, tmp_path / "out", dry_run=True).to_dict()["notes"]
+    assert "w1, w2 and w3" in note
+
+
 def test_gptq_overrides_do_not_grow_with_the_layers(tmp_path):
     source = write_checkpoint(tmp_path / "source", llama(num_hidden_layers=12), "gptq-act-order")
     repack.fix(source, tmp_path / "out", allow_lossy=True)
