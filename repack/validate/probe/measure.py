@@ -68,6 +68,8 @@ class _Probe:
         peaks.is_recording = True
         if user_text is None:
             self._summarize(*self._score_own_text(budget))
+            if result.long_input is None and self._length > LONG_INPUT_TOKENS:
+                result.notes.append("Long inputs were not checked. A larger --tokens checks them.")
         else:
             self._score_user_text(user_text, budget)
         peaks.is_recording = False
