@@ -4,8 +4,11 @@ import copy
 import json
 import os
 import random
+import shutil
 from dataclasses import replace
+from math import prod
 
+import numpy as np
 import pytest
 import safetensors
 
@@ -15,14 +18,16 @@ from repack.checkpoint.checkpoint import CONFIG, INDEX, read_checkpoint
 from repack.checkpoint.header import read_header
 from repack.checkpoint.source import open_checkpoint
 from repack.checkpoint.store import MemoryStore
+from repack.checkpoint.tensor import NUMPY_DTYPES
 from repack.engines.target import parse_target
 from repack.formats.methods.detect import parse_method
+from repack.formats.reading import SUFFIXES
 from repack.model.model import read_model
 from repack.report.check import Report
 from repack.rewrite.offer import with_offers
 from repack.validate.check import check_headers
 from repack.validate.subject import Subject
-from tests.support.editing import copy_checkpoint, edit_json, edit_quantization
+from tests.support.editing import copy_checkpoint, edit_json, edit_quantization, edit_tensors
 from tests.support.paths import CHECKPOINT_NAMES, CHECKPOINTS
 
 INPUTS = int(os.environ.get("REPACK_FUZZ_INPUTS", "6000"))
@@ -196,6 +201,48 @@ def test_fuzz_whole_header_checks(half):
     assert verdicts == {"pass", "fail", "incomplete"}
 
 
+def mutate_tensor(tensors, chance):
+    """Drops, renames, reshapes, retypes or overwrites one tensor. The file stays valid."""
+    name = chance.choice(sorted(tensors))
+    array = tensors.pop(name)
+    shape, dtype = list(array.shape), array.dtype
+    match chance.randrange(8):
+        case 0:
+            return
+        case 1:
+            name = f"{name.rpartition('.')[0]}.{chance.choice(sorted(SUFFIXES))}"
+        case 2:
+            name = chance.choice([f"model.{name}", name.replace("0", "9"), name.partition(".")[2]])
+        case 3:
+            shape = chance.choice([[], [0], [1], shape[::-1], [*shape, 1], [array.size]])
+        case 4 if shape:
+            axis = chance.randrange(len(shape))
+            shape[axis] = chance.choice([0, 1, shape[axis] // 2, shape[axis] + 1, 2 * shape[axis]])
+        case 5:
+            dtype = chance.choice(list(NUMPY_DTYPES.values()))
+    content = array.tobytes()
+    if chance.random() < 0.4 or not content:
+        content = chance.choice([b"\0", b"\xff", chance.randbytes(7)])
+    stored = np.resize(np.frombuffer(content, np.uint8), prod(shape) * dtype.itemsize)
+    tensors[name] = stored.view(dtype).reshape(shape)
+
+
+@pytest.mark.filterwarnings("error")
+def test_fuzz_tensors_through_the_whole_check(tmp_path):
+    chance, verdicts = random.Random(4), set()
+    for _ in range(INPUTS // 30):
+        folder = copy_checkpoint(chance.choice(CHECKPOINT_NAMES), tmp_path / "model")
+        file = chance.choice(sorted(folder.glob("*.safetensors")))
+        with edit_tensors(folder, file.name) as tensors:
+            for _ in range(min(chance.randint(1, 3), len(tensors))):
+                mutate_tensor(tensors, chance)
+        report = repack.check(folder, depth="weights")
+        assert repr(report).encode() and repr(repack.inspect(folder, gpu="a100", tp=1)).encode()
+        verdicts.add(report.verdict)
+        shutil.rmtree(folder)
+    assert verdicts >= {"pass", "fail"}
+
+
 def too_many(key, number):
     def damage(folder):
         with edit_json(folder / CONFIG) as config:
@@ -216,9 +263,22 @@ def grown(name, size):
     return lambda folder: os.truncate(folder / name, size + 1)
 
 
+def crowded(name):
+    return lambda folder: (folder / name).write_bytes(b"[" + b"[]," * (limits.JSON_VALUES // 2))
+
+
+def many_tensors(folder):
+    """Each of two shards is within the limit. They are counted, and so need not be valid."""
+    header = b"::::" * (limits.TENSORS // 2 + 1)
+    for name in ("a.safetensors", "b.safetensors"):
+        (folder / name).write_bytes(len(header).to_bytes(8, "little") + header)
+
+
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
+        *((crowded(name), "more values than") for name in (CONFIG, INDEX, "tokenizer.json")),
+        (many_tensors, "1,000,000 tensors"),
         (grown(CONFIG, limits.CONFIG_BYTES), "over the limit"),
         (lambda folder: (folder / CONFIG).write_text("[" * 10**6), "nested deeper"),
         (
@@ -227,7 +287,7 @@ def grown(name, size):
         ),
         (too_many("num_hidden_layers", 10**9), "num_hidden_layers"),
         (too_many("hidden_size", 10**12), "hidden_size"),
-        (too_many("num_experts", 400_000), "more modules than the limit"),
+        (too_many("num_experts", 200_000), "more modules than the limit"),
         (ignoring(r"(?:(?:.|..|\w|\w\w?)+)+(?<=\d{3})"), "takes too long"),
         (ignoring("((a{1000}){1000}){1000}"), "repeats more than"),
         (ignoring(*map(str, range(limits.PATTERNS + 1))), "more patterns than the limit"),

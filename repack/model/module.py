@@ -39,7 +39,10 @@ class Module:
             flaw = self.reading.flaws[0]
             fault = "is missing" if flaw.kind == "missing" else f"has the wrong {flaw.kind}"
             raise CheckpointError(f"{self.name}.{flaw.suffix} {fault}")
-        return FORMATS[spec.encoding.format](self.name, spec, self.parts)
+        parts = self.parts
+        if strays := [flaw.suffix for flaw in self.reading.flaws if flaw.kind == "stray"]:
+            parts = {suffix: part for suffix, part in parts.items() if suffix not in strays}
+        return FORMATS[spec.encoding.format](self.name, spec, parts)
 
 
 def sort_tensors(

@@ -121,7 +121,8 @@ def is_all_zero(model: Model, tensor: Values) -> bool:
     if model.checkpoint.store.folder is None or tensor.dtype == "C64":
         return False
     try:
-        return not tensor.array().astype(np.float32).any()
+        with np.errstate(all="ignore"):
+            return not tensor.array().astype(np.float32).any()
     except CheckpointError:
         return False
 

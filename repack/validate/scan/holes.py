@@ -151,7 +151,7 @@ def _classify(
 
     first, last = -(-span.start // width), span.stop // width
     overhang = max(first * width - span.start, span.stop - last * width)
-    if last <= first or overhang > CHANCE_ZEROS:
+    if last <= first or overhang > min(CHANCE_ZEROS, width // 8):
         return Fault.ZERO_STRETCH
     empty = slice(first, last)
     if is_transposed or _was_empty(weight, empty) or is_padding(model, module, empty):

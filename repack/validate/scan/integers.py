@@ -94,7 +94,7 @@ def _check_wrapping(weight: Gptq) -> Iterator[Defect]:
 
 
 def check_group_index(module: Module, weight: Format) -> Iterator[Defect]:
-    suffix = next((s for s in ("g_idx", "weight_g_idx") if s in module.parts), None)
+    suffix = next((s for s in ("g_idx", "weight_g_idx") if s in weight.parts), None)
     if suffix is None:
         return
     name, declared = f"{module.name}.{suffix}", module.declared.weights
@@ -121,8 +121,8 @@ def check_group_index(module: Module, weight: Format) -> Iterator[Defect]:
 
 
 def check_stored_shape(module: Module, weight: Format) -> Iterator[Defect]:
-    suffix = "weight_shape" if "weight_shape" in module.parts else "shape"
-    tensor = module.parts.get(suffix)
+    suffix = "weight_shape" if "weight_shape" in weight.parts else "shape"
+    tensor = weight.parts.get(suffix)
     if tensor is None or any(flaw.suffix == suffix for flaw in module.reading.flaws):
         return
     stored, (rows, columns) = tensor.array().reshape(-1)[:3].tolist(), weight.spec.shape

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from repack.checkpoint.tensor import Array, Tensor
 from repack.errors import CheckpointError
 from repack.formats.bitmask import SparseVector
-from repack.formats.format import Format
+from repack.formats.format import Format, Parts
 from repack.formats.reading import FORMATS, SCALE_SUFFIXES
 from repack.formats.weight import strips
 from repack.model.model import Model
@@ -129,15 +129,11 @@ def _is_kv_scale(model: Model, name: str) -> bool:
 def _task_bytes(task: Chunk | Module) -> int:
     if isinstance(task, Chunk):
         return task.stop - task.start
-    return tensor.nbytes if (tensor := _scale_tensor(task)) else 0
+    return tensor.nbytes if (tensor := _scale_tensor(task.parts)) else 0
 
 
-def _scale_tensor(module: Module) -> Tensor | None:
-    """The scales that the module's format reads. Others beside them are strays."""
-    for suffix in SCALE_SUFFIXES:
-        if suffix in module.parts and all(flaw.suffix != suffix for flaw in module.reading.flaws):
-            return module.parts[suffix]
-    return None
+def _scale_tensor(parts: Parts) -> Tensor | None:
+    return next((parts[suffix] for suffix in SCALE_SUFFIXES if suffix in parts), None)
 
 
 def _run_task(task: Chunk | Module) -> _Result:
@@ -151,7 +147,7 @@ def _scan_module(module: Module) -> _Result:
     """Everything but the pass over the codes."""
     weight = module.weight()
     defects = [*integers.check_stored_shape(module, weight), *check_positions(weight)]
-    stored_scales = _scale_tensor(module)
+    stored_scales = _scale_tensor(weight.parts)
     check = scales.ScaleCheck(weight, stored_scales) if stored_scales else None
     if check:
         defects += integers.check_group_index(module, weight)

@@ -181,3 +181,10 @@ def test_a_blank_layer_is_an_error(tmp_path):
         for name in [name for name in tensors if ".layers.1." in name]:
             raw(tensors[name])[:] = 0
     sole_fault(folder, "all-zero-weight", "error", "layers.1")
+
+
+def test_a_hole_in_narrow_rows_is_not_taken_for_whole_rows(tmp_path):
+    folder = write_checkpoint(tmp_path / "m", llama(hidden_size=32, vocab_size=512), "dense")
+    with edit_tensors(folder) as tensors:
+        raw(tensors["lm_head.weight"])[20_000:24_000] = 0
+    sole_fault(folder, "zero-filled", "warning", "lm_head")

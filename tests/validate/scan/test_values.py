@@ -118,10 +118,14 @@ def test_outliers_are_told_from_a_module_that_is_too_large_throughout(scheme, tm
     sole_fault(folder, "implausible-scale", "warning", UP)
 
 
-def test_stray_scales_are_not_taken_for_the_modules_own(copy):
-    folder = copy("gptq-v1-w4-g128")
+@pytest.mark.parametrize(
+    ("source", "suffix"),
+    [("gptq-v1-w4-g128", "weight_scale"), ("ct-fp8-static-tensor", "weight_g_idx")],
+)
+def test_a_stray_tensor_is_not_read_as_part_of_its_module(source, suffix, copy):
+    folder = copy(source)
     with edit_tensors(folder) as tensors:
-        tensors[f"{UP}.weight_scale"] = np.zeros(4, np.float16)
+        tensors[f"{UP}.{suffix}"] = np.zeros(4, np.float16)
     sole_fault(folder, "unexpected-tensor", "error", UP)
 
 
