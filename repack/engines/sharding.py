@@ -11,7 +11,7 @@ from repack.formats.spec import round_up
 from repack.model.architecture import Architecture
 from repack.model.geometry import ROLE_AXES, Axis, Geometry
 from repack.model.model import Model
-from repack.model.needs import Align, Need, SplitHeads
+from repack.model.needs import Align, AlignTower, Need, SplitHeads
 
 VOCABULARY_STEP = 64
 _BY_HEAD = ("query", "kv", "attended", "latent_kv")
@@ -172,6 +172,7 @@ def _uneven_tower(model: Model, tp: int) -> Iterator[Obstacle]:
                 "tower-split",
                 f"The vision tower's {key}, {size}, does not share out among {tp} ranks. "
                 f"vLLM stops with {_not_divisible(size, tp)}.",
+                (AlignTower(tp),) * (key == "intermediate_size"),
             )
             return
 

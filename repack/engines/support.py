@@ -29,7 +29,6 @@ _REQUIRED_KEYS = {
 _SIDE_FILES = {"gptq": SIDE_CONFIGS[:1], "awq": SIDE_CONFIGS[:2]}
 """The files that vLLM reads if `--quantization` names the method."""
 
-_HEADS_DIVIDE_HIDDEN = ("llama", "gemma2", "gemma3_text", "deepseek_v2")
 _UNSTATED_FORMATS = (None, "dense", "mixed-precision")
 
 
@@ -57,7 +56,7 @@ def _architecture(model: Model, target: Target) -> Iterator[Obstacle]:
     if architecture is None or not architecture.listed:
         return
     hidden, heads = architecture.geometry.hidden, architecture.geometry.heads
-    is_checked = architecture.model_type in _HEADS_DIVIDE_HIDDEN
+    is_checked = architecture.family.heads_divide_hidden
     if is_checked and hidden % heads and release.has(features.TRANSFORMERS_5):
         yield Obstacle(
             "unsupported-architecture",

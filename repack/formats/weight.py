@@ -12,8 +12,8 @@ from repack.checkpoint.tensor import DTYPE_BITS, NUMPY_DTYPES, Array, Values
 from repack.formats.bits import RUN, compact, row_major, unpack, word_count, word_span
 from repack.formats.spec import Quirk, WeightSpec, ceil_div, round_up
 
-STRIP_BYTES = 512 << 10  # with its temporaries, a strip stays in a core's cache
-TILE_SIDE = 528  # not a power of two, whose strides would crowd a few cache sets
+STRIP_BYTES = 2 << 20  # small enough for the cache, and large enough that threads seldom meet
+TILE_SIDE = 1040  # not a power of two, whose strides would crowd a few cache sets
 
 FLOAT_CODES = {
     4: np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32),

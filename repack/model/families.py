@@ -46,6 +46,9 @@ class Family:
     reads_head_dim: bool = True
     """transformers takes the head size from the config, so that heads can be added."""
 
+    heads_divide_hidden: bool = False
+    """transformers 5 refuses a config whose number of heads does not divide the hidden size."""
+
     defaults: Json = field(default_factory=dict)
     """What transformers assumes for the keys that real configs leave out."""
 
@@ -80,13 +83,19 @@ _QWEN_VL = {
 }
 _MISTRAL = _SEVEN_B | {"intermediate_size": 14336, "num_key_value_heads": 8}
 
-LLAMA = Family(bias_flags=_ATTENTION_BIAS | {"mlp_bias": MLP}, defaults=_SEVEN_B)
+LLAMA = Family(
+    bias_flags=_ATTENTION_BIAS | {"mlp_bias": MLP}, heads_divide_hidden=True, defaults=_SEVEN_B
+)
 QWEN2 = Family(biased=QKV, defaults=_QWEN)
 QWEN2_VL = replace(QWEN2, reads_head_dim=False, defaults=_QWEN_VL)
 QWEN3 = Family(qk_norm="per head", bias_flags=_ATTENTION_BIAS, defaults=_QWEN | {"head_dim": 128})
 QWEN3_MOE = replace(QWEN3, experts=Experts(linear_router=True), defaults={})
 GEMMA2 = Family(
-    norms=SANDWICH_NORMS, offset_norms=True, bias_flags=_ATTENTION_BIAS, defaults=_GEMMA
+    norms=SANDWICH_NORMS,
+    offset_norms=True,
+    bias_flags=_ATTENTION_BIAS,
+    heads_divide_hidden=True,
+    defaults=_GEMMA,
 )
 GEMMA3 = replace(GEMMA2, qk_norm="per head", defaults=_GEMMA | {"vocab_size": 262208})
 DEEPSEEK_V2 = Family(
@@ -125,7 +134,7 @@ FAMILIES: dict[str, Family] = {
     "gemma2": GEMMA2,
     "gemma3_text": GEMMA3,
     "phi3": Family(attention="fused", fused_mlp=True),
-    "deepseek_v2": DEEPSEEK_V2,
+    "deepseek_v2": replace(DEEPSEEK_V2, heads_divide_hidden=True),
     "deepseek_v3": replace(DEEPSEEK_V2, experts=Experts(shared="shared_experts", router_bias=True)),
 }
 

@@ -73,6 +73,13 @@ class Align:
 
 
 @dataclass(frozen=True)
+class AlignTower:
+    """The width of the vision tower's MLPs must be a multiple of `multiple`."""
+
+    multiple: int
+
+
+@dataclass(frozen=True)
 class SplitHeads:
     """Attention heads and KV heads must share out among `tp` ranks."""
 
@@ -119,6 +126,7 @@ Need = (
     | Reencode
     | Convert
     | Align
+    | AlignTower
     | SplitHeads
     | Regroup
     | ChannelScales

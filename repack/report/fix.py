@@ -69,7 +69,7 @@ class FixResult(Result):
         ]
         before, after = self._kernels()
         if after:
-            was = describe_kernels(before) if before else "did not run"
+            was = describe_kernels(before) if before else "none: it fails the check"
             facts += [("kernels before", was), ("kernels after", describe_kernels(after))]
         steps = [f"{step.kind}: {step.text}" for step in self.steps]
         blocks: list[Block] = [Facts(facts), Bullets("Steps", steps)]

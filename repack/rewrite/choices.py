@@ -10,9 +10,11 @@ from repack.engines.releases import reads_head_dim
 from repack.engines.target import Target
 from repack.formats.spec import round_up
 from repack.model import needs
+from repack.model.architecture import Architecture
 from repack.model.geometry import Axis, Geometry
 from repack.rewrite.survey import Survey
 from repack.rewrite.transforms.resize import HEAD_AXES, head_counts
+from repack.rewrite.transforms.tower import tower_width
 
 HEAD_OPTIONS = 8
 
@@ -38,6 +40,9 @@ class Choices:
     """The kinds of module to store as floats."""
 
     without_kv_scheme: bool = False
+    tower_width: int = 0
+    """The width of the vision tower's MLPs, or 0 to keep it."""
+
     multiples: frozenset[tuple[Axis, int]] = frozenset()
     """Every alignment asked for so far, so that a later one does not undo it."""
 
@@ -74,6 +79,9 @@ def meet(need: needs.Need, choices: Choices, survey: Survey, target: Target) -> 
             return [replace(choices, dense=choices.dense | (survey.kinds.keys() & modules))]
         case needs.DropKvScheme():
             return [replace(choices, without_kv_scheme=True)]
+        case needs.AlignTower(multiple):
+            width = choices.tower_width or tower_width(survey.model.config)
+            return [replace(choices, tower_width=round_up(width, multiple))]
         case needs.SplitHeads(tp):
             return _more_heads(choices, survey, target, tp)
         case needs.Align(axis, multiple):
@@ -117,11 +125,15 @@ def _more_heads(choices: Choices, survey: Survey, target: Target, tp: int) -> li
             f"Heads cannot be added: {reader} {verb} head_dim for {architecture.model_type}."
         )
     _refuse_strangers(survey, "self_attn")
-    options = islice(_head_options(choices, architecture.geometry, tp), HEAD_OPTIONS)
+    if not (options := list(islice(_head_options(choices, architecture, tp), HEAD_OPTIONS))):
+        raise DeadEndError(
+            f"No number of heads both suits TP {tp} and is valid for {architecture.model_type}."
+        )
     return [replace(choices, geometry=geometry) for geometry in options]
 
 
-def _head_options(choices: Choices, source: Geometry, tp: int) -> Iterator[Geometry]:
+def _head_options(choices: Choices, architecture: Architecture, tp: int) -> Iterator[Geometry]:
+    source, must_divide = architecture.geometry, architecture.family.heads_divide_hidden
     now, head_dim = choices.geometry, source.head_dim
     query, kv = choices.multiple_of("query", "attended"), choices.multiple_of("kv")
     taken = 0
@@ -129,7 +141,8 @@ def _head_options(choices: Choices, source: Geometry, tp: int) -> Iterator[Geome
         splits = heads % tp == 0 and (kv_heads % tp == 0 or tp % kv_heads == 0)
         aligned = heads * head_dim % query == kv_heads * head_dim % kv == 0
         is_larger = (heads, kv_heads) > (now.heads, now.kv_heads)
-        if splits and aligned and is_larger and heads != taken:
+        is_valid = not must_divide or source.hidden % heads == 0
+        if splits and aligned and is_larger and is_valid and heads != taken:
             taken = heads  # for each number of heads, the fewest KV heads will do
             yield replace(now, heads=heads, kv_heads=kv_heads)
 

@@ -17,6 +17,9 @@ from repack.rewrite.survey import Survey
 def output_config(survey: Survey, choices: Choices, encodings: Mapping[str, Encoding]) -> Json:
     """`encodings` gives the output's, by module. Raises UnsupportedError if none can say them."""
     config = with_text_settings(survey.model.config, changed_sizes(survey, choices))
+    if choices.tower_width:
+        tower = config["vision_config"] | {"intermediate_size": choices.tower_width}
+        config = config | {"vision_config": tower}
     if not needs_new_labels(survey, choices, encodings):
         return config
     method = survey.model.method

@@ -10,7 +10,7 @@ from repack.formats.methods.compressed_tensors import CompressedTensors, format_
 from repack.formats.methods.detect import METHODS
 from repack.formats.spec import DENSE, Encoding, Quirk, Scheme
 from repack.formats.weight import Weight
-from repack.model.geometry import ROLE_AXES, Axis, Geometry
+from repack.model.geometry import ROLE_AXES, Geometry
 from repack.model.module import Module
 from repack.rewrite.choices import Choices
 from repack.rewrite.survey import Survey
@@ -21,6 +21,7 @@ from repack.rewrite.transforms.regroup import Regrouped
 from repack.rewrite.transforms.relabel import Relabelled
 from repack.rewrite.transforms.resize import axis_map
 from repack.rewrite.transforms.rounding import Densified, Requantized
+from repack.rewrite.transforms.tower import tower_maps
 
 GPTQ_V1_LABELS = frozenset({Quirk.BORROWING_ZEROS, Quirk.CLOBBERING_ZEROS})
 
@@ -57,23 +58,22 @@ class ModuleJob:
             weight = Relabelled(weight, encoding)
         if encoding.weights and (scheme := self._regroup(encoding)) != encoding.weights:
             weight = Regrouped(weight, scheme)
-        if self.module.slot and self.choices.geometry != self.source:
-            outputs, inputs = ROLE_AXES[self.module.slot.role]
-            rows, columns = self.along(outputs), self.along((inputs,))
-            if not (rows.is_identity and columns.is_identity):
-                weight = Padded(weight, rows, columns)
-        return weight
+        rows, columns = self._axis_maps()
+        return weight if rows.is_identity and columns.is_identity else Padded(weight, rows, columns)
 
     def bias(self, stored: Values) -> Values:
         """The module's bias, which follows its rows."""
-        if self.module.slot is None:
-            return stored
-        rows = self.along(ROLE_AXES[self.module.slot.role][0])
+        rows, _ = self._axis_maps()
         down = self.down if self.down and self.down.name != self.module.name else None
         return stored if rows.is_identity and down is None else _MovedBias(stored, rows, down)
 
-    def along(self, axes: tuple[Axis, ...]) -> AxisMap:
-        return axis_map(self.source, self.choices.geometry, axes)
+    def _axis_maps(self) -> tuple[AxisMap, AxisMap]:
+        module, before, after = self.module, self.source, self.choices.geometry
+        if module.slot is None:
+            assert module.spec
+            return tower_maps(module.name, module.spec.shape, self.choices.tower_width)
+        outputs, inputs = ROLE_AXES[module.slot.role]
+        return axis_map(before, after, outputs), axis_map(before, after, (inputs,))
 
     def _label(self, encoding: Encoding) -> Encoding:
         choices, scheme = self.choices, encoding.weights

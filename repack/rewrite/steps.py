@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from repack import wording
 from repack.formats.spec import Quirk, WeightSpec
 from repack.rewrite.draft import Draft
+from repack.rewrite.transforms.tower import tower_width
 
 
 class Step(NamedTuple):
@@ -51,6 +52,9 @@ def _sizes(draft: Draft) -> Iterator[str]:
     for role, what, old, new in widths:
         if old != new and role in roles:
             yield f"Pad {what} with zeros, from {old} to {new} channels"
+    if width := draft.choices.tower_width:
+        old = tower_width(draft.survey.model.config)
+        yield f"Pad the vision tower's MLPs with zeros, from {old} to {width} channels"
     if before.heads != after.heads:
         yield f"Add zero heads inside the KV groups, from {before.heads} to {after.heads} heads"
     if before.kv_heads != after.kv_heads:

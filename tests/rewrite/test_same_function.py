@@ -76,6 +76,17 @@ def test_a_vision_tower_is_left_alone(model_type, tmp_path):
     assert_same_logits(source, out)
 
 
+@pytest.mark.parametrize("model_type", ["llava", "gemma3", "mistral3", "qwen2_5_vl", "qwen3_vl"])
+def test_a_vision_tower_is_padded_if_it_is_the_cause(model_type, tmp_path):
+    config = wrapper_config(model_type)
+    config["vision_config"] = config["vision_config"] | {"intermediate_size": 63}
+    source, out = tmp_path / "source", tmp_path / "out"
+    save_with_transformers(source, config)
+    repack.fix(source, out, tp=2)
+    assert config_of(out)["vision_config"]["intermediate_size"] == 64
+    assert_same_logits(source, out)  # which also loads every tensor of the tower
+
+
 def test_folded_act_order_keeps_the_logits(tmp_path):
     source = copy_checkpoint("ct-w4a16-actorder-group", tmp_path / "source")
     with edit_tensors(source) as tensors:

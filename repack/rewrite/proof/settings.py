@@ -12,6 +12,7 @@ _SHOWN_BY_TENSORS = {
     *("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"),
     *("num_attention_heads", "num_key_value_heads", *EXPERT_COUNT_KEYS),
     *("attention_bias", "mlp_bias", "qkv_bias", "tie_word_embeddings"),
+    "vision_config.intermediate_size",
 }
 _NO_EFFECT = {
     *(KEY, LEGACY_KEY, "text_config", "architectures", "auto_map", "dtype", "torch_dtype"),

@@ -52,7 +52,8 @@ def tower_split(subject: Subject) -> list[Hit]:
     """The vision tower cannot be shared out among the ranks.
 
     By default vLLM cuts the tower's heads and MLP as it does the text model's. With
-    `--mm-encoder-tp-mode data`, each rank holds a whole copy instead.
+    `--mm-encoder-tp-mode data`, each rank holds a whole copy instead. `fix` can pad the
+    MLP, but does not add heads to a tower.
     """
     return obstacles_with_sizes(subject, "tower-split")
 
