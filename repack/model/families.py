@@ -153,3 +153,6 @@ WRAPPERS = {*TEXT_MODEL_TYPES, "qwen2_vl", "qwen2_5_vl", "llava_onevision", "ide
 
 UNTIED_WRAPPERS = ("llava", "llava_next", "llava_onevision", "idefics3", "qwen3_vl")
 """Wrappers known not to tie the head unless told to. For others, the tensors decide."""
+
+NESTED_TOWERS = ("gemma3", "llava")
+"""The wrappers whose vision tower is CLIP or SigLIP."""

@@ -11,6 +11,7 @@ from repack.model.architecture import Architecture
 from repack.model.families import (
     FAMILIES,
     MIXTRAL_EXPERTS,
+    NESTED_TOWERS,
     PROJECTIONS,
     TEXT_MODEL_TYPES,
     UNTIED_WRAPPERS,
@@ -43,6 +44,7 @@ def identify(config: Json, tensors: Mapping[str, Tensor]) -> Architecture:
     outer_type, class_name = str(config.get("model_type")), _class_name(config)
     model_type = str(text.get("model_type") or TEXT_MODEL_TYPES.get(outer_type, outer_type))
     naming = find_naming(tensors, multimodal=text is not config or "vision_config" in config)
+    naming = naming._replace(nests_tower=outer_type in NESTED_TOWERS)
     if model_type not in FAMILIES:
         return _fit_layout(config, model_type, naming, tensors)
     family = FAMILIES[model_type]

@@ -96,6 +96,8 @@ class Model:
         if self.config_errors:
             raise CheckpointError(self.config_errors[0])
         name = module.removesuffix(".weight")
+        if name not in self.modules:
+            name = self.naming.correct(f"{name}.weight").removesuffix(".weight")
         if name == self.naming.head and name not in self.modules and self.architecture:
             name = f"{self.naming.text}embed_tokens"
         if name not in self.modules or not self.modules[name].parts:

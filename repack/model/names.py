@@ -8,6 +8,9 @@ from typing import NamedTuple
 _WRAPPERS = re.compile(r"(?:(?:model|language_model|module|base_model)\.)*")
 _LEFTOVERS = re.compile(r"(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _TEXT_STEMS = ("layers.", "embed_tokens.", "norm.")
+_FLAT_TOWER = re.compile(r"(?<![^.])vision_tower\.(?!vision_model\.)")
+
+NESTED_TOWER = "vision_tower.vision_model."
 
 
 class Naming(NamedTuple):
@@ -19,6 +22,9 @@ class Naming(NamedTuple):
     multimodal: bool = False
     stray: str = ""
     """A prefix that the text model was saved under, in place of `text`."""
+
+    nests_tower: bool = False
+    """vLLM wants the vision tower under `NESTED_TOWER`, a level that transformers 5 dropped."""
 
     def correct(self, name: str) -> str:
         """The name that loaders look for."""
@@ -33,6 +39,8 @@ class Naming(NamedTuple):
             return self.text + stem
         if stem.startswith("lm_head."):
             return self.head + stem.removeprefix("lm_head")
+        if self.nests_tower:
+            stem = _FLAT_TOWER.sub(NESTED_TOWER, stem)
         if self.multimodal and "language_model" in prefix and stem.startswith(("vis", "multi")):
             return self.towers + stem
         return prefix + stem
@@ -56,6 +64,11 @@ _MULTIMODAL = (
     Naming("language_model.model.", "language_model.lm_head", "", True),
     Naming("model.", "lm_head", "", True),
 )
+
+
+def flat_spelling(name: str) -> str:
+    """A name as transformers 5 has it."""
+    return name.replace(NESTED_TOWER, "vision_tower.")
 
 
 def is_mangled(name: str) -> bool:

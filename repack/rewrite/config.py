@@ -10,6 +10,7 @@ from repack.formats.methods.method import KEY, LEGACY_KEY
 from repack.formats.spec import DENSE, Encoding
 from repack.model.identify import text_config
 from repack.model.model import with_text_settings
+from repack.model.names import flat_spelling
 from repack.rewrite.choices import Choices
 from repack.rewrite.survey import Survey
 
@@ -80,5 +81,6 @@ def _linears(survey: Survey, encodings: Mapping[str, Encoding]) -> dict[str, Enc
     linears: dict[str, Encoding] = {}
     for name, encoding in {**encodings, naming.head: encodings.get(naming.head, DENSE)}.items():
         if encoding.weights or name != f"{naming.text}embed_tokens":
-            linears |= dict.fromkeys(naming.spellings(name), encoding)
+            spellings = naming.spellings(name)
+            linears |= dict.fromkeys([*spellings, *map(flat_spelling, spellings)], encoding)
     return linears

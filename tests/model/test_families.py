@@ -119,9 +119,10 @@ def test_an_unfamiliar_projection_may_be_built_as_floats(tmp_path):
 def test_a_tower_under_the_names_of_transformers_5(tmp_path):
     save_with_transformers(tmp_path, wrapper_config("gemma3"))
     skip = NO_TOKENIZER - {"vision-tower-names"}
-    findings.sole_fault(tmp_path, "vision-tower-names", "warning", skip=skip)
-    rename(tmp_path, {"vision_tower.": "vision_tower.vision_model."})
-    assert findings.faults(tmp_path, skip=skip) == []
+    findings.sole_fault(tmp_path, "vision-tower-names", "error", skip=skip)
+    out = repack.fix(tmp_path, tmp_path.with_name(f"{tmp_path.name}-fixed")).out
+    assert "vision_tower.vision_model.post_layernorm.bias" in stored_shapes(out)
+    assert findings.faults(out, skip=skip) == []
 
 
 @pytest.mark.parametrize("model_type", KNOWN)

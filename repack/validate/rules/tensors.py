@@ -9,8 +9,8 @@ from repack.formats.reading import SCALE_SUFFIXES, Flaw
 from repack.formats.spec import Quirk
 from repack.model.geometry import ROLE_AXES, Axis
 from repack.model.module import Module
-from repack.model.names import is_mangled
-from repack.model.needs import DropTensors, Reencode, Resave
+from repack.model.names import flat_spelling, is_mangled
+from repack.model.needs import DropTensors, Reencode, Relabel, Resave
 from repack.validate.modules import (
     comparable_kinds,
     is_all_zero,
@@ -52,13 +52,14 @@ def misnamed_tensor(subject: Subject) -> Iterator[Hit]:
     architecture = model.architecture
     if not architecture and (names := list(filter(is_mangled, model.checkpoint.tensors))):
         yield Hit(f"{names[0]} has a prefix that no loader looks for{others(names)}.", names)
-    if not (model.renamed and architecture and comparable_kinds(model)):
+    renamed = {name: right for name, right in model.renamed.items() if flat_spelling(right) != name}
+    if not (renamed and architecture and comparable_kinds(model)):
         return
-    wrong = [name for name, right in model.renamed.items() if right != f"model.{name}"]
+    wrong = [name for name, right in renamed.items() if right != f"model.{name}"]
     if wrong or architecture.generates:
-        names = wrong or list(model.renamed)
+        names = wrong or list(renamed)
         yield Hit(
-            f"{names[0]} should be {model.renamed[names[0]]}{others(names)}.",
+            f"{names[0]} should be {renamed[names[0]]}{others(names)}.",
             names,
             (Resave(),),
             "error" if wrong else "warning",
@@ -66,7 +67,6 @@ def misnamed_tensor(subject: Subject) -> Iterator[Hit]:
 
 
 @header_rule(
-    "warning",
     remedy="Put vision_model after vision_tower in the tensor names and in the ignore list.",
     blame="target",
     symptoms=(r"no module or parameter named 'vision_tower\.(embeddings|encoder)",),
@@ -78,10 +78,11 @@ def vision_tower_names(subject: Subject) -> Iterator[Hit]:
     names, and so do not start unless images are switched off.
     """
     model = subject.model
-    if model.config.get("model_type") in ("gemma3", "llava"):
-        flat = "vision_tower.embeddings.", "model.vision_tower.embeddings."
-        if name := next((name for name in model.tensors if name.startswith(flat)), None):
-            yield Hit(f"vLLM looks for vision_tower.vision_model, and refuses {name}.")
+    if names := [name for name, right in model.renamed.items() if flat_spelling(right) == name]:
+        yield Hit(
+            f"vLLM looks for {model.renamed[names[0]]}, and refuses {names[0]}{others(names)}.",
+            needs=(Resave(), Relabel()) if model.method.raw else (Resave(),),
+        )
 
 
 @header_rule(remedy="Delete the tensors, or give the config that has them.", symptoms=UNKNOWN_NAME)
