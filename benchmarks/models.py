@@ -7,8 +7,11 @@ from pathlib import Path
 
 from repack.checkpoint.source import open_checkpoint
 from repack.checkpoint.writer import DEFAULT_SHARD_BYTES, Entry, create_shards, write_tensor
+from tests.support.editing import edit_json, edit_tensors, raw
 from tests.support.families import family_config
 from tests.support.synthetic import write_checkpoint
+
+PRUNED = " 2:4"
 
 
 def geometry(family, hidden, mlp, heads, kv_heads, vocabulary, **more):
@@ -42,14 +45,16 @@ GEOMETRIES = {
 def write_layers(
     folder: Path,
     config: dict,
-    scheme: object,
+    scheme: str,
     layers: int,
     *,
     values: bool = True,
     shard_bytes: int = DEFAULT_SHARD_BYTES,
 ) -> Path:
     """Every layer is a copy of the first. Without `values` files are sparse and take no room."""
-    seed = write_checkpoint(folder, config | {"num_hidden_layers": 1}, scheme)
+    seed = write_checkpoint(folder, config | {"num_hidden_layers": 1}, scheme.removesuffix(PRUNED))
+    if scheme.endswith(PRUNED):
+        _prune(seed)
     checkpoint = open_checkpoint(seed.rename(folder.with_name(f"{folder.name}-seed")))
     seed = checkpoint.store.folder
     shutil.copytree(seed, folder, ignore=shutil.ignore_patterns("model*"))
@@ -70,6 +75,19 @@ def write_layers(
         list(copies)
     shutil.rmtree(seed)
     return folder
+
+
+def _prune(folder: Path) -> None:
+    """Zeros two of every four weights in a dense or 4-bit checkpoint, and declares it."""
+    with edit_tensors(folder) as tensors:
+        for name, values in tensors.items():
+            if name.endswith("_proj.weight"):
+                values[:, ::2] = 0
+            elif name.endswith(".weight_packed"):
+                raw(values)[::2] = 0x88
+    with edit_json(folder / "config.json") as config:
+        labels = config.setdefault("quantization_config", {"quant_method": "compressed-tensors"})
+        labels["sparsity_config"] = {"format": "dense", "sparsity_structure": "2:4"}
 
 
 def _deepened(config: dict, layers: int) -> dict:

@@ -84,9 +84,8 @@ def all_jobs() -> list[Job]:
         jobs += [scan(source), fix(source, tp=8, gpu="a100")]
     fp8, heads = Source("8B-wide", "fp8", 20), Source("7B-wide", "fp8-block", 20)
     jobs += [scan(fp8), fix(fp8, scales="channel"), scan(heads), fix(heads, tp=8, gpu="h100")]
-    jobs += [
-        scan(Source("8B-wide", *kind)) for kind in (("dense", 10), ("nvfp4", 40), ("w8a8", 20))
-    ]
+    layers = {"dense": 10, "dense 2:4": 10, "w4a16 2:4": 40, "nvfp4": 40, "w8a8": 20}
+    jobs += [scan(Source("8B-wide", *kind)) for kind in layers.items()]
     awq, gptq, packed = (Source("8B-wide", scheme, 10) for scheme in ("awq", "gptq", "w4a16"))
     return [
         *jobs,

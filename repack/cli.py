@@ -66,7 +66,7 @@ def main() -> None:
     atexit.register(gc.freeze)  # spares a last collection, which takes seconds once torch is loaded
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that staged files are removed
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads slow NumPy's import
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # torch's idle threads starve a busy machine
+    os.environ.setdefault("GOMP_SPINCOUNT", "0")  # torch's idle threads starve a busy machine
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     repack(prog_name="repack")

@@ -8,6 +8,7 @@ from repack.checkpoint.header import count_entries, fetch_header, parse_header
 from repack.checkpoint.json_file import Json, read_json
 from repack.checkpoint.store import Store
 from repack.checkpoint.tensor import Tensor
+from repack.collector import without_collection
 from repack.errors import CheckpointError, SourceError
 
 CONFIG = "config.json"
@@ -46,6 +47,7 @@ def is_weight_file(name: str) -> bool:
     return name.endswith(WEIGHT_SUFFIXES) and not name.startswith((".", "training_args"))
 
 
+@without_collection()
 def read_checkpoint(store: Store, config_only: bool = False) -> Checkpoint:
     """Read the config and every header. Damage is recorded, not raised."""
     if CONFIG not in store.files and not any(map(is_weight_file, store.files)):

@@ -8,6 +8,7 @@ from functools import cached_property
 from repack.checkpoint.checkpoint import CONFIG, Checkpoint
 from repack.checkpoint.json_file import Json
 from repack.checkpoint.tensor import Array, Tensor, Values
+from repack.collector import without_collection
 from repack.errors import CheckpointError, UnsupportedError, UsageError
 from repack.formats.format import Format, Parts
 from repack.formats.methods.detect import describe_origin, find_method, foreign_weights
@@ -112,6 +113,7 @@ class Model:
         return self.weight(module).dequantize()
 
 
+@without_collection()
 def read_model(checkpoint: Checkpoint) -> Model:
     """Never raises for damage: it is recorded, for the rules to report."""
     model = _read_as(checkpoint, checkpoint.config)

@@ -1,19 +1,22 @@
 """Regular expressions from a config, which may be hostile, matched within a time limit."""
 
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from math import prod
-
-import regex
+from typing import TYPE_CHECKING
 
 from repack import limits
 from repack.errors import CheckpointError
 
+if TYPE_CHECKING:
+    import regex
+
 SECONDS_PER_MATCH = 20e-6
 MOST_CHARACTERS = 256 << 10
 MOST_REPEATS = 100_000  # the regex package unrolls counted repeats when it compiles them
-_IN_A_LAYER = regex.compile(r"(.*?\\\.)(\d+)(\\\..*)")
+_IN_A_LAYER = re.compile(r"(.*?\\\.)(\d+)(\\\..*)")
 
 
 class Patterns:
@@ -67,11 +70,13 @@ def merge_layers(patterns: Iterable[str]) -> list[str]:
 
 
 def _repeats(source: str) -> int:
-    counts = regex.findall(r"\{\s*0*(\d{1,9})", source[: limits.PATTERN_LENGTH])
+    counts = re.findall(r"\{\s*0*(\d{1,9})", source[: limits.PATTERN_LENGTH])
     return prod(max(int(count), 1) for count in counts)
 
 
-def _compile(source: str) -> regex.Pattern[str]:
+def _compile(source: str) -> "regex.Pattern[str]":
+    import regex  # it has a time-out, unlike `re`, and most configs need not import it
+
     if len(source) > limits.PATTERN_LENGTH:
         raise CheckpointError(f"a pattern is longer than {limits.PATTERN_LENGTH:,} characters")
     try:
