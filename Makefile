@@ -37,6 +37,7 @@ $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $(TORCH)
 	$(BIN)/pip install --quiet --editable .
+	$(BIN)/python -m compileall -q repack
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed

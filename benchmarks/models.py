@@ -36,6 +36,9 @@ GEOMETRIES = {
     "8B-wide": geometry("llama", 4096, 14336, 32, 8, 4096),
     "7B-wide": geometry("qwen2", 3584, 18944, 28, 4, 4096),
     "72B-wide": geometry("qwen2", 8192, 29568, 64, 8, 4096),
+    "30B-wide-MoE": geometry(
+        "qwen3_moe", 2048, 6144, 32, 4, 4096, num_experts=128, moe_intermediate_size=768
+    ),
     "narrow-MoE": geometry(
         "qwen3_moe", 512, 1024, 8, 4, 4096, num_experts=128, moe_intermediate_size=384
     ),

@@ -19,6 +19,7 @@ from benchmarks.process import Run, run_process
 from repack import wording
 
 ROOT = Path(__file__).parents[1]
+SLOW_PEER_SECONDS = 20  # a peer that takes longer is run once
 PEERS = {
     "cat": "cat {source}/*.safetensors > /dev/null",
     "torch script": "{python} {root}/benchmarks/peers.py scan {source}",
@@ -66,8 +67,8 @@ class Job:
 
 
 def all_jobs() -> list[Job]:
-    def scan(source: Source) -> Job:
-        return Job(source, "check", {"depth": "weights"}, ("cat", "torch script"))
+    def scan(source: Source, *more_peers: str) -> Job:
+        return Job(source, "check", {"depth": "weights"}, ("cat", *more_peers))
 
     def fix(source: Source, *more_peers: str, **options: object) -> Job:
         return Job(source, "fix", options, ("cp + sync", *more_peers))
@@ -77,13 +78,23 @@ def all_jobs() -> list[Job]:
         options = {"depth": "headers", "gpu": "a100"}
         jobs += [Job(source, "check", options, ("vLLM on meta",)), Job(source, "inspect")]
     whole, moe = Source("8B", "w4a16", 32), Source("narrow-MoE", "w4a16", 90)
-    jobs += [scan(whole), Job(whole, "diff", peers=("cat",)), fix(whole, format="gptq")]
-    jobs += [scan(moe), fix(moe, tp=2, gpu="a100")]
+    jobs += [
+        scan(whole, "torch script"),
+        Job(whole, "diff", peers=("cat",)),
+        fix(whole, format="gptq"),
+    ]
+    for source in (moe, Source("30B-wide-MoE", "w4a16", 20)):
+        jobs += [scan(source), fix(source, tp=4, gpu="a100")]
     for scheme in ("w4a16", "gptq", "awq"):
         source = Source("72B-wide", scheme, 10)
         jobs += [scan(source), fix(source, tp=8, gpu="a100")]
     fp8, heads = Source("8B-wide", "fp8", 20), Source("7B-wide", "fp8-block", 20)
-    jobs += [scan(fp8), fix(fp8, scales="channel"), scan(heads), fix(heads, tp=8, gpu="h100")]
+    jobs += [
+        scan(fp8, "torch script"),
+        fix(fp8, scales="channel"),
+        scan(heads),
+        fix(heads, tp=8, gpu="h100"),
+    ]
     layers = {"dense": 10, "dense 2:4": 10, "w4a16 2:4": 40, "nvfp4": 40, "w8a8": 20}
     jobs += [scan(Source("8B-wide", *kind)) for kind in layers.items()]
     awq, gptq, packed = (Source("8B-wide", scheme, 10) for scheme in ("awq", "gptq", "w4a16"))
@@ -123,6 +134,8 @@ def measure(job: Job, source: Path, arguments: argparse.Namespace) -> dict[str, 
     runs = {name: [] for name in commands}
     for _ in range(arguments.repeat):
         for name, command in commands.items():
+            if name in job.peers and runs[name] and runs[name][0].seconds > SLOW_PEER_SECONDS:
+                continue
             os.sync()
             if arguments.cold:
                 evict(source)

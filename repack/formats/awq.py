@@ -63,8 +63,7 @@ class Awq(Format):
 
     def words(self, rows: slice, columns: slice) -> Array:
         first = rows.start // 8
-        stored = self.parts["qweight"].array().view(np.uint32)
-        stored = stored[columns, first : ceil_div(rows.stop, 8)]
+        stored = self.output_words(rows, columns)
         planes = np.zeros((8, ceil_div(len(stored), 8), stored.shape[1]), np.uint32)
         for column, plane in enumerate(planes):
             plane[: len(stored[column::8])] = stored[column::8]
@@ -74,8 +73,13 @@ class Awq(Format):
             words[..., output] = plane
         return words.reshape(len(words), -1).T[rows.start - 8 * first : rows.stop - 8 * first]
 
-    def fingerprint(self, rows: slice, columns: slice) -> Array:
-        return self.parts["qweight"].array()[columns, rows.start // 8 : rows.stop // 8]
+    @property
+    def has_output_words(self) -> bool:
+        return True
+
+    def output_words(self, rows: slice, columns: slice) -> Array:
+        stored = self.parts["qweight"].array().view(np.uint32)
+        return stored[columns, rows.start // 8 : ceil_div(rows.stop, 8)]
 
     @cached_property
     def scales(self) -> Array:
@@ -102,16 +106,18 @@ class Awq(Format):
     def encode(cls, weight: Weight, spec: WeightSpec) -> Pieces:
         zeros = _reorder(zero_point_grid(weight).T, OUTPUT_OF_NIBBLE)
         return {
-            "qweight": (
-                _encode(words) for piece in weight.packed_columns() for words in _split(piece)
-            ),
+            "qweight": _output_words(weight),
             "qzeros": [pack(zeros, 4)],
             "scales": [weight.scales.T.astype(NUMPY_DTYPES[spec.dtype], copy=False)],
         }
 
 
-def _split(piece: Array) -> Iterator[Array]:
-    return (piece[strip] for strip in strips(len(piece), piece[0].nbytes))
+def _output_words(weight: Weight) -> Iterator[Array]:
+    height, width = weight.spec.shape
+    if weight.has_output_words:
+        return (weight.output_words(slice(0, height), span) for span in strips(width, height / 2))
+    pieces = weight.packed_columns()
+    return (_encode(piece[strip]) for piece in pieces for strip in strips(len(piece), 4 * height))
 
 
 def _encode(words: Array) -> Array:

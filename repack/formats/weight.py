@@ -125,9 +125,13 @@ class Weight(ABC):
                 piece[:, band] = compact(self.words(band, span)).T
             yield piece
 
-    def fingerprint(self, rows: slice, columns: slice) -> Array:
-        """A cheap stand-in for `words`, to compare with the same class's. Rows come in eights."""
-        return self.words(rows, columns)
+    @property
+    def has_output_words(self) -> bool:
+        return False
+
+    def output_words(self, rows: slice, columns: slice) -> Array:
+        """AWQ's own words, `[columns, rows / 8]`, which are much cheaper for it than `words`."""
+        raise NotImplementedError
 
     def codes(self, rows: slice, columns: slice | None = None) -> Array:
         """Codes, one to an element. `columns` may start anywhere."""

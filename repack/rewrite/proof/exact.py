@@ -87,8 +87,9 @@ def _comparable_codes(a: Weight, b: Weight, here: Range, there: Range) -> tuple[
     """Two matching ranges, in the cheapest form that their alignment allows."""
     if not (_is_whole_words(here[1], a.bits) and _is_whole_words(there[1], b.bits)):
         return a.codes(*here), b.codes(*there)
-    if type(a) is type(b) and here[0].start % 8 == here[0].stop % 8 == there[0].start % 8 == 0:
-        return a.fingerprint(*here), b.fingerprint(*there)
+    in_eights = here[0].start % 8 == here[0].stop % 8 == there[0].start % 8 == 0
+    if a.has_output_words and b.has_output_words and in_eights:
+        return a.output_words(*here), b.output_words(*there)
     return a.words(*here), b.words(*there)
 
 

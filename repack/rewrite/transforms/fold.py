@@ -29,6 +29,10 @@ class _Sorted(View):
         self.down = down
         self.column_major = False
 
+    @property
+    def has_output_words(self) -> bool:
+        return False
+
     @cached_property
     def stored(self) -> Array:
         return self.source.all_words()

@@ -25,11 +25,7 @@ class Padded(View):
 
     def words(self, rows: slice, columns: slice) -> Array:
         height, width = rows.stop - rows.start, columns.stop - columns.start
-        pieces = [
-            (row_here, column_here, row_there, column_there)
-            for row_here, row_there in self.rows.pieces(rows)
-            for column_here, column_there in self.columns.pieces(columns)
-        ]
+        pieces = self._pieces(rows, columns)
         if not self._works_on_words:
             codes = np.empty((height, width), f"u{max(self.bits // 8, 1)}")
             codes[:] = self.zero_codes(rows, columns)
@@ -44,6 +40,18 @@ class Padded(View):
         words[:] = constant_row(self.spec.midpoint, self.bits, width)
         for row_here, column_here, *there in pieces:
             words[row_here, word_span(column_here, self.bits)] = self.source.words(*there)
+        return words
+
+    @property
+    def has_output_words(self) -> bool:
+        in_eights = not any(number % 8 for run in self.rows.runs for number in run)
+        return self.source.has_output_words and in_eights and self._works_on_words
+
+    def output_words(self, rows: slice, columns: slice) -> Array:
+        height, width = rows.stop - rows.start, columns.stop - columns.start
+        words = constant_row(self.spec.midpoint, self.bits, height).repeat(width, axis=0)
+        for row_here, column_here, *there in self._pieces(rows, columns):
+            words[column_here, word_span(row_here, self.bits)] = self.source.output_words(*there)
         return words
 
     @cached_property
@@ -78,6 +86,14 @@ class Padded(View):
         padded_groups = self.column_groups[self.columns.sources() == PADDING]
         shares_groups = (self.column_tiles.sources()[padded_groups] != PADDING).any()
         return not shares_groups and self.spec.scheme.tile(self.spec.shape)[0] == 1
+
+    def _pieces(self, rows: slice, columns: slice) -> list[tuple[slice, slice, slice, slice]]:
+        """The copied parts of a range: rows and columns within it, then those in the source."""
+        return [
+            (row_here, column_here, row_there, column_there)
+            for row_here, row_there in self.rows.pieces(rows)
+            for column_here, column_there in self.columns.pieces(columns)
+        ]
 
     def _tile_maps(self) -> tuple[AxisMap, AxisMap]:
         scheme, one_tile = self.spec.scheme, AxisMap.extended(1, 1)

@@ -17,6 +17,13 @@ class View(Weight):
     def words(self, rows: slice, columns: slice) -> Array:
         return self.source.words(rows, columns)
 
+    @property
+    def has_output_words(self) -> bool:
+        return self.source.has_output_words
+
+    def output_words(self, rows: slice, columns: slice) -> Array:
+        return self.source.output_words(rows, columns)
+
     @cached_property
     def scales(self) -> Array:
         return self.regrid(self.source.scales)
