@@ -28,7 +28,7 @@ bench: $(VENV)/.installed-dev $(VLLM_VENV)/.installed
 
 conformance: $(VENV)/.installed-dev $(VLLM_VENV)/.installed
 	$(BIN)/python -m tools.conformance $(VLLM_VENV)/bin/python $(ARGS)
-	$(BIN)/python -m tools.fix_conformance $(VLLM_VENV)/bin/python
+	$(BIN)/python -m tools.fix_conformance $(VLLM_VENV)/bin/python --allow-lossy
 
 fuzz: $(VENV)/.installed-dev
 	REPACK_FUZZ_INPUTS=300000 REPACK_TEST_EXAMPLES=2000 $(BIN)/pytest -n auto -k "fuzz or properties"

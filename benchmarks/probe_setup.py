@@ -3,16 +3,13 @@
 import json
 import shutil
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
+from benchmarks.models import geometry, write_layers
 from benchmarks.process import Run, run_python
-from repack.checkpoint.source import open_checkpoint
-from repack.checkpoint.writer import Entry, create_shards, write_tensor
 from repack.validate.probe.text import USUAL_BITS_PER_BYTE, read_passage
-from tests.support.synthetic import llama, write_checkpoint
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json"]
@@ -35,36 +32,12 @@ def passages() -> list[str]:
 
 
 def write_model(folder: Path, size: str, scheme: str, tokenizer: Path) -> Path:
-    """Random weights. Every layer is a copy of the first, which is much faster to write."""
-    layers, hidden, mlp, heads, kv_heads, vocabulary, tied = SIZES[size]
-    config = llama(
-        hidden_size=hidden,
-        intermediate_size=mlp,
-        num_attention_heads=heads,
-        num_key_value_heads=kv_heads,
-        vocab_size=vocabulary,
-        tie_word_embeddings=tied,
-        max_position_embeddings=8192,
-    )
-    seed = write_checkpoint(folder.with_name(f"{folder.name}-seed"), config, scheme)
-    checkpoint = open_checkpoint(seed)
-    tensors = {
-        name.replace(".layers.0.", f".layers.{layer}."): tensor
-        for layer in range(layers)
-        for name, tensor in checkpoint.tensors.items()
-    }
-    folder.mkdir()
-    entries = [{name: Entry(tensor.dtype, tensor.shape)} for name, tensor in tensors.items()]
-    places = create_shards(folder, entries, shard_bytes=1_000_000_000)
-    scattered = sorted(tensors, key=lambda name: name[::-1])  # so threads write to different files
-    with ThreadPoolExecutor() as threads:
-        list(threads.map(lambda name: write_tensor(places[name], [tensors[name].raw()]), scattered))
-    (folder / "config.json").write_text(
-        json.dumps(checkpoint.config | {"num_hidden_layers": layers})
-    )
+    """Random weights, with a real tokenizer."""
+    layers, *sizes, tied = SIZES[size]
+    config = geometry("llama", *sizes, tie_word_embeddings=tied, max_position_embeddings=8192)
+    write_layers(folder, config, scheme, layers, shard_bytes=1_000_000_000)
     for name in TOKENIZER_FILES:
         shutil.copyfile(tokenizer / name, folder / name)
-    shutil.rmtree(seed)
     return folder
 
 
