@@ -38,6 +38,6 @@ class MissingExtraError(RepackError):
 
     def __init__(self, feature: str, extra: str) -> None:
         super().__init__(
-            f"{feature} needs the '{extra}' extra. In a clone of repack, run: "
-            f'pip install ".[{extra}]"'
+            f"{feature} needs the '{extra}' extra. In a clone of repack, run:\n"
+            f'  pip install ".[{extra}]"'
         )

@@ -16,7 +16,9 @@ from repack.report.document import (
 )
 from repack.validate.finding import Finding
 
-_PLAIN_WORD = re.compile(r"[(+-]?(?:[A-Za-z][A-Za-z0-9'-]*|\d[\d.,]*[A-Za-z%]*\d*)?\)?[.,;:]?")
+_PLAIN_WORD = re.compile(
+    r"""["'(]*[+-]?([A-Za-z][A-Za-z0-9'-]*|\d[\d.,]*[A-Za-z%]*\d*)?["').,;:]*"""
+)
 
 
 def render(document: Document) -> str:
