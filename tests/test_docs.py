@@ -65,7 +65,7 @@ def desk(tmp_path, monkeypatch, hub):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(commands, PAGES)], ids=lambda page: page.name)
 def test_the_commands_run(page, desk):
     for line in commands(page):
         echoed, _, command = line.rpartition("| ")

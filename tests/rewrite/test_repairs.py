@@ -17,7 +17,7 @@ LOSSY = {"fused-group-partly-float": "3 modules|2 modules", "kv-scales-zero": "K
 
 
 def cases(keep):
-    return pytest.mark.parametrize("case", filter(keep, CASES), ids=lambda case: case.name)
+    return pytest.mark.parametrize("case", [*filter(keep, CASES)], ids=lambda case: case.name)
 
 
 @cases(lambda case: case.repair == "exact")

@@ -64,7 +64,7 @@ def test_the_memory_limit(check):
 
 def test_the_scheduler_reaches_the_check_and_header_results_outlast_a_crash(check, caplog):
     checked = check(depth="weights", scheduler="nonsense://")
-    assert "No Dask scheduler" in caplog.text
+    assert "--scheduler must be an address" in caplog.text
     assert checked.verdict == "incomplete" and "Ran: headers." in checked.markdown
     assert "nonsense" not in checked.markdown
 
