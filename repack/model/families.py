@@ -1,5 +1,6 @@
 """The architectures that repack knows, as data. An entry follows transformers' model class."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -156,3 +157,9 @@ UNTIED_WRAPPERS = ("llava", "llava_next", "llava_onevision", "idefics3", "qwen3_
 
 NESTED_TOWERS = ("gemma3", "llava")
 """The wrappers whose vision tower is CLIP or SigLIP."""
+
+STOCK_CLASS = re.compile(
+    r"|(Llama|LLaMA|Mistral|Mixtral|Qwen[23](Moe)?|Gemma[23](Text)?|Phi3|DeepseekV[23])"
+    r"(Model|For(CausalLM|(Sequence|Token)Classification|QuestionAnswering|\w*RewardModel))"
+)
+"""The classes of the families above. Any other only borrows a listed model type."""

@@ -13,6 +13,7 @@ from repack.model.families import (
     MIXTRAL_EXPERTS,
     NESTED_TOWERS,
     PROJECTIONS,
+    STOCK_CLASS,
     TEXT_MODEL_TYPES,
     UNTIED_WRAPPERS,
     USUAL_NORMS,
@@ -23,10 +24,6 @@ from repack.model.families import (
 from repack.model.geometry import EXPERT_COUNT_KEYS, ROLE_AXES, read_count, read_geometry
 from repack.model.names import Naming, find_naming, is_mangled
 
-_STOCK_CLASS = re.compile(
-    r"|(Llama|LLaMA|Mistral|Mixtral|Qwen[23](Moe)?|Gemma[23](Text)?|Phi3|DeepseekV[23])"
-    r"(Model|For(CausalLM|(Sequence|Token)Classification|QuestionAnswering|\w*RewardModel))"
-)
 _HEADLESS_CLASS = re.compile(r"((?<!LMHead)Model|Classification|QuestionAnswering)$")
 _STACKED_EXPERTS = re.compile(r"\.experts\.(gate_up|down)_proj")
 _LAYER_NORM = re.compile(r"(\w+norm)\.weight")
@@ -55,7 +52,7 @@ def identify(config: Json, tensors: Mapping[str, Tensor]) -> Architecture:
         raise UnsupportedError(f"{model_type} with its experts stacked in one tensor")
     if model_type == "mixtral" and any(".mlp.experts." in name for name in tensors):
         raise UnsupportedError(f"{model_type} with its experts under other names")
-    is_stock = outer_type in WRAPPERS if naming.multimodal else _STOCK_CLASS.fullmatch(class_name)
+    is_stock = outer_type in WRAPPERS if naming.multimodal else STOCK_CLASS.fullmatch(class_name)
     if tensors and not is_stock:
         # A new wrapper, a draft model or remote code borrows the type, and may have other modules.
         _fit_layout(config, class_name or outer_type, naming, tensors)
