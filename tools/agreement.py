@@ -31,7 +31,7 @@ UNSEEN_WITHOUT_WEIGHTS = {
     "word-split": "the loader cuts packed tensors between words only",
     "group-split": "the loader expects fewer groups than are stored",
     "block-split": "the loader expects fewer shrunken blocks than it makes",
-    "expert-zero-points": "the loader indexes a rank's experts by their global numbers",
+    "expert-zero-points": "the loader has no place for them, or uses the experts' global numbers",
     "unsupported-format": "AWQ's version and GPTQ's checkpoint_format are not checked",
 }
 UNSEEN = {"dtype-refused": "quantized kernels refuse float32 only when they are launched"}

@@ -207,3 +207,11 @@ def test_weights_share_out_among_ranks_but_for_copied_kv_heads():
     assert sizes[1] == pytest.approx(16.06e9, rel=0.001)
     assert sizes[8] == sizes[1] // 8
     assert sizes[16] > sizes[1] // 16
+
+
+def test_the_fallback_for_awq_experts_needs_zero_point_to_be_true(tmp_path):
+    def verdict(zero_point):
+        config = plan(QWEN3_30B, awq(zero_point=zero_point))
+        return check_plan(tmp_path, config, tp=4, gpu="a100").verdict
+
+    assert (verdict(True), verdict(False)) == ("pass", "fail")

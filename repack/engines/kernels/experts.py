@@ -104,6 +104,13 @@ def _halved_groups(layer: Placement) -> str | None:
             continue
         layer.require_whole_groups(outcome, cut)
         return None
+    if scheme.symmetric and layer.method == "awq":
+        message = (
+            "Marlin declines these experts, and with zero_point: false the loader that takes over "
+            "has no place for their qzeros. vLLM stops with \"has no parameter 'w13_qzeros'\"."
+        )
+        layer.refuse("expert-zero-points", message, Convert("awq"), TO_COMPRESSED_TENSORS)
+        return None
     if not scheme.symmetric and layer.target.expert_parallel and layer.target.tp > 1:
         message = (
             "Marlin declines these experts, and the loader that takes over cannot place zero "

@@ -169,14 +169,15 @@ def kv_cache_refused(subject: Subject) -> list[Hit]:
 
 
 @config_rule(
-    remedy="Serve without expert parallelism, or convert it with `repack fix`.",
+    remedy="Convert it with `repack fix`.",
     blame="target",
-    symptoms=(r"in moe_wna16_weight_loader",),
+    symptoms=(r"in moe_wna16_weight_loader", r"has no parameter 'w(13|2)_qzeros'"),
 )
 def expert_zero_points(subject: Subject) -> list[Hit]:
-    """Under expert parallelism, vLLM's fallback for AWQ experts cannot load their zero points.
+    """vLLM's fallback for AWQ experts cannot load their zero points.
 
-    Experts whose shape or group size Marlin declines go to another loader. It places zero points
-    by each expert's number in the whole model, though a rank holds only some of the experts.
+    Experts whose shape or group size Marlin declines go to another loader. Under expert
+    parallelism it places zero points by each expert's number in the whole model, though a rank
+    holds only some of the experts. With `zero_point: false` it has no place for them at all.
     """
     return obstacles(subject, "expert-zero-points")

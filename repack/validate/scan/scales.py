@@ -37,7 +37,9 @@ def check_activation_scale(owner: str, name: str, tensor: Values, fault: Fault) 
     least, most = ACTIVATION_SCALE_RANGE
     if tensor.dtype not in FLOAT_BITS:
         return []
-    for position, value in enumerate(tensor.array().reshape(-1).astype(np.float64).tolist()):
+    with np.errstate(invalid="ignore"):  # casting a signalling NaN raises a flag
+        values = tensor.array().reshape(-1).astype(np.float64).tolist()
+    for position, value in enumerate(values):
         if not least <= value <= most:
             fault = Fault.ODD_ACTIVATION_SCALE if 0 < value < inf else fault
             return [Defect(fault, owner, quote(name, tensor.shape, position, value))]
