@@ -1,12 +1,10 @@
 """The public functions. They take options as keywords, named as in the CLI, and print nothing."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypedDict, Unpack
 
-from repack.checkpoint.source import Source, is_hub_id, open_checkpoint
+from repack.checkpoint.source import Source, expand_home, is_hub_id, open_checkpoint
 from repack.checkpoint.writer import DEFAULT_SHARD_BYTES
 from repack.engines.serving import serve_command
 from repack.engines.target import parse_target
@@ -122,7 +120,7 @@ def fix(
     from repack.rewrite.run import carry_out
 
     request = parse_request(parse_target(gpu=gpu, **engine), tp, format, scales)
-    shard_bytes, out = parse_size(max_shard_size), Path(os.path.expanduser(out))  # noqa: PTH111
+    shard_bytes, out = parse_size(max_shard_size), expand_home(out)
     model = _open(source, revision, download=False)
     refuse_unsafe_output(out, model.checkpoint.store.folder)
     if model.checkpoint.config_only and not dry_run:

@@ -15,7 +15,6 @@ from repack.errors import FixRefusedError, OutputError, RepackError
 from repack.version import __version__
 
 if TYPE_CHECKING:
-    from repack.report.check import Report
     from repack.report.console import Console
 
 HUB_COMMANDS = ("upload", "serve")
@@ -97,14 +96,10 @@ def check(console: "Console", source: str, **choices: Any) -> None:
       repack check org/model --gpu h100 --json
     """
     from repack import api
-    from repack.report.console import progress_bar, say
-
-    def before_probe(report: "Report", estimate: str) -> None:
-        console.preview(report.document())
-        say(estimate)
+    from repack.report.console import progress_bar
 
     with progress_bar() as progress:
-        report = api.check(source, progress=progress, before_probe=before_probe, **choices)
+        report = api.check(source, progress=progress, before_probe=console.before_probe, **choices)
     console.show(report)
     sys.exit(options.EXIT_STATUS[report.verdict])
 

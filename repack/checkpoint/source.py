@@ -24,6 +24,10 @@ def is_hub_id(source: Source) -> bool:
     )
 
 
+def expand_home(path: Source) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises on an unknown user)
+
+
 def open_checkpoint(
     source: Source, revision: str | None = None, *, download: bool = True
 ) -> Checkpoint:
@@ -36,7 +40,7 @@ def open_checkpoint(
     if revision is not None:
         raise UsageError(f"--revision applies to a Hub id, and {label} is a path")
 
-    path = Path(os.path.expanduser(label))  # noqa: PTH111 (pathlib raises on an unknown user)
+    path = expand_home(label)
     if not label or not os.path.exists(path):  # noqa: PTH110 (pathlib raises on a long name)
         raise SourceError(f"{label}: no such file or folder")
     if path.is_dir():

@@ -8,7 +8,7 @@ from repack.engines import features
 from repack.engines.target import Target
 from repack.formats.methods.fp8 import Fp8Method
 from repack.formats.spec import DENSE, Encoding
-from repack.model.architecture import Slot
+from repack.model.architecture import FUSED_NAMES, Slot
 from repack.model.model import Model
 from repack.model.module import Module
 
@@ -23,12 +23,7 @@ _FUSED_EXPERTS = {
     "awq": features.AWQ_EXPERTS,
     "compressed-tensors": features.CT_EXPERTS,
 }
-_FUSED_NAMES = {
-    "qkv": "qkv_proj",
-    "gate_up": "gate_up_proj",
-    "shared_gate_up": "gate_up_proj",
-    "qkv_a": "fused_qkv_a_proj",
-}
+_FUSED_NAMES = FUSED_NAMES | {"qkv_a": "fused_qkv_a_proj"}
 
 
 @dataclass

@@ -14,7 +14,6 @@ from repack.hub.webhook.settings import Settings
 from repack.validate.finding import STAGES, Stage
 
 if TYPE_CHECKING:
-    from repack.report.check import Report
     from repack.report.console import Console
 
 _GIGABYTES = click.FloatRange(0, 1e6, min_open=True)
@@ -55,12 +54,12 @@ def upload(console: "Console", source: str, repo_id: str, **choices: Any) -> Non
     from repack.hub.upload import upload
     from repack.report.console import progress_bar, say
 
-    def before_probe(report: "Report", estimate: str) -> None:
-        console.preview(report.document())
-        say(estimate)
-
     with progress_bar() as progress:
-        choices |= {"before_probe": before_probe, "on_plan": console.preview, "progress": progress}
+        choices |= {
+            "before_probe": console.before_probe,
+            "on_plan": console.preview,
+            "progress": progress,
+        }
         result = upload(source, repo_id, **choices)
     console.show(result)
     if result.plan and result.plan.private and choices["public"]:

@@ -14,7 +14,7 @@ from repack.checkpoint.checkpoint import CONFIG, INDEX
 from repack.checkpoint.folder import shareable_files
 from repack.checkpoint.json_file import Json
 from repack.checkpoint.remote_calls import HubUnavailableError, call_hub
-from repack.checkpoint.source import Source, open_checkpoint
+from repack.checkpoint.source import Source, expand_home, open_checkpoint
 from repack.errors import HubError, SourceError, UsageError
 from repack.formats.methods.detect import SIDE_CONFIGS
 from repack.hub.repo_name import is_repo_id
@@ -122,7 +122,7 @@ def upload(
 
 def _find_folder(source: Source) -> Path:
     label = os.fspath(source)
-    folder = Path(os.path.expanduser(label))  # noqa: PTH111 (pathlib raises on an unknown user)
+    folder = expand_home(label)
     if not label or not os.path.isdir(folder):  # noqa: PTH112 (pathlib raises on a long name)
         raise SourceError(f"{label} is not a folder. upload takes a checkpoint's folder.")
     return folder

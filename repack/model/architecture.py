@@ -19,6 +19,9 @@ FUSED_ROLES = {
 }
 """What engines join each role into. A role that is not listed stands alone."""
 
+FUSED_NAMES = {"qkv": "qkv_proj", "gate_up": "gate_up_proj", "shared_gate_up": "gate_up_proj"}
+"""What engines call the module of a fused role."""
+
 
 class Slot(NamedTuple):
     """Where a matrix sits in the model."""

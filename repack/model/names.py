@@ -10,6 +10,9 @@ _LEFTOVERS = re.compile(r"(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_
 _TEXT_STEMS = ("layers.", "embed_tokens.", "norm.")
 _FLAT_TOWER = re.compile(r"(?<![^.])vision_tower\.(?!vision_model\.)")
 
+KV_SUFFIXES = tuple(
+    f".{owner}_{part}" for owner in ("q", "k", "v", "kv") for part in ("scale", "zero_point")
+)
 NESTED_TOWER = "vision_tower.vision_model."
 
 

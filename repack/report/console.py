@@ -39,6 +39,10 @@ class Console:
         _echo(terminal.render(early, _width()) + "\n", err=is_piped_form)
         self._shown += early.blocks
 
+    def before_probe(self, so_far: Result, estimate: str) -> None:
+        self.preview(so_far.document())
+        say(estimate)
+
     def show(self, result: Result) -> None:
         if self.as_json:
             click.echo(result.to_json())

@@ -104,8 +104,7 @@ class FixResult(Result):
         """For the largest TP size. There are none before if the source does not run."""
         draft = self.plan.draft
         before = predict(draft.survey.model, draft.targets[-1])
-        runs = all(obstacle.severity != "error" for obstacle in before.obstacles)
-        return before.kernels if runs else {}, draft.predictions[-1].kernels
+        return before.kernels if before.runs else {}, draft.predictions[-1].kernels
 
     def _notes(self) -> list[str]:
         draft, notes = self.plan.draft, []

@@ -62,7 +62,7 @@ def reach(
     def cell(gpu: Gpu, tp: int, nbytes: int) -> Cell:
         target = replace(subject.target, gpu=gpu, tp=tp)
         prediction = predict(sample, target)
-        if not is_damaged and not any(o.severity == "error" for o in prediction.obstacles):
+        if not is_damaged and prediction.runs:
             if model.unknown_format or model.unknown_architecture:
                 return Cell(gpu, tp, "unknown", {}, nbytes)
             status: Status = "runs slowly" if prediction.slow else "runs"

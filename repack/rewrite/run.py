@@ -10,13 +10,13 @@ from repack.checkpoint.staging import flush, staged_folder
 from repack.checkpoint.store import FolderStore
 from repack.errors import FixRefusedError
 from repack.model.model import Model, read_model
+from repack.model.names import KV_SUFFIXES
 from repack.rewrite.config import output_config
 from repack.rewrite.plan import Plan, explain_finding
 from repack.rewrite.proof.comparison import ONLY_IN_FIRST, OTHER_ACTIVATIONS, Comparison, compare
 from repack.rewrite.proof.measure import Difference
 from repack.rewrite.receipt import RECEIPT, make_receipt
 from repack.rewrite.side_files import gather_side_files
-from repack.rewrite.survey import KV_SUFFIXES
 from repack.rewrite.write import Output
 from repack.validate.check import check_headers, check_weights
 from repack.validate.finding import Finding

@@ -18,11 +18,8 @@ from repack.formats.spec import WeightSpec
 from repack.model.architecture import Architecture
 from repack.model.model import Model
 from repack.model.module import Module
+from repack.model.names import KV_SUFFIXES
 from repack.rewrite.transforms.fold import can_sort
-
-KV_SUFFIXES = tuple(
-    f".{owner}_{part}" for owner in ("q", "k", "v", "kv") for part in ("scale", "zero_point")
-)
 
 
 @dataclass

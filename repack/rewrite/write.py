@@ -11,9 +11,9 @@ from repack.errors import FixRefusedError, UnsupportedError
 from repack.formats.format import Format, companion_layout
 from repack.formats.reading import FORMATS
 from repack.formats.spec import Encoding, WeightSpec
+from repack.model.names import KV_SUFFIXES
 from repack.rewrite.pipeline import ModuleJob
 from repack.rewrite.plan import Plan
-from repack.rewrite.survey import KV_SUFFIXES
 from repack.workers import Workers
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from repack.checkpoint.tensor import Array
+from repack.formats.spec import ceil_div
 from repack.runtime.runtime import Runtime
 from repack.workers import Progress, no_progress
 
@@ -99,7 +100,7 @@ class Scorer:
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """The last hidden states at `positions`, and a sample of each layer's."""
         states = []
-        sampled = positions[:: -(-len(positions) // COMPARED_POSITIONS)]
+        sampled = positions[:: ceil_div(len(positions), COMPARED_POSITIONS)]
 
         def on_layer(name: str, hidden: torch.Tensor) -> None:
             if self.base and not self.divergence and hidden.shape[:2] == ids.shape:

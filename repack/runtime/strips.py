@@ -11,7 +11,7 @@ import torch
 
 from repack.checkpoint.tensor import Array
 from repack.formats.format import zero_point_grid
-from repack.formats.spec import Quirk, round_up
+from repack.formats.spec import Quirk, ceil_div, round_up
 from repack.formats.weight import Weight
 from repack.model.module import Module
 
@@ -64,8 +64,8 @@ def open_weight(module: Module) -> Weight:
 
 def row_ranges(rows: int, columns: int, most_weights: int) -> list[slice]:
     """Ranges of about equal size."""
-    pieces = -(-rows * columns // most_weights)
-    step = round_up(-(-rows // pieces), ROW_MULTIPLE)
+    pieces = ceil_div(rows * columns, most_weights)
+    step = round_up(ceil_div(rows, pieces), ROW_MULTIPLE)
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 

@@ -11,11 +11,12 @@ from repack.errors import CheckpointError
 from repack.formats.spec import Quirk
 from repack.model.model import Model
 from repack.model.module import Module
+from repack.model.names import KV_SUFFIXES
 from repack.validate.finding import Severity
 
 _IGNORED_BY_ENGINES = (
     *(".bias", "rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"),
-    *(f".{part}_{kind}" for part in ("q", "k", "v", "kv") for kind in ("scale", "zero_point")),
+    *KV_SUFFIXES,
     *("_proj.output_scale", ".prob_output_scale"),
 )
 _NUMBERED_SHARD = re.compile(r"(.+-)(\d{1,5})-of-(\d{1,5})\.safetensors")

@@ -7,6 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from repack.checkpoint.tensor import Array
+from repack.formats.spec import ceil_div
 
 PADDING = -1
 
@@ -60,7 +61,7 @@ def tile_map(axis: AxisMap, tile: int) -> AxisMap | None:
     chosen = tiles.max(axis=1)
     if ((tiles != chosen[:, None]) & (tiles != PADDING)).any():
         return None
-    return AxisMap.from_sources(chosen, -(-axis.source_length // tile))
+    return AxisMap.from_sources(chosen, ceil_div(axis.source_length, tile))
 
 
 def remap(matrix: Array, rows: AxisMap, columns: AxisMap, padding: int) -> Array:

@@ -12,6 +12,7 @@ from repack.formats.methods.method import KEY
 from repack.formats.methods.patterns import Patterns
 from repack.formats.reading import FORMATS
 from repack.formats.spec import Scheme, WeightSpec
+from repack.model.architecture import FUSED_NAMES
 from repack.model.identify import text_config
 from repack.model.model import Model
 from repack.model.module import Module
@@ -23,7 +24,6 @@ from repack.validate.subject import Subject, header_rule
 
 _IGNORE_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert")
 _USUAL_PROJECTION = re.compile(r"\.layers\..*\.([qkvo]|qkv|gate|up|gate_up|down)_proj$")
-_FUSED_NAMES = {"qkv": "qkv_proj", "gate_up": "gate_up_proj", "shared_gate_up": "gate_up_proj"}
 
 
 @header_rule(
@@ -244,7 +244,7 @@ def _is_certain(model: Model, module: Module) -> bool:
     if module.slot is None:
         is_usual = _USUAL_PROJECTION.search(module.name) and "vis" not in module.name
         return model.architecture is None and bool(is_usual)
-    if fused := _FUSED_NAMES.get(module.slot.fused_role):  # vLLM honours the fused name too
+    if fused := FUSED_NAMES.get(module.slot.fused_role):  # vLLM honours the fused name too
         name = f"{module.name.rpartition('.')[0]}.{fused}"
         lists = (model.method.raw.get(key) for key in _IGNORE_KEYS)
         return not any(isinstance(ignored, list) and name in ignored for ignored in lists)

@@ -9,6 +9,7 @@ from repack.checkpoint.tensor import Array, Tensor
 from repack.errors import CheckpointError
 from repack.formats.bitmask import Bitmask
 from repack.formats.format import Format
+from repack.formats.spec import ceil_div
 from repack.model.model import Model
 from repack.model.module import Module
 from repack.validate.scan.padding import is_padding
@@ -149,7 +150,7 @@ def _classify(
     if not is_codes or span.stop - span.start == tensor.nbytes:
         return None  # zero points of empty groups; or an empty module, which is reported as such
 
-    first, last = -(-span.start // width), span.stop // width
+    first, last = ceil_div(span.start, width), span.stop // width
     overhang = max(first * width - span.start, span.stop - last * width)
     if last <= first or overhang > min(CHANCE_ZEROS, width // 8):
         return Fault.ZERO_STRETCH
