@@ -44,8 +44,9 @@ class _Entry(msgspec.Struct):
 class RemoteStore:
     """Lists every top-level file whether or not it is downloaded, so all depths see one repo."""
 
-    def __init__(self, repo_id: str, commit: str) -> None:
+    def __init__(self, repo_id: str, commit: str, revision: str | None = None) -> None:
         self.label = repo_id
+        self.revision = revision
         self.commit = commit
         self.folder: Path | None = None
         self.files: Mapping[str, int] = list_files(repo_id, commit)
@@ -124,7 +125,7 @@ class RemoteStore:
 
 
 def open_remote(repo_id: str, revision: str | None, *, download: bool) -> RemoteStore:
-    store = RemoteStore(repo_id, _pin(repo_id, revision))
+    store = RemoteStore(repo_id, _pin(repo_id, revision), revision)
     if download:
         store.download()
     return store

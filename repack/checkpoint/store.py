@@ -21,12 +21,17 @@ class Store(Protocol):
     def commit(self) -> str | None:
         """The commit that a Hub repo was read at."""
 
+    @property
+    def revision(self) -> str | None:
+        """The branch, tag or commit that the user asked for."""
+
     def read(self, name: str, start: int, length: int) -> bytes:
         """Up to `length` bytes of a file. Safe to call from several threads."""
 
 
 class FolderStore:
     commit: str | None = None
+    revision: str | None = None
 
     def __init__(self, folder: Path, label: str | None = None) -> None:
         self.label = label or str(folder)
@@ -54,6 +59,7 @@ class MemoryStore:
         self.label = label
         self.folder = behind.folder if behind else None
         self.commit = behind.commit if behind else None
+        self.revision = behind.revision if behind else None
         sizes = {name: len(content) for name, content in contents.items()}
         self.files: Mapping[str, int] = {**(behind.files if behind else {}), **sizes}
         self._contents = contents

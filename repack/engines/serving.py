@@ -22,10 +22,16 @@ def serve_command(source_label: str, model: Model, target: Target) -> str:
     """The `vllm serve` line for the target, quoted for a POSIX shell."""
     source = f"./{source_label}" if source_label.startswith("-") else source_label
     words = ["vllm", "serve", "MODEL" if model.checkpoint.config_only else source]
-    words += ["--tensor-parallel-size", str(target.tp)] * (target.tp > 1)
-    words += ["--dtype", target.dtype] * (target.dtype != "auto")
-    words += ["--quantization", target.quantization] if target.quantization else []
-    words += ["--enable-expert-parallel"] * target.expert_parallel
+    if revision := model.checkpoint.store.revision:
+        words += ["--revision", revision]
+    if target.tp > 1:
+        words += ["--tensor-parallel-size", str(target.tp)]
+    if target.dtype != "auto":
+        words += ["--dtype", target.dtype]
+    if target.quantization:
+        words += ["--quantization", target.quantization]
+    if target.expert_parallel:
+        words.append("--enable-expert-parallel")
     return shlex.join(words)
 
 

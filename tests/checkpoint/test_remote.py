@@ -233,3 +233,10 @@ def test_offline_mode_reads_a_whole_cached_copy_only(hub, repo, monkeypatch, dow
             open_checkpoint(NAME, download=download)
     offline("*")
     assert_reads_like_the_folder(download=download)
+
+
+def test_the_serve_line_names_the_revision_that_was_checked(hub, repo):
+    repo.commit(FILES, "refs/pr/4")
+    assert repack.check(NAME).serve_command == f"vllm serve {NAME}"
+    pinned = repack.check(NAME, revision="refs/pr/4").serve_command
+    assert pinned == f"vllm serve {NAME} --revision refs/pr/4"
