@@ -85,7 +85,7 @@ def test_the_commands_run(page, desk):
     "name", ["README.md", "docs/api.md", "docs/hub.md", "docs/contributing.md"]
 )
 def test_the_python_runs(name, desk, monkeypatch):
-    monkeypatch.setattr(subject.config_rule, "rules", list(subject.config_rule.rules))
+    monkeypatch.setattr(subject.config_rule, "checks", dict(subject.config_rule.checks))
     monkeypatch.setattr(rule, "RULES", dict(rule.RULES))
     (code,) = blocks(ROOT / name, "python")
     exec(f"import repack\n{code}", {})

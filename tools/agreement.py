@@ -60,7 +60,7 @@ class Comparison:
 
 def compare(verdict: Json, model: Model) -> Comparison:
     prediction = predict(model, target_of(verdict))
-    errors = [obstacle for obstacle in prediction.obstacles if obstacle.severity == "error"]
+    errors = prediction.errors
     faults = {key: verdict[key] for key in SILENT_FAULTS if verdict.get(key)}
     if not verdict["ok"] or faults:
         outcome = "false pass" if not errors else "wrong" if verdict["ok"] else "refused"

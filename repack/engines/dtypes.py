@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 
 from repack.engines import features
-from repack.engines.obstacle import Obstacle
+from repack.engines.problem import (
+    REFUSED,
+    Problem,
+)
 from repack.engines.target import Target
 from repack.model.model import Model
 
@@ -23,9 +26,9 @@ def resolve_dtype(model: Model, target: Target, capability: int) -> str:
     return stated if stated and stated in usable else usable[0]
 
 
-def dtype_obstacles(
+def dtype_problems(
     model: Model, target: Target, capability: int, dtype: str, *, is_quantized: bool
-) -> Iterator[Obstacle]:
+) -> Iterator[Problem]:
     model_type = model.config.get("model_type")
     if dtype == "float16" and _bans_float16(model, target):
         yield _refusal(
@@ -55,8 +58,8 @@ def dtype_obstacles(
         )
 
 
-def _refusal(message: str) -> Obstacle:
-    return Obstacle("dtype-refused", message)
+def _refusal(message: str) -> Problem:
+    return Problem(REFUSED, message, code="dtype-refused")
 
 
 def _is_unstable(model: Model) -> bool:

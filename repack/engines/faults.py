@@ -5,7 +5,11 @@ from collections.abc import Iterator
 from repack.engines import features
 from repack.engines.kernels.eight_bit import FP8_CAPABILITY
 from repack.engines.layers import quantizes_at_load
-from repack.engines.obstacle import Obstacle
+from repack.engines.problem import (
+    REFUSED,
+    SUSPICIOUS,
+    Problem,
+)
 from repack.engines.target import Target
 from repack.model.geometry import Geometry
 from repack.model.model import Model
@@ -18,23 +22,24 @@ _SMALL_SHARED_MEMORY = (86, 89)
 
 def gpu_faults(
     model: Model, target: Target, capability: int, *, is_quantized: bool
-) -> Iterator[Obstacle]:
+) -> Iterator[Problem]:
     release = target.release
     if capability < TURING and not is_quantized and release.has(features.BUILT_FROM_TURING_ON):
         message = (
             f"The published build of {release} has kernels for sm_75 (T4) and newer only. "
             "An older GPU needs a build from source."
         )
-        yield Obstacle("kernel-limit", message, severity="warning")
+        yield Problem(SUSPICIOUS, message, code="kernel-limit")
 
     uses_marlin = 80 <= capability < FP8_CAPABILITY
     crashes = uses_marlin and release.has(features.ONLINE_FP8_MARLIN_CRASH)
     if crashes and quantizes_at_load(model, target):
-        yield Obstacle(
-            "fp8-at-load",
+        yield Problem(
+            REFUSED,
             f"Without FP8 hardware {release} uses Marlin, which wants one scale for each "
             "channel, but --quantization fp8 gives it one for each tensor. It stops with "
             "\"shape '[-1, 32]' is invalid for input of size 1\". vLLM 0.5.5 mends that.",
+            code="fp8-at-load",
         )
 
     architecture = model.architecture
@@ -52,10 +57,10 @@ def gpu_faults(
             f"memory here for a head size of {architecture.geometry.head_dim}. Inputs of 1 or 2 "
             'tokens stop with "Unsupported max_frags_z: 0". Install FlashInfer 0.1.1 or later.'
         )
-        yield Obstacle("flashinfer-head-size", message, severity="warning")
+        yield Problem(SUSPICIOUS, message, code="flashinfer-head-size")
 
 
-def _fp8_cache(geometry: Geometry, capability: int) -> Iterator[Obstacle]:
+def _fp8_cache(geometry: Geometry, capability: int) -> Iterator[Problem]:
     has_flashinfer = capability >= 80 and geometry.head_dim in _FLASHINFER_HEAD_SIZES
     if capability < FP8_CAPABILITY and not has_flashinfer and not geometry.latent:
         message = (
@@ -63,4 +68,4 @@ def _fp8_cache(geometry: Geometry, capability: int) -> Iterator[Obstacle]:
             f"64, 128, 256 or 512; this model's is {geometry.head_dim}. vLLM stops with "
             '"FP8 KV cache is not supported by the Triton attention backend".'
         )
-        yield Obstacle("kv-cache-refused", message, (DropKvScheme(),))
+        yield Problem(REFUSED, message, code="kv-cache-refused", cures=(DropKvScheme(),))

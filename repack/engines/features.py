@@ -37,6 +37,9 @@ QUANTIZED_LINEAR_ROUTER = Span(first=(0, 11, 0))
 TRANSFORMERS_BACKEND = Span(first=(0, 35, 0))
 """Llama, Qwen2, Qwen2-MoE and Phi-3 run on transformers' own model classes."""
 
+TRANSFORMERS_4 = Span(last=(0, 11, 0))
+"""The releases that read RoPE settings only under their old keys."""
+
 TRANSFORMERS_5 = Span(first=(0, 24, 0))
 MODEL_TYPES = {
     "gemma2": Span(first=(0, 5, 1)),
@@ -82,6 +85,8 @@ AWQ_FALLS_BACK = Span(first=(0, 7, 3))
 
 # compressed-tensors
 CT_LEAVES_UNTARGETED = Span(first=(0, 20, 0))
+CT_REFUSES_SCALE_DTYPE = Span(first=(0, 11, 1), last=(0, 13, 0))
+CT_ACTORDER_NEEDS_GROUPS = Span(first=(0, 6, 1), last=(0, 22, 0))
 CT_PACKED = Span(first=(0, 5, 1))
 CT_FP8 = Span(first=(0, 5, 2))
 CT_FP8_WEIGHT_ONLY = Span(first=(0, 5, 4))

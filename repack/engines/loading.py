@@ -6,7 +6,10 @@ from repack import wording
 from repack.engines import features
 from repack.engines.kernels.placement import TO_COMPRESSED_TENSORS, TO_DENSE
 from repack.engines.layers import ROUTERS, Layer
-from repack.engines.obstacle import Obstacle
+from repack.engines.problem import (
+    REFUSED,
+    Problem,
+)
 from repack.engines.target import Target
 from repack.formats.spec import Quirk
 from repack.model.model import Model
@@ -18,7 +21,7 @@ _FLOAT_EMBEDDINGS = ("mixtral", "gemma2")
 _OLD_LAYOUTS = frozenset({Quirk.PADDED_WORDS, Quirk.UNPACKED_ZEROS})
 
 
-def loading_obstacles(model: Model, layers: list[Layer], target: Target) -> Iterator[Obstacle]:
+def loading_problems(model: Model, layers: list[Layer], target: Target) -> Iterator[Problem]:
     for layer in layers:
         if layer.is_mixed:
             yield _mixed_fusion(layer)
@@ -33,10 +36,10 @@ def loading_obstacles(model: Model, layers: list[Layer], target: Target) -> Iter
                 "vLLM's DeepSeek classes ignore tie_word_embeddings, and no lm_head is stored, "
                 "so the head is never loaded."
             )
-            yield Obstacle("unsupported-architecture", message)
+            yield Problem(REFUSED, message, code="unsupported-architecture")
 
 
-def _mixed_fusion(layer: Layer) -> Obstacle:
+def _mixed_fusion(layer: Layer) -> Problem:
     encodings = layer.encodings
     kinds = []
     for encoding in encodings:
@@ -51,10 +54,10 @@ def _mixed_fusion(layer: Layer) -> Obstacle:
     sizes = {encoding.weights.group_size for encoding in encodings if encoding.weights} - {0}
     if sizes and all(encoding.weights for encoding in encodings):
         cures.insert(0, Regroup(min(sizes)))
-    return Obstacle("mixed-fusion", message, tuple(cures), layer.names)
+    return Problem(REFUSED, message, layer.names, code="mixed-fusion", cures=tuple(cures))
 
 
-def _unquantizable(model: Model, layer: Layer, target: Target) -> Iterator[Obstacle]:
+def _unquantizable(model: Model, layer: Layer, target: Target) -> Iterator[Problem]:
     release, method = target.release, model.method.name
     quantized = tuple(
         module.name
@@ -81,10 +84,12 @@ def _unquantizable(model: Model, layer: Layer, target: Target) -> Iterator[Obsta
             f"{release} builds the {layer.role.replace('_', ' ')} unquantized, and has no place "
             "for these tensors. It stops while loading them."
         )
-        yield Obstacle("unquantizable-module", message, (Densify(quantized),), quantized)
+        yield Problem(
+            REFUSED, message, quantized, code="unquantizable-module", cures=(Densify(quantized),)
+        )
 
 
-def _stored_layouts(model: Model) -> Iterator[Obstacle]:
+def _stored_layouts(model: Model) -> Iterator[Problem]:
     """Tensors that fit their config, but not vLLM's loader."""
     specs = {id(module.spec): module.spec for module in model.modules.values()}
 
@@ -97,7 +102,9 @@ def _stored_layouts(model: Model) -> Iterator[Obstacle]:
                 f"These modules have {quirk}, as older releases of compressed-tensors wrote "
                 "them. vLLM stops with a bare AssertionError while loading them."
             )
-            yield Obstacle("old-layout", message, (Reencode(), TO_DENSE), stored_as(old))
+            yield Problem(
+                REFUSED, message, stored_as(old), code="old-layout", cures=(Reencode(), TO_DENSE)
+            )
     if model.method.name == "fp8":
         per_channel = {
             key
@@ -110,4 +117,6 @@ def _stored_layouts(model: Model) -> Iterator[Obstacle]:
                 "not have. vLLM stops with a bare AssertionError while loading them."
             )
             cures = TO_COMPRESSED_TENSORS, TO_DENSE
-            yield Obstacle("fp8-channel-scales", message, cures, stored_as(per_channel))
+            yield Problem(
+                REFUSED, message, stored_as(per_channel), code="fp8-channel-scales", cures=cures
+            )

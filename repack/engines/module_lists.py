@@ -7,7 +7,10 @@ from functools import cached_property
 from repack.engines import features
 from repack.engines.kernels.placement import TO_COMPRESSED_TENSORS
 from repack.engines.layers import NOT_LINEAR, Layer, are_alike
-from repack.engines.obstacle import Obstacle
+from repack.engines.problem import (
+    REFUSED,
+    Problem,
+)
 from repack.engines.target import Target
 from repack.errors import CheckpointError
 from repack.formats.methods.method import Method
@@ -49,7 +52,7 @@ class _Reader:
         return type(method)(method.raw | {key: None}) if method.raw.get(key) else method
 
 
-def misread_lists(model: Model, layers: list[Layer], target: Target) -> Iterator[Obstacle]:
+def misread_lists(model: Model, layers: list[Layer], target: Target) -> Iterator[Problem]:
     method = model.method
     if method.name not in _LISTS or model.unknown_format:
         return
@@ -70,7 +73,7 @@ def misread_lists(model: Model, layers: list[Layer], target: Target) -> Iterator
                 yield from _misread(reader, layer, target)
 
 
-def _misread(reader: _Reader, layer: Layer, target: Target) -> Iterator[Obstacle]:
+def _misread(reader: _Reader, layer: Layer, target: Target) -> Iterator[Problem]:
     readings = [(fused, reader.built_as(layer, fused[0].name)) for fused in layer.members]
     misread = [(fused, built) for fused, built in readings if not are_alike(built, layer.encoding)]
     if misread:
@@ -80,10 +83,12 @@ def _misread(reader: _Reader, layer: Layer, target: Target) -> Iterator[Obstacle
             f"but its modules are {layer.encoding}. It fails while loading them, or skips them."
         )
         names = tuple(module.name for fused, _ in misread for module in fused)
-        yield Obstacle("misread-config", message, (Relabel(), TO_COMPRESSED_TENSORS), names)
+        yield Problem(
+            REFUSED, message, names, code="misread-config", cures=(Relabel(), TO_COMPRESSED_TENSORS)
+        )
 
 
-def untargeted_layers(model: Model, layers: list[Layer], target: Target) -> Iterator[Obstacle]:
+def untargeted_layers(model: Model, layers: list[Layer], target: Target) -> Iterator[Problem]:
     """Older releases want compressed-tensors to either target or ignore each linear layer."""
     method, span = model.method, features.CT_LEAVES_UNTARGETED
     has_groups = method.name == "compressed-tensors" and method.raw.get("config_groups")
@@ -102,4 +107,4 @@ def untargeted_layers(model: Model, layers: list[Layer], target: Target) -> Iter
         )
     if names:
         message = target.release.lacks(span, "modules that are neither targeted nor ignored")
-        yield Obstacle("misread-config", message, (Relabel(),), names)
+        yield Problem(REFUSED, message, names, code="misread-config", cures=(Relabel(),))

@@ -1,11 +1,11 @@
 """What vLLM will do with a model on a target."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 from repack import wording
 from repack.engines import features
-from repack.engines.dtypes import dtype_obstacles, resolve_dtype
+from repack.engines.dtypes import dtype_problems, resolve_dtype
 from repack.engines.faults import TURING, gpu_faults
 from repack.engines.gpus import CAPABILITIES, generation
 from repack.engines.kernels.choose import choose_kernel
@@ -18,24 +18,29 @@ from repack.engines.layers import (
     quantizes_at_load,
     runs_experts_apart,
 )
-from repack.engines.loading import loading_obstacles
+from repack.engines.loading import loading_problems
 from repack.engines.module_lists import misread_lists, untargeted_layers
-from repack.engines.obstacle import Obstacle
+from repack.engines.problem import (
+    SLOW,
+    VLLM,
+    Problem,
+    Verdict,
+    merge,
+    worst,
+)
 from repack.engines.releases import Release
 from repack.engines.sharding import Shard, shard_of, uneven_cuts
-from repack.engines.support import config_obstacles, has_sparse_targets
+from repack.engines.support import config_problems, has_sparse_targets
 from repack.engines.target import Target
 from repack.model.model import Model
 
-__all__ = ["Obstacle", "Prediction", "predict", "working_sizes"]
-
 USUAL_SIZES = (1, 2, 3, 4, 6, 8, 16)
-SLOW = ("slow-kernel", "slow-prefill")
 
 
 @dataclass(frozen=True)
 class Prediction:
-    obstacles: tuple[Obstacle, ...] = ()
+    target: Target
+    problems: tuple[Problem, ...] = ()
     kernels: dict[str, str] = field(default_factory=dict)
     """The kernel of each fused role. With no GPU named, only those that every GPU agrees on."""
 
@@ -46,8 +51,21 @@ class Prediction:
     notes: tuple[str, ...] = ()
 
     @property
+    def errors(self) -> list[Problem]:
+        return [problem for problem in self.problems if problem.verdict(self.target) == "fail"]
+
+    @property
+    def warnings(self) -> list[Problem]:
+        return [problem for problem in self.problems if problem.verdict(self.target) != "fail"]
+
+    @property
+    def verdict(self) -> Verdict:
+        return worst(problem.verdict(self.target) for problem in self.problems)
+
+    @property
     def runs(self) -> bool:
-        return all(obstacle.severity != "error" for obstacle in self.obstacles)
+        """Whether nothing is known to stop or corrupt it."""
+        return not self.errors
 
 
 def predict(model: Model, target: Target) -> Prediction:
@@ -71,15 +89,15 @@ def _predict(model: Model, layers: list[Layer], target: Target) -> Prediction:
     ]
     capabilities = [target.gpu.capability] if target.gpu else _generations(target.release)
     outcome = _combine({each: _on_gpu(model, shards, target, each) for each in capabilities})
-    obstacles = [
-        *config_obstacles(model, target),
+    problems = [
+        *config_problems(model, target),
         *uneven_cuts(model, layers, cutting),
-        *loading_obstacles(model, layers, target),
+        *loading_problems(model, layers, target),
         *misread_lists(model, layers, target),
         *untargeted_layers(model, layers, target),
-        *outcome.obstacles,
+        *outcome.problems,
     ]
-    return replace(outcome, obstacles=_merge(obstacles), notes=_notes(model, target))
+    return replace(outcome, problems=tuple(merge(problems)), notes=_notes(model, target))
 
 
 def _on_gpu(
@@ -88,8 +106,8 @@ def _on_gpu(
     dtype = resolve_dtype(model, target, capability)
     method = "fp8" if quantizes_at_load(model, target) else model.method.name
     is_quantized = any(layer.encoding.weights for layer, _ in shards)
-    obstacles = [
-        *dtype_obstacles(model, target, capability, dtype, is_quantized=is_quantized),
+    problems = [
+        *dtype_problems(model, target, capability, dtype, is_quantized=is_quantized),
         *gpu_faults(model, target, capability, is_quantized=is_quantized),
     ]
     kernels: dict[str, set[str]] = {}
@@ -104,12 +122,12 @@ def _on_gpu(
         kernel = choose_kernel(placement, is_routed=is_routed, sparse_targets=sparse_targets)
         if kernel and layer.role != UNPLACED:
             kernels.setdefault(layer.role, set()).add(kernel)
-        for obstacle in placement.obstacles:
-            obstacles.append(replace(obstacle, modules=layer.names))
-            if obstacle.code in SLOW:
+        for problem in placement.problems:
+            problems.append(replace(problem, modules=layer.names))
+            if problem.consequence is SLOW:
                 slow.add(layer.role)
     names = {role: "+".join(sorted(each)) for role, each in kernels.items()}
-    return Prediction(_merge(obstacles), names, len(slow), dtype)
+    return Prediction(target, tuple(merge(problems)), names, len(slow), dtype)
 
 
 def _generations(release: Release) -> list[int]:
@@ -123,50 +141,33 @@ def _combine(outcomes: dict[int, Prediction]) -> Prediction:
     *others, newest = outcomes.values()
     if not others:
         return newest
-    places: dict[tuple[str, str], dict[int, Obstacle]] = {}
+    places: dict[Hashable, dict[int, Problem]] = {}
     for capability, outcome in outcomes.items():
-        for obstacle in outcome.obstacles:
-            places.setdefault((obstacle.code, obstacle.message), {})[capability] = obstacle
+        for problem in outcome.problems:
+            places.setdefault(problem.cause, {})[capability] = problem
+
+    problems, local = [], []
+    for found in places.values():
+        problem = next(iter(found.values()))
+        if len(found) == len(outcomes):
+            problems.append(problem)
+        elif problem.verdict(newest.target) != "pass":
+            gpus = wording.listing(map(generation, found), most=len(CAPABILITIES))
+            local.append((replace(problem, message=f"On {gpus}: {problem.message}"), tuple(found)))
 
     # If every GPU fails, though not all for one reason, each reason stays an error.
-    has_common_error = any(
-        len(found) == len(outcomes) and next(iter(found.values())).severity == "error"
-        for found in places.values()
-    )
+    has_common_error = any(problem.verdict(newest.target) == "fail" for problem in problems)
     stays_error = not has_common_error and not any(each.runs for each in outcomes.values())
-    obstacles = []
-    for found in places.values():
-        obstacle = next(iter(found.values()))
-        if len(found) == len(outcomes):
-            obstacles.append(obstacle)
-        elif obstacle.severity == "error":
-            gpus = wording.listing(map(generation, found), most=len(CAPABILITIES))
-            obstacles.append(
-                replace(
-                    obstacle,
-                    message=f"On {gpus}: {obstacle.message}",
-                    cures=obstacle.cures if stays_error else (),
-                    severity="error" if stays_error else "warning",
-                )
-            )
+    for problem, capabilities in local:
+        readers = (VLLM._replace(capabilities=capabilities),)
+        problems.append(problem if stays_error else replace(problem, readers=readers, cures=()))
     kernels = {
         role: kernel
         for role, kernel in newest.kernels.items()
         if all(other.kernels.get(role) == kernel for other in others)
     }
     slow = min(outcome.slow for outcome in outcomes.values())
-    return Prediction(tuple(obstacles), kernels, slow, newest.dtype)
-
-
-def _merge(obstacles: Iterable[Obstacle]) -> tuple[Obstacle, ...]:
-    """One obstacle for each cause, with all the modules that it touches."""
-    merged: dict[tuple[str, str], Obstacle] = {}
-    for obstacle in obstacles:
-        key = obstacle.code, obstacle.message
-        if earlier := merged.get(key):
-            obstacle = replace(earlier, modules=earlier.modules + obstacle.modules)
-        merged[key] = obstacle
-    return tuple(merged.values())
+    return Prediction(newest.target, tuple(problems), kernels, slow, newest.dtype)
 
 
 def _notes(model: Model, target: Target) -> tuple[str, ...]:

@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 from repack.engines import features
 from repack.engines.layers import Layer
-from repack.engines.obstacle import Obstacle
+from repack.engines.problem import (
+    REFUSED,
+    Problem,
+)
 from repack.engines.target import Target
 from repack.formats.spec import round_up
 from repack.model.architecture import Architecture
@@ -101,7 +104,7 @@ def shard_of(layer: Layer, architecture: Architecture, target: Target) -> Shard 
     return Shard(cuts[0], tuple(cuts[1:]))
 
 
-def uneven_cuts(model: Model, layers: list[Layer], target: Target) -> Iterator[Obstacle]:
+def uneven_cuts(model: Model, layers: list[Layer], target: Target) -> Iterator[Problem]:
     """Whatever the ranks cannot share out, whichever way it is quantized."""
     tp = target.tp
     if tp == 1 or model.architecture is None:
@@ -114,7 +117,9 @@ def uneven_cuts(model: Model, layers: list[Layer], target: Target) -> Iterator[O
 
     if not _heads_share_out(geometry, tp):
         message = _describe_heads(geometry, tp)
-        yield Obstacle("head-split", message, (SplitHeads(tp),), along(*_BY_HEAD))
+        yield Problem(
+            REFUSED, message, along(*_BY_HEAD), code="head-split", cures=(SplitHeads(tp),)
+        )
 
     for axis, subject in (*_WIDTHS.items(), ("vocab", "The padded vocabulary")):
         cut = cut_axis(axis, model.architecture, target)
@@ -125,13 +130,14 @@ def uneven_cuts(model: Model, layers: list[Layer], target: Target) -> Iterator[O
                 f"vLLM stops with {error}."
             )
             step = VOCABULARY_STEP if axis == "vocab" else 1
-            yield Obstacle("width-split", message, cut.padding(step), modules)
+            yield Problem(REFUSED, message, modules, code="width-split", cures=cut.padding(step))
 
     if model.architecture.model_type == "qwen3_moe" and 0 < geometry.experts < tp:
-        yield Obstacle(
-            "width-split",
+        yield Problem(
+            REFUSED,
             f'vLLM stops with "Tensor parallel size {tp} is greater than the number of experts '
             f'{geometry.experts}".',
+            code="width-split",
         )
     yield from _uneven_tower(model, tp)
 
@@ -161,18 +167,19 @@ def _describe_heads(geometry: Geometry, tp: int) -> str:
     )
 
 
-def _uneven_tower(model: Model, tp: int) -> Iterator[Obstacle]:
+def _uneven_tower(model: Model, tp: int) -> Iterator[Problem]:
     tower = model.config.get("vision_config")
     if model.config.get("model_type") not in _CUT_TOWERS or not isinstance(tower, dict):
         return
     for key in ("num_attention_heads", "num_heads", "intermediate_size"):
         size = tower.get(key)
         if type(size) is int and size % tp:
-            yield Obstacle(
-                "tower-split",
+            yield Problem(
+                REFUSED,
                 f"The vision tower's {key}, {size}, does not share out among {tp} ranks. "
                 f"vLLM stops with {_not_divisible(size, tp)}.",
-                (AlignTower(tp),) * (key == "intermediate_size"),
+                code="tower-split",
+                cures=(AlignTower(tp),) * (key == "intermediate_size"),
             )
             return
 

@@ -8,7 +8,11 @@ from repack.checkpoint.json_file import Json
 from repack.engines import features
 from repack.engines.kernels.placement import TO_COMPRESSED_TENSORS, TO_DENSE
 from repack.engines.layers import quantizes_at_load
-from repack.engines.obstacle import Obstacle
+from repack.engines.problem import (
+    REFUSED,
+    WRONG_NUMBERS,
+    Problem,
+)
 from repack.engines.releases import reads_head_dim
 from repack.engines.target import Target
 from repack.formats.methods.awq import AwqMethod
@@ -32,7 +36,7 @@ _SIDE_FILES = {"gptq": SIDE_CONFIGS[:1], "awq": SIDE_CONFIGS[:2]}
 _UNSTATED_FORMATS = (None, "dense", "mixed-precision")
 
 
-def config_obstacles(model: Model, target: Target) -> Iterator[Obstacle]:
+def config_problems(model: Model, target: Target) -> Iterator[Problem]:
     yield from _architecture(model, target)
     yield from _flags(model, target)
     if model.method.raw:
@@ -48,78 +52,86 @@ def has_sparse_targets(model: Model) -> bool:
     return isinstance(sparsity, dict) and bool(sparsity.get("targets"))
 
 
-def _architecture(model: Model, target: Target) -> Iterator[Obstacle]:
+def _architecture(model: Model, target: Target) -> Iterator[Problem]:
     release, model_type = target.release, str(model.config.get("model_type"))
     if not release.has(span := features.MODEL_TYPES.get(model_type, features.Span())):
-        yield Obstacle("unsupported-architecture", release.lacks(span, model_type))
+        yield Problem(REFUSED, release.lacks(span, model_type), code="unsupported-architecture")
     architecture = model.architecture
     if architecture is None or not architecture.listed:
         return
     hidden, heads = architecture.geometry.hidden, architecture.geometry.heads
     is_checked = architecture.family.heads_divide_hidden
     if is_checked and hidden % heads and release.has(features.TRANSFORMERS_5):
-        yield Obstacle(
-            "unsupported-architecture",
+        yield Problem(
+            REFUSED,
             f'The config class of {architecture.model_type} stops with "The hidden size ({hidden}) '
             f'is not a multiple of the number of attention heads ({heads})".',
+            code="unsupported-architecture",
         )
     head_dim = architecture.geometry.head_dim
     is_implied = architecture.geometry.latent or head_dim == hidden // heads
     if not is_implied and not reads_head_dim(architecture, release):
-        yield Obstacle(
-            "unsupported-architecture",
+        yield Problem(
+            REFUSED,
             f"{release} ignores head_dim ({head_dim}) for {architecture.model_type}, takes it to "
             f"be {hidden // heads}, and fails while loading.",
+            code="unsupported-architecture",
         )
 
 
-def _flags(model: Model, target: Target) -> Iterator[Obstacle]:
+def _flags(model: Model, target: Target) -> Iterator[Problem]:
     release, method = target.release, model.method
     has_experts = any(text_config(model.config).get(key) for key in EXPERT_COUNT_KEYS)
     if target.expert_parallel and not release.has(features.EXPERT_PARALLEL):
-        yield Obstacle(
-            "flag-conflict", release.lacks(features.EXPERT_PARALLEL, "expert parallelism")
+        yield Problem(
+            REFUSED,
+            release.lacks(features.EXPERT_PARALLEL, "expert parallelism"),
+            code="flag-conflict",
         )
     elif target.expert_parallel and model.architecture and not has_experts:
-        yield Obstacle(
-            "flag-conflict",
+        yield Problem(
+            REFUSED,
             'The model has no experts: "Number of experts in the model must be greater than 0 '
             'when expert parallelism is enabled".',
+            code="flag-conflict",
         )
     named = (target.quantization or "").removesuffix("_marlin")
     if named in ("", method.name) or quantizes_at_load(model, target) or model.config_errors:
         return
     if not method.raw:
         message = f'The model is not quantized: "Cannot find the config file for {named}".'
-        yield Obstacle("flag-conflict", message)
+        yield Problem(REFUSED, message, code="flag-conflict")
         return
     stated = method.raw.get("quant_method", method.name)
-    yield Obstacle(
-        "flag-conflict",
+    yield Problem(
+        REFUSED,
         f'vLLM stops with "Quantization method specified in the model config ({stated!s:.40}) '
         "does not match the quantization method specified in the `quantization` argument "
         f'({target.quantization})".',
-        (TO_DENSE,) * (named == "fp8"),
+        code="flag-conflict",
+        cures=(TO_DENSE,) * (named == "fp8"),
     )
 
 
-def _foreign_formats(model: Model, target: Target) -> Iterator[Obstacle]:
+def _foreign_formats(model: Model, target: Target) -> Iterator[Problem]:
     release, method = target.release, model.method
     name = str(method.raw.get("quant_method")).lower()
     if not release.has(span := features.FOREIGN_METHODS.get(name, features.Span())):
-        yield Obstacle("unsupported-format", release.lacks(span, f"the {name} method"))
+        yield Problem(REFUSED, release.lacks(span, f"the {name} method"), code="unsupported-format")
     unread = "It does not check that setting, and misreads the weights or fails on their names."
     if isinstance(method, AwqMethod) and method.version != "gemm":
         message = f"vLLM reads only AWQ's gemm layout, not {method.version:.40}. {unread}"
-        yield Obstacle("unsupported-format", message)
+        yield Problem(REFUSED, message, code="unsupported-format")
     if isinstance(method, GptqMethod):
         layouts = {"marlin": features.GPTQ_MARLIN_LAYOUT, "marlin_24": features.MARLIN_24}
         if not release.has(span := layouts.get(method.checkpoint_format, features.Span())):
             what = f"GPTQ's checkpoint_format {method.checkpoint_format}"
-            yield Obstacle("unsupported-format", f"{release.lacks(span, what)} {unread}")
+            yield Problem(
+                WRONG_NUMBERS, f"{release.lacks(span, what)} {unread}", code="unsupported-format"
+            )
 
 
-def _settings(model: Model, target: Target) -> Iterator[Obstacle]:
+def _settings(model: Model, target: Target) -> Iterator[Problem]:
     method, raw = model.method, model.method.raw
     if method.origin in SIDE_CONFIGS:
         is_readable = method.origin in _SIDE_FILES.get(method.name, ())
@@ -128,42 +140,45 @@ def _settings(model: Model, target: Target) -> Iterator[Obstacle]:
                 f"The quantization config is in {method.origin} only. vLLM looks in {CONFIG}, "
                 "takes the model to be unquantized, and fails on the first packed tensor."
             )
-            yield Obstacle("missing-setting", message, (Relabel(),))
+            yield Problem(REFUSED, message, code="missing-setting", cures=(Relabel(),))
     elif (name := str(raw.get("quant_method")).lower().replace("d_t", "d-t")) not in METHODS:
         found = f"names the method {name!r:.40}" if "quant_method" in raw else "has no quant_method"
         message = f"The quantization config {found}, so vLLM does not know it for {method.name}."
-        yield Obstacle("missing-setting", message, (Relabel(),))
+        yield Problem(REFUSED, message, code="missing-setting", cures=(Relabel(),))
 
     required = _REQUIRED_KEYS.get(method.name, ())
     if method.name == "gptq" and target.release.has(features.PLAIN_GPTQ):
         required = required[:-1]
     if missing := [keys[0] for keys in required if raw.keys().isdisjoint(keys)]:
-        yield Obstacle(
-            "missing-setting",
+        yield Problem(
+            REFUSED,
             f"The quantization config has no {wording.listing(missing, 'or')}. vLLM stops with "
             f"\"Cannot find any of ['{missing[0]}'] in the model's quantization config\".",
-            (Relabel(), TO_COMPRESSED_TENSORS),
+            code="missing-setting",
+            cures=(Relabel(), TO_COMPRESSED_TENSORS),
         )
 
 
-def _compressed_tensors(model: Model, target: Target) -> Iterator[Obstacle]:
+def _compressed_tensors(model: Model, target: Target) -> Iterator[Problem]:
     raw = model.method.raw
     if has_sparse_targets(model) and target.release.has(features.REFUSES_SPARSITY_CONFIG):
         is_stored_dense = raw["sparsity_config"].get("format", "dense") == "dense"
         if is_stored_dense and raw.get("format") != "marlin-24":  # others are refused by format
-            yield Obstacle(
-                "sparsity-refused",
+            yield Problem(
+                REFUSED,
                 f"{target.release} refuses any sparsity_config that has targets, though the "
                 'weights are stored dense: "Sparsity support has been removed".',
-                (Relabel(),),
+                code="sparsity-refused",
+                cures=(Relabel(),),
             )
     groups = (raw.get("config_groups") or {}).values()
     if any(_lacks_format(group, raw) for group in groups):
-        yield Obstacle(
-            "missing-setting",
+        yield Problem(
+            REFUSED,
             "The quantization config does not name the format of its weights. vLLM stops with "
             '"No compressed-tensors compatible scheme was found".',
-            (Relabel(),),
+            code="missing-setting",
+            cures=(Relabel(),),
         )
     cache = model.method.kv_scheme
     if cache and (cache.type, cache.bits, cache.strategy, cache.symmetric) != (
@@ -172,10 +187,11 @@ def _compressed_tensors(model: Model, target: Target) -> Iterator[Obstacle]:
         "tensor",
         True,
     ):
-        yield Obstacle(
-            "kv-cache-refused",
+        yield Problem(
+            REFUSED,
             f"vLLM's KV cache takes symmetric fp8 per tensor or per head, not {cache}.",
-            (DropKvScheme(),),
+            code="kv-cache-refused",
+            cures=(DropKvScheme(),),
         )
 
 

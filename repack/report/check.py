@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from repack import wording
 from repack.checkpoint.json_file import Json
+from repack.engines.problem import Verdict
 from repack.engines.target import Target
 from repack.report.document import (
     Block,
@@ -18,7 +19,7 @@ from repack.report.document import (
 )
 from repack.report.plot import by_layer
 from repack.report.result import SCHEMA, Result
-from repack.validate.check import Outcome, Verdict
+from repack.validate.check import Outcome
 from repack.validate.finding import Finding, Stage
 from repack.validate.probe.result import ProbeResult
 from repack.validate.subject import Subject

@@ -3,7 +3,6 @@
 import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from repack import wording
 from repack.checkpoint.json_file import Json
@@ -18,7 +17,7 @@ from repack.validate.rule import Rule
 @dataclass(frozen=True, repr=False)
 class Explanation(Result):
     title: str
-    rules: Sequence[Rule[Any]]
+    rules: Sequence[Rule]
     next_command: Command | None = None
     brief: bool = False
 
@@ -58,7 +57,7 @@ def explain_log(log: str) -> Explanation:
     return Explanation(title, rules, Command("For the numbers, and the fix if there is one", line))
 
 
-def reference_page(rules: Sequence[Rule[Any]]) -> str:
+def reference_page(rules: Sequence[Rule]) -> str:
     lines = [
         "# Rules",
         "Every finding has one of these codes, and `repack explain CODE` prints the same text.\n"
@@ -72,7 +71,7 @@ def reference_page(rules: Sequence[Rule[Any]]) -> str:
     return "\n\n".join(lines) + "\n"
 
 
-def _paragraphs(rule: Rule[Any]) -> list[str]:
+def _paragraphs(rule: Rule) -> list[str]:
     kind = "An error" if rule.severity == "error" else "A warning"
     return [
         *(" ".join(paragraph.split()) for paragraph in rule.explanation.split("\n\n")),

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from repack.engines.predict import Obstacle, Prediction, predict
+from repack.engines.predict import Prediction, predict
+from repack.engines.problem import Problem
 from repack.engines.target import Target
 from repack.errors import UnsupportedError
 from repack.formats.methods.detect import parse_method
@@ -33,9 +34,13 @@ class Draft:
     def predictions(self) -> list[Prediction]:
         return [predict(self.model, target) for target in self.targets]
 
-    def obstacles(self, severity: str) -> list[tuple[Obstacle, Target]]:
-        pairs = zip(self.predictions, self.targets, strict=True)
-        return [(o, target) for p, target in pairs for o in p.obstacles if o.severity == severity]
+    @property
+    def errors(self) -> list[tuple[Problem, Target]]:
+        return [(error, each.target) for each in self.predictions for error in each.errors]
+
+    @property
+    def warnings(self) -> list[tuple[Problem, Target]]:
+        return [(warning, each.target) for each in self.predictions for warning in each.warnings]
 
     @cached_property
     def nbytes(self) -> int:

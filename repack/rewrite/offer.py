@@ -25,28 +25,27 @@ def repair_from_headers(subject: Subject, findings: tuple[Finding, ...]) -> Repa
 
 
 def with_offers(subject: Subject, findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
-    obstacles = {o.code for o in subject.prediction.obstacles if o.severity == "error"}
-
-    def is_obstacle(finding: Finding) -> bool:
-        return finding.severity == "error" and finding.code in obstacles
-
     try:
         plan = make_plan(repair_from_headers(subject, findings), Request([subject.target]))
     except NoPlanError as refusal:
         advice = refusal.advice
         return tuple(
-            replace(f, remedy=advice) if advice and is_obstacle(f) else f for f in findings
+            replace(f, remedy=advice) if advice and _stops_the_engine(f) else f for f in findings
         )
     except (FixRefusedError, CheckpointError):
         return findings
     command = _command(subject, plan)
 
     def with_offer(finding: Finding) -> Finding:
-        if is_obstacle(finding) or (applied_needs(finding) and plan.needs_consent):
+        if _stops_the_engine(finding) or (applied_needs(finding) and plan.needs_consent):
             return replace(finding, remedy=f"{_cost(plan)}:  {command}")
         return replace(finding, remedy=f"Repair:  {command}") if applied_needs(finding) else finding
 
     return tuple(map(with_offer, findings))
+
+
+def _stops_the_engine(finding: Finding) -> bool:
+    return finding.predicted and finding.severity == "error"
 
 
 def _cost(plan: Plan) -> str:

@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from repack import wording
-from repack.engines.predict import predict
-from repack.engines.target import Target
 from repack.errors import CheckpointError, FixRefusedError
 from repack.formats.methods.compressed_tensors import CompressedTensors
 from repack.formats.methods.detect import METHODS
@@ -28,11 +26,11 @@ USUAL_TP_SIZES = range(1, 17)
 class NoPlanError(FixRefusedError):
     """The checkpoint is sound, and nothing exact or lossy gets it past the target."""
 
-    def __init__(self, obstacles: list[str], dead_ends: list[str], ways_out: list[str]) -> None:
+    def __init__(self, problems: list[str], dead_ends: list[str], ways_out: list[str]) -> None:
         advice = " ".join([*dead_ends, *ways_out])
-        super().__init__("\n".join(filter(None, [*obstacles, advice])))
+        super().__init__("\n".join(filter(None, [*problems, advice])))
         self.advice = advice if dead_ends else ""
-        """What the obstacles' own remedies do not say."""
+        """What the problems' own remedies do not say."""
 
 
 @dataclass(frozen=True)
@@ -79,13 +77,13 @@ class Plan:
 
 def make_plan(source: Repaired, request: Request, survey: Survey | None = None) -> Plan:
     """Raises FixRefusedError if an error would remain."""
-    survey = survey or survey_of(source, request.targets[0])
+    survey = survey or survey_of(source)
     start = _starting_choices(survey, source.findings, request)
     search = Search(survey, request.targets, method_is_fixed=request.format is not None)
     if draft := search.run(start):
         return Plan(source, draft, request)
-    errors = search.closest.obstacles("error") if search.closest else []
-    reasons = [f"{obstacle.code}: {obstacle.message}" for obstacle, _ in errors[:3]]
+    errors = search.closest.errors if search.closest else []
+    reasons = [f"{problem.code}: {problem.message}" for problem, _ in errors[:3]]
     ways_out = list(_ways_out(source, survey, request))
     raise NoPlanError(list(dict.fromkeys(reasons)), list(search.dead_ends), ways_out)
 
@@ -122,14 +120,13 @@ def _ways_out(source: Repaired, survey: Survey, request: Request) -> Iterator[st
         yield f"It runs, as it is or after an exact fix, at TP {wording.listing(sizes)}."
 
 
-def survey_of(source: Repaired, target: Target) -> Survey:
+def survey_of(source: Repaired) -> Survey:
     """Raises FixRefusedError if the source has damage that nothing can mend."""
     model = source.model
     if unknown := model.unknown_format or model.unknown_architecture:
         raise FixRefusedError(f"repack does not model {unknown}, so it cannot prove a rewrite.")
-    obstacles = {obstacle.code for obstacle in predict(model, target).obstacles}
     errors = (finding for finding in source.findings if finding.severity == "error")
-    if damage := [f for f in errors if not f.needs and f.code not in obstacles]:
+    if damage := [f for f in errors if not f.needs and not f.predicted]:
         raise FixRefusedError("\n".join(explain_finding(finding) for finding in damage[:3]))
     if model.architecture is None:
         raise FixRefusedError(" ".join(model.config_errors) or "The checkpoint has no config.")

@@ -52,18 +52,18 @@ def reach(
     if model.architecture:
         kinds = Survey(model, model.architecture).kinds
         sample = replace(model, modules={kind: model.modules[kind] for kind in kinds})
-    obstacles = {obstacle.code for obstacle in subject.prediction.obstacles}
-    is_damaged = any(f.severity == "error" and f.code not in obstacles for f in findings)
+    is_damaged = any(f.severity == "error" and not f.predicted for f in findings)
+    is_doubtful = any(f.verdict == "incomplete" and not f.predicted for f in findings)
     source = survey = None
     with suppress(FixRefusedError, CheckpointError):
         source = repair_from_headers(subject, findings)
-        survey = survey_of(source, subject.target)
+        survey = survey_of(source)
 
     def cell(gpu: Gpu, tp: int, nbytes: int) -> Cell:
         target = replace(subject.target, gpu=gpu, tp=tp)
         prediction = predict(sample, target)
         if not is_damaged and prediction.runs:
-            if model.unknown_format or model.unknown_architecture:
+            if is_doubtful or prediction.verdict == "incomplete":
                 return Cell(gpu, tp, "unknown", {}, nbytes)
             status: Status = "runs slowly" if prediction.slow else "runs"
             return Cell(gpu, tp, status, prediction.kernels, nbytes)

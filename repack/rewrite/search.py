@@ -44,14 +44,14 @@ class Search:
             (loss, _, _), _, draft = heapq.heappop(self._queue)
             if best and (loss > _cost(best)[0] or not self._worth_speeding_up(best)):
                 break
-            if draft.obstacles("error"):
+            if draft.errors:
                 self._cure_first_error(draft)
                 continue
             if best is None or _slowness(draft) < _slowness(best):
                 best = draft
             if self._worth_speeding_up(draft):
-                for obstacle, target in draft.obstacles("warning"):
-                    self._follow(draft, filter(_is_cheap, obstacle.cures), target)
+                for problem, target in draft.warnings:
+                    self._follow(draft, filter(_is_cheap, problem.cures), target)
         return best
 
     def _worth_speeding_up(self, draft: Draft) -> bool:
@@ -61,12 +61,12 @@ class Search:
         return bool(reshapes) and any(_slowness(draft))
 
     def _cure_first_error(self, draft: Draft) -> None:
-        errors = draft.obstacles("error")
-        if self.closest is None or len(errors) < len(self.closest.obstacles("error")):
+        errors = draft.errors
+        if self.closest is None or len(errors) < len(self.closest.errors):
             self.closest = draft
-        for obstacle, target in errors:
+        for problem, target in errors:
             known = len(self._seen)
-            self._follow(draft, obstacle.cures, target)
+            self._follow(draft, problem.cures, target)
             if len(self._seen) > known:
                 return
 
@@ -125,7 +125,7 @@ def _cost(draft: Draft) -> Cost:
 
 
 def _slowness(draft: Draft) -> tuple[int, int]:
-    curable = (o for o, _ in draft.obstacles("warning") if any(map(_is_cheap, o.cures)))
+    curable = (o for o, _ in draft.warnings if any(map(_is_cheap, o.cures)))
     return sum(prediction.slow for prediction in draft.predictions), len(list(curable))
 
 

@@ -2,7 +2,6 @@
 
 import importlib
 import pkgutil
-from typing import Any
 
 from repack.validate import rules
 from repack.validate.finding import STAGES
@@ -12,5 +11,5 @@ for _topic in pkgutil.iter_modules(rules.__path__):
     importlib.import_module(f"{rules.__name__}.{_topic.name}")
 
 
-def all_rules() -> list[Rule[Any]]:
+def all_rules() -> list[Rule]:
     return sorted(RULES.values(), key=lambda rule: (STAGES.index(rule.stage), rule.code))

@@ -2,18 +2,22 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 import repack.validate.catalog  # noqa: F401 (registers the rules)
+from repack import wording
+from repack.engines.predict import working_sizes
+from repack.engines.problem import (
+    Verdict,
+    worst,
+)
 from repack.errors import CheckpointError, UnsupportedError
 from repack.validate.finding import STAGES, Finding, Stage
 from repack.validate.probe.options import ProbeOptions
 from repack.validate.probe.result import ProbeResult
+from repack.validate.rule import judge
 from repack.validate.scan.run import ModuleStatistics, scan_weights
 from repack.validate.subject import Subject, config_rule, header_rule
 from repack.workers import Progress, Workers
-
-Verdict = Literal["pass", "fail", "incomplete"]
 
 
 @dataclass(frozen=True)
@@ -33,15 +37,21 @@ class Outcome:
         return [finding for finding in self.findings if finding.severity == "error"]
 
     @property
+    def doubts(self) -> list[Finding]:
+        """What repack does not know, and so keeps the verdict from being a pass."""
+        return [finding for finding in self.findings if finding.verdict == "incomplete"]
+
+    @property
     def stages(self) -> dict[Stage, str]:
         tried = STAGES[: STAGES.index(self.requested) + 1]
         ran = {stage: "could not run" if stage in self.gaps else "ran" for stage in tried}
         return {stage: ran.get(stage, "not requested") for stage in STAGES}
 
     def verdict(self, *, strict: bool = False) -> Verdict:
-        if self.errors or (strict and self.findings):
+        if strict and self.findings:
             return "fail"
-        return "incomplete" if self.gaps else "pass"
+        stages: Verdict = "incomplete" if self.gaps else "pass"
+        return worst([stages, *(finding.verdict for finding in self.findings)])
 
     def extended(self, stage: Stage, findings: list[Finding], gap: str | None = None) -> "Outcome":
         gaps = {**self.gaps, stage: gap} if gap else self.gaps
@@ -52,12 +62,23 @@ class Outcome:
 def check_headers(subject: Subject) -> Outcome:
     model = subject.model
     has_geometry = model.architecture is not None
-    findings = config_rule.run(subject, has_geometry=has_geometry)
-    if not model.checkpoint.config_only:
-        findings = header_rule.run(subject, has_geometry=has_geometry) + findings
+    rule_sets = [config_rule] if model.checkpoint.config_only else [header_rule, config_rule]
+    problems = (
+        p for rules in rule_sets for p in rules.problems(subject, has_geometry=has_geometry)
+    )
+    findings = judge(problems, subject.target, "headers") + _predicted_findings(subject)
     unknown = model.unknown_format or model.unknown_architecture
     gap = f"repack does not model {unknown}" if unknown else None
     return Outcome((), "headers").extended("headers", findings, gap)
+
+
+def _predicted_findings(subject: Subject) -> list[Finding]:
+    model, target, prediction = subject.model, subject.target, subject.prediction
+    findings = judge(prediction.problems, target, "headers", predicted=True)
+    if prediction.runs or target.tp == 1 or not (sizes := working_sizes(model, target)):
+        return findings
+    works = f" It works at TP {wording.listing(sizes, most=len(sizes))}."
+    return [replace(f, message=f.message + works) if f.severity == "error" else f for f in findings]
 
 
 def check_weights(

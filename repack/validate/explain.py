@@ -1,7 +1,6 @@
 """Matches an engine's log to the rules that explain it."""
 
 import re
-from typing import Any
 
 from repack.validate.catalog import all_rules
 from repack.validate.rule import Rule
@@ -11,7 +10,7 @@ MOST_LINES = 5_000
 _COLOURS = re.compile(r"\x1b\[[\d;]{0,20}m")
 
 
-def match_log(text: str) -> list[Rule[Any]]:
+def match_log(text: str) -> list[Rule]:
     """The rules whose symptoms are in the log. Those with the longest, most telling ones lead."""
     log = _distinct_lines(text)
     scores = {

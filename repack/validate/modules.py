@@ -1,18 +1,22 @@
 """Questions about a model's modules that several header rules ask."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from repack.checkpoint.checkpoint import CONFIG, Checkpoint
 from repack.checkpoint.tensor import Values
+from repack.engines.problem import (
+    EVERY_READER,
+    SPECULATIVE_DECODING,
+    Reader,
+)
 from repack.errors import CheckpointError
 from repack.formats.spec import Quirk
 from repack.model.model import Model
 from repack.model.module import Module
 from repack.model.names import KV_SUFFIXES
-from repack.validate.finding import Severity
 
 _IGNORED_BY_ENGINES = (
     *(".bias", "rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"),
@@ -128,10 +132,12 @@ def is_all_zero(model: Model, tensor: Values) -> bool:
         return False
 
 
-def severity_for(model: Model, names: Iterable[str]) -> Severity:
-    return "warning" if all(is_draft(model, name) for name in names) else "error"
+def readers_of(model: Model, names: Iterable[str]) -> tuple[Reader, ...]:
+    """Who loads these modules or tensors."""
+    is_optional = all(is_draft(model, name) for name in names)
+    return (SPECULATIVE_DECODING,) if is_optional else EVERY_READER
 
 
-def others(names: list[str]) -> str:
+def others(names: Sequence[str]) -> str:
     """What to add to a sentence about the first of these."""
     return f" (and {len(names) - 1:,} more like it)" if len(names) > 1 else ""

@@ -43,7 +43,7 @@ def judge(config, **target):
 
 
 def errors(config, **target):
-    return [o.code for o in judge(config, **target).obstacles if o.severity == "error"]
+    return [o.code for o in judge(config, **target).errors]
 
 
 def test_a_cut_group_gives_the_numbers_and_the_sizes_that_work(tmp_path):
@@ -57,17 +57,17 @@ def test_a_cut_group_gives_the_numbers_and_the_sizes_that_work(tmp_path):
 
 @pytest.mark.parametrize("method", [gptq, awq, lambda group_size=128: packed(4, group_size)])
 def test_each_cure_for_a_cut_group_works(method):
-    (obstacle,) = judge(plan(QWEN2_72B, method()), tp=4, gpu="a100").obstacles
-    assert obstacle.cures == (Align("mlp", 512), Regroup(32))
+    (problem,) = judge(plan(QWEN2_72B, method()), tp=4, gpu="a100").problems
+    assert problem.cures == (Align("mlp", 512), Regroup(32))
     padded = plan(QWEN2_72B, method(), intermediate_size=round_up(29568, 512))
-    assert not judge(padded, tp=4, gpu="a100").obstacles
-    assert not judge(plan(QWEN2_72B, method(group_size=32)), tp=4, gpu="a100").obstacles
+    assert not judge(padded, tp=4, gpu="a100").problems
+    assert not judge(plan(QWEN2_72B, method(group_size=32)), tp=4, gpu="a100").problems
 
 
-def test_heads_that_do_not_share_out_are_one_obstacle():
-    (obstacle,) = judge(plan(SMOLLM_135M, packed(group=64)), tp=2, gpu="a100").obstacles
-    assert "9 attention heads" in obstacle.message
-    assert obstacle.cures == (SplitHeads(2),)
+def test_heads_that_do_not_share_out_are_one_problem():
+    (problem,) = judge(plan(SMOLLM_135M, packed(group=64)), tp=2, gpu="a100").problems
+    assert "9 attention heads" in problem.message
+    assert problem.cures == (SplitHeads(2),)
     assert working_sizes(read_config(SMOLLM_135M), parse_target()) == [1, 3]
 
 
@@ -79,22 +79,22 @@ def test_expert_parallelism_keeps_experts_whole():
 
 def test_a_fallback_kernel_is_a_warning_with_a_cure():
     prediction = judge(plan(LLAMA_8B, awq(group_size=256)), gpu="a100")
-    (obstacle,) = prediction.obstacles
-    assert (obstacle.code, obstacle.severity) == ("slow-kernel", "warning")
-    assert Regroup(128) in obstacle.cures
+    (problem,) = prediction.problems
+    assert (problem.code, problem.consequence) == ("slow-kernel", "slow")
+    assert Regroup(128) in problem.cures
     assert (prediction.slow, set(prediction.kernels.values())) == (4, {"AWQ"})
 
 
 def test_with_no_gpu_a_limit_of_some_gpus_is_a_warning_that_names_them():
-    (obstacle,) = judge(plan(QWEN3_30B, packed(8, group=0))).obstacles
-    assert obstacle.severity == "warning"
-    assert obstacle.message.startswith("On sm_90 (H100): ")
+    (problem,) = judge(plan(QWEN3_30B, packed(8, group=0))).problems
+    assert problem.readers[0].capabilities == (90,)
+    assert problem.message.startswith("On sm_90 (H100): ")
     assert errors(plan(QWEN3_30B, packed(8, group=0)), gpu="h100") == ["unsupported-scheme"]
 
 
 @pytest.mark.parametrize("method", [gptq(), awq(), packed(), FP8_STATIC, None])
 def test_with_no_gpu_a_usual_model_has_nothing_to_warn_of(method):
-    assert not judge(plan(LLAMA_8B, method)).obstacles
+    assert not judge(plan(LLAMA_8B, method)).problems
 
 
 def test_with_no_gpu_it_fails_exactly_if_it_fails_on_each():
@@ -126,12 +126,12 @@ def test_a_verdict_changes_with_the_release(config, runs, fails, code):
 
 def test_old_releases_run_mixtral_expert_by_expert():
     prediction = judge(plan(MIXTRAL, gptq()), gpu="a100", tp=2, engine="vllm==0.5.4")
-    assert (prediction.obstacles, prediction.kernels["experts"]) == ((), "Marlin")
+    assert (prediction.problems, prediction.kernels["experts"]) == ((), "Marlin")
 
 
 def test_gptq_with_zero_points_is_cured_by_converting():
-    (obstacle,) = judge(plan(LLAMA_8B, gptq(sym=False))).obstacles
-    assert obstacle.cures[0] == Convert("compressed-tensors")
+    (problem,) = judge(plan(LLAMA_8B, gptq(sym=False))).problems
+    assert problem.cures[0] == Convert("compressed-tensors")
 
 
 def test_gptq_v2_matters_only_where_zero_points_are_read():
@@ -174,14 +174,14 @@ def test_an_unknown_architecture_is_still_judged_by_its_scheme():
     assert errors(config, tp=2) == ["act-order"]
 
 
-def test_every_obstacle_of_every_release_has_a_rule():
+def test_every_problem_of_every_release_has_a_rule():
     random, codes = Random(0), set()
     for case in draw_cases(8, 500):
         model = read_config(case["config"])
         for _ in range(4):
             release = Release((0, random.choice([5, 5, *range(5, 38)]), random.randrange(6)))
             prediction = predict(model, replace(target_of(case), release=release))
-            codes |= {obstacle.code for obstacle in prediction.obstacles}
+            codes |= {problem.code for problem in prediction.problems}
     assert len(codes) > 15
     assert codes <= {rule.code for rule in all_rules()}
 

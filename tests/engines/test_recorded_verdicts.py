@@ -66,8 +66,8 @@ def test_the_error_that_vllm_printed_leads_to_a_rule_that_check_raises():
     assert [v["error"] for v in refusals if not explain(v["error"])] == []
 
     def is_raised(verdict):
-        obstacles = predict(read_config(verdict["config"]), target_of(verdict)).obstacles
-        return any(obstacle.code in explain(verdict["error"]) for obstacle in obstacles)
+        problems = predict(read_config(verdict["config"]), target_of(verdict)).problems
+        return any(problem.code in explain(verdict["error"]) for problem in problems)
 
     # A model with several faults may meet another one first.
     assert sum(map(is_raised, refusals)) >= 0.98 * len(refusals)

@@ -5,6 +5,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import repack
+from repack.engines.problem import REFUSED
 from repack.report import html, markdown
 from repack.report.document import Bullets, Command, Document, Facts, Plot, Table, Toned
 from repack.report.rules import reference_page
@@ -44,7 +45,7 @@ class Page(HTMLParser):
 
 def full_of(text):
     finding = Finding(
-        "a-code", "error", text, (text,), f"Do:  repack {text}", "checkpoint", "headers"
+        "a-code", REFUSED, "fail", text, (text,), f"Do:  repack {text}", "checkpoint", "headers"
     )
     table = Table(text, [text], [[Toned(text)]], [text])
     blocks = [

@@ -1,18 +1,13 @@
 """What a check says about a checkpoint itself, in a form that is short to assert on."""
 
 import repack
-from repack.validate.rule import RULES
 
 ABOUT_THE_PRODUCER = ("transformers-misreads", "weight-file-names", "legacy-config")
 
 
-def is_about_the_engine(finding):
-    return ".engine_" in RULES[finding.code].check.__module__
-
-
 def faults(folder, depth="weights", *, skip=ABOUT_THE_PRODUCER, **options):
     findings = repack.check(folder, depth=depth, **options).findings
-    return [f for f in findings if not is_about_the_engine(f) and f.code not in skip]
+    return [f for f in findings if not f.predicted and f.code not in skip]
 
 
 def sole_fault(folder, code, severity, *texts, **options):

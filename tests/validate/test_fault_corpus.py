@@ -2,7 +2,7 @@ import pytest
 
 import repack
 from tests.support.faults import CASES
-from tests.support.findings import ABOUT_THE_PRODUCER, faults, is_about_the_engine
+from tests.support.findings import ABOUT_THE_PRODUCER, faults
 from tests.support.paths import CHECKPOINT_NAMES, CHECKPOINTS
 
 PRODUCER_BUGS = {
@@ -38,7 +38,7 @@ def test_each_case_gets_its_verdict_and_one_finding_that_names_the_fault(case, t
             continue
         own = [finding for finding in new if finding.code == case.code] if case.code else new
         [finding] = own
-        assert [f for f in new if not is_about_the_engine(f)] in ([], own)
+        assert [f for f in new if not f.predicted] in ([], own)
         assert case.names in finding.message
         assert case.expect == "flag" or (finding.severity, report.verdict) == ("error", "fail")
         assert finding.needs or case.repair == "none" or not case.code

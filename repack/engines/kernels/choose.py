@@ -5,6 +5,9 @@ from collections.abc import Callable
 from repack.engines import features
 from repack.engines.kernels import awq, eight_bit, experts, fp4, gptq, packed, sparse
 from repack.engines.kernels.placement import Placement
+from repack.engines.problem import (
+    NOT_KNOWN,
+)
 from repack.formats.methods.compressed_tensors import BITMASK_FORMATS
 
 Chooser = Callable[[Placement], str | None]
@@ -26,7 +29,7 @@ _CHOOSERS: dict[str, tuple[Chooser, Chooser]] = {
 
 
 def choose_kernel(layer: Placement, *, is_routed: bool, sparse_targets: bool) -> str | None:
-    """The kernel's name, or None if there is none. Obstacles are recorded in `layer`."""
+    """The kernel's name, or None if there is none. Problems are recorded in `layer`."""
     encoding = layer.encoding
     looks_for_sparsity = layer.has(features.SPARSE_CUTLASS) or layer.has(
         features.SPARSE_CUTLASS_STUB
@@ -41,5 +44,8 @@ def choose_kernel(layer: Placement, *, is_routed: bool, sparse_targets: bool) ->
         return sparse.sparse_cutlass(layer)
     if encoding.format == "dense":
         return UNQUANTIZED
-    choosers = _CHOOSERS.get(encoding.format)
-    return choosers[is_routed](layer) if choosers else None
+    if choosers := _CHOOSERS.get(encoding.format):
+        return choosers[is_routed](layer)
+    message = f"repack does not know which of vLLM's kernels takes {encoding}, if any does."
+    layer.report(NOT_KNOWN, "unknown-kernel", message)
+    return None

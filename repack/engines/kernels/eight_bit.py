@@ -3,6 +3,7 @@
 from repack.engines import features
 from repack.engines.kernels.placement import HOPPER, TO_COMPRESSED_TENSORS, TO_DENSE, Placement
 from repack.engines.kernels.weight_only import NOT_WHOLE_GROUPS, require_act_order
+from repack.engines.problem import SLOW, SUSPICIOUS, WRONG_NUMBERS
 from repack.engines.sharding import Cut
 from repack.formats.spec import Quirk
 from repack.model.needs import Need
@@ -46,7 +47,7 @@ def accepts_fp8(layer: Placement) -> bool:
         floor = floor if layer.has(features.CT_FP8_WEIGHT_ONLY) else FP8_CAPABILITY
     elif Quirk.DIVIDING_SCALES in layer.encoding.quirks:
         message = "These FP8 scales divide, as GPTQModel writes them, and vLLM multiplies by them."
-        layer.refuse("unsupported-format", message, TO_COMPRESSED_TENSORS, TO_DENSE)
+        layer.report(WRONG_NUMBERS, "unsupported-format", message, TO_COMPRESSED_TENSORS, TO_DENSE)
         return False
 
     if scheme.strategy == "block":
@@ -66,7 +67,7 @@ def weight_only(layer: Placement, kernel: str, reason: str, *cures: Need) -> str
     """A kernel that leaves activations in 16 bits, which is slower if they were meant not to be."""
     if layer.encoding.activations:
         message = f"{reason}, so activations stay in 16 bits, on a weight-only kernel."
-        layer.warn("slow-kernel", message, *cures)
+        layer.report(SLOW, "slow-kernel", message, *cures)
     return kernel
 
 
@@ -106,7 +107,7 @@ def _block_kernel(layer: Placement) -> str:
             '128. By its source, vLLM starts and then fails with "must be divisible by '
             '`group_size`".'
         )
-        layer.warn("kernel-limit", message, *layer.shard.inputs.padding(128))
+        layer.report(SUSPICIOUS, "kernel-limit", message, *layer.shard.inputs.padding(128))
     if kernel or not layer.has(features.FP8_BLOCK_MARLIN):
         return kernel or "Triton"
     reason = "FP8 blocks need sm_90 (H100)"
@@ -136,7 +137,7 @@ def int8(layer: Placement) -> str | None:
             'vLLM accepts INT8 on Blackwell, but its CUTLASS kernel has stopped there with "Int8 '
             'not supported on SM100" at the first forward pass.'
         )
-        layer.warn("kernel-limit", message)
+        layer.report(SUSPICIOUS, "kernel-limit", message)
     if not layer.fits(inputs=16, outputs=16):
         reason, padding = layer.tile_misfit(inputs=16, outputs=16)
         if layer.has(features.INT8_TRITON_FALLBACK):

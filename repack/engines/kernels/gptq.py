@@ -15,6 +15,7 @@ from repack.engines.kernels.weight_only import (
     require_act_order,
     require_float16,
 )
+from repack.engines.problem import SLOW, WRONG_NUMBERS
 from repack.formats.spec import Quirk
 from repack.model.needs import Convert
 
@@ -78,14 +79,14 @@ def _exllama(layer: Placement) -> str | None:
             f"{layer.target.release} does not know gptq_v2, and adds 1 to every zero point. "
             "It loads without an error and computes wrong numbers."
         )
-        layer.refuse("unsupported-format", message, Convert("gptq"), TO_DENSE)
+        layer.report(WRONG_NUMBERS, "unsupported-format", message, Convert("gptq"), TO_DENSE)
     layer.require_whole_groups(MISALIGNED)
     if layer.capability in PASCAL:
         message = (
             "On Pascal GPUs the GPTQ kernel is so slow on long prompts that requests can end in "
             "asyncio.TimeoutError. Raise VLLM_ENGINE_ITERATION_TIMEOUT_S."
         )
-        layer.warn("slow-prefill", message, TO_DENSE)
+        layer.report(SLOW, "slow-prefill", message, TO_DENSE)
     else:
         layer.fall_back("Exllama", "Marlin", "Marlin does not take this config on this GPU")
     return "Exllama"

@@ -1,4 +1,4 @@
-"""One fused layer on one kind of GPU, and the obstacles that it meets on its way to a kernel."""
+"""One fused layer on one kind of GPU, and the problems that it meets on its way to a kernel."""
 
 from dataclasses import dataclass, field
 from math import gcd
@@ -6,7 +6,13 @@ from math import gcd
 from repack.engines import features
 from repack.engines.features import Span
 from repack.engines.gpus import generation
-from repack.engines.obstacle import Obstacle
+from repack.engines.problem import (
+    REFUSED,
+    SLOW,
+    WRONG_NUMBERS,
+    Consequence,
+    Problem,
+)
 from repack.engines.sharding import Cut, Shard
 from repack.engines.target import Target
 from repack.formats.spec import Encoding, Scheme
@@ -30,7 +36,7 @@ class Placement:
     shard: Shard | None
     """None if the layer's shape is unknown. Every limit on shapes is then taken as met."""
 
-    obstacles: list[Obstacle] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
 
     @property
     def scheme(self) -> Scheme:
@@ -64,11 +70,11 @@ class Placement:
         shard = self.shard
         return shard is None or not (shard.inputs.size % inputs or shard.width % outputs)
 
-    def refuse(self, code: str, message: str, *cures: Need) -> None:
-        self.obstacles.append(Obstacle(code, message, cures))
+    def report(self, consequence: Consequence, code: str, message: str, *cures: Need) -> None:
+        self.problems.append(Problem(consequence, message, code=code, cures=cures))
 
-    def warn(self, code: str, message: str, *cures: Need) -> None:
-        self.obstacles.append(Obstacle(code, message, cures, severity="warning"))
+    def refuse(self, code: str, message: str, *cures: Need) -> None:
+        self.report(REFUSED, code, message, *cures)
 
     def refuse_scheme(self, message: str, *cures: Need) -> None:
         self.refuse("unsupported-scheme", message, *cures, TO_DENSE)
@@ -81,10 +87,11 @@ class Placement:
         )
 
     def fall_back(self, kernel: str, best: str, reason: str, *cures: Need) -> None:
-        self.warn("slow-kernel", f"{reason}, so vLLM falls back from {best} to {kernel}.", *cures)
+        message = f"{reason}, so vLLM falls back from {best} to {kernel}."
+        self.report(SLOW, "slow-kernel", message, *cures)
 
     def require(self, span: Span, what: str, *cures: Need) -> bool:
-        """Whether the release has a feature. If not, that is an obstacle."""
+        """Whether the release has a feature. If not, that is a problem."""
         if not self.has(span):
             self.refuse_scheme(self.target.release.lacks(span, what), *cures)
         return self.has(span)
@@ -101,7 +108,8 @@ class Placement:
         if cut is None or not size or not cut.size % size:
             return True
         message = f"{cut.share('inputs')}, which cuts a group of {size}. {outcome}"
-        self.refuse("group-split", message, *cut.padding(size), *self.regroupings(cut))
+        consequence = WRONG_NUMBERS if outcome == self.wrong_scales else REFUSED
+        self.report(consequence, "group-split", message, *cut.padding(size), *self.regroupings(cut))
         return False
 
     def require_whole_words(self, *cuts: Cut, noun: str) -> None:

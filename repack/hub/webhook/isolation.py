@@ -12,9 +12,9 @@ import msgspec
 
 from repack import wording
 from repack.checkpoint.remote_calls import HubUnavailableError
+from repack.engines.problem import Verdict
 from repack.errors import HubError
 from repack.hub.webhook.settings import GIGABYTE, SECRET_VARIABLE, Settings
-from repack.validate.check import Verdict
 
 LOGGED_BYTES = 2_000
 

@@ -8,7 +8,7 @@ from repack.validate.probe.endpoint import sample_endpoint
 from repack.validate.probe.options import ProbeOptions
 from repack.validate.probe.result import ProbeResult
 from repack.validate.probe.text import read_user_text
-from repack.validate.rules.probe import Probed, probe_rule
+from repack.validate.rules.probe import judge_probe
 from repack.validate.subject import Subject
 from repack.workers import Progress, no_progress
 
@@ -32,11 +32,11 @@ def run_probe(
     try:
         result = measure(subject, options, user_text, progress, announce)
     except (UnsupportedError, CheckpointError) as error:
-        findings = probe_rule.run(Probed(subject, served))
+        findings = judge_probe(subject, served)
         if not any(finding.severity == "error" for finding in findings):
             raise
         served.notes.append(f"Only the endpoint was probed: {error}")
         return served, findings
     result.endpoint_samples = served.endpoint_samples
     result.notes += served.notes
-    return result, probe_rule.run(Probed(subject, result))
+    return result, judge_probe(subject, result)

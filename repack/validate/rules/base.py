@@ -7,6 +7,12 @@ import numpy as np
 from repack import wording
 from repack.checkpoint.json_file import Json
 from repack.checkpoint.tensor import Array
+from repack.engines.problem import (
+    REFUSED,
+    SUSPICIOUS,
+    WRONG_NUMBERS,
+    Problem,
+)
 from repack.errors import CheckpointError
 from repack.model.identify import text_config
 from repack.model.model import Model
@@ -15,8 +21,7 @@ from repack.model.needs import CopyFile, EditJson, Need
 from repack.model.side_files import GENERATION_CONFIG, PROCESSOR_CONFIGS, TOKENIZER_CONFIG
 from repack.validate.edits import edit_text_settings
 from repack.validate.lineage import kinship_fault, lost_side_files, restoring, true_base
-from repack.validate.modules import comparable_kinds, is_partial, others, severity_for
-from repack.validate.rule import Hit
+from repack.validate.modules import comparable_kinds, is_partial, others, readers_of
 from repack.validate.scan.survey import Survey, value_rule
 from repack.validate.subject import Subject, config_rule, header_rule
 
@@ -35,10 +40,10 @@ _COMPARED_ROWS = 128
 
 
 @config_rule("warning", remedy="Name the model that was quantized.")
-def wrong_base(subject: Subject) -> Iterator[Hit]:
+def wrong_base(subject: Subject) -> Iterator[Problem]:
     """The model named by `--base` cannot be the one that was quantized, so it is not compared."""
     if subject.base and (fault := kinship_fault(subject.model, subject.base)):
-        yield Hit(f"{subject.base.label} is not this model's base: {fault}.")
+        yield Problem(SUSPICIOUS, f"{subject.base.label} is not this model's base: {fault}.")
 
 
 @header_rule(
@@ -46,7 +51,7 @@ def wrong_base(subject: Subject) -> Iterator[Hit]:
     remedy="Copy them from the base model.",
     symptoms=(r"must provide a chat template", r"chat_template is not set"),
 )
-def lost_file(subject: Subject) -> Iterator[Hit]:
+def lost_file(subject: Subject) -> Iterator[Problem]:
     """The base has a tokenizer, chat template, generation config or processor that this lacks.
 
     A lost tokenizer or processor is an error, as vLLM does not start without it.
@@ -64,15 +69,15 @@ def lost_file(subject: Subject) -> Iterator[Hit]:
         no_processor = model.checkpoint.store.files.keys().isdisjoint(PROCESSOR_CONFIGS)
         is_fatal = base.side_files.has_vocabulary and not model.side_files.has_vocabulary
         is_fatal |= no_processor and PROCESSOR_CONFIGS[0] in lost and model.naming.multimodal
-        yield Hit(
+        yield Problem(
+            REFUSED if is_fatal else SUSPICIOUS,
             f"The base model has {wording.listing(lost)}, and this one does not.",
             needs=tuple(needs),
-            severity="error" if is_fatal else None,
         )
 
 
 @header_rule(remedy="Copy them from the base model.")
-def lost_tensor(subject: Subject) -> Iterator[Hit]:
+def lost_tensor(subject: Subject) -> Iterator[Problem]:
     """The base has tensors that this model lacks, beyond those that its text layers need.
 
     Quantizers save only what transformers builds, and so drop multi-token prediction layers: a
@@ -94,12 +99,13 @@ def lost_tensor(subject: Subject) -> Iterator[Hit]:
     ]
     names = [name for name in names if _stem(name) != "lm_head"]
     if names:
-        yield Hit(
+        yield Problem(
+            WRONG_NUMBERS,
             f"The base model has {wording.listing(wording.module_patterns(names))}, and this one "
             "does not.",
             names,
             restoring(model, base, names),
-            severity_for(base, names),
+            readers=readers_of(base, names),
         )
 
 
@@ -109,7 +115,7 @@ def _stem(name: str) -> str:
 
 
 @config_rule("warning", remedy="Restore the base model's values, unless the change was meant.")
-def changed_setting(subject: Subject) -> Iterator[Hit]:
+def changed_setting(subject: Subject) -> Iterator[Problem]:
     """A setting that affects the outputs differs from the base model's.
 
     `fix` restores a value that was dropped. One that was changed may have been meant, so it stays.
@@ -123,7 +129,8 @@ def changed_setting(subject: Subject) -> Iterator[Hit]:
         dropped = {key: stated[key] for key in changed if key not in ours and stated.get(key)}
         if "rope_parameters" in text_config(model.config):
             dropped = {key: dropped[key] for key in dropped if not key.startswith("rope")}
-        yield Hit(
+        yield Problem(
+            SUSPICIOUS,
             f"In config.json, {_differences(changed, ours, theirs)}.",
             needs=edit_text_settings(model, dropped),
         )
@@ -133,7 +140,8 @@ def changed_setting(subject: Subject) -> Iterator[Hit]:
             key for key in _GENERATION_KEYS if theirs.get(key, ours.get(key)) != ours.get(key)
         ]
         if changed:
-            yield Hit(
+            yield Problem(
+                SUSPICIOUS,
                 f"In {GENERATION_CONFIG}, {_differences(changed, ours, theirs)}.",
                 needs=tuple(
                     EditJson(GENERATION_CONFIG, (key,), theirs[key])
@@ -169,14 +177,14 @@ def _differences(keys: list[str], ours: Json, theirs: Json) -> str:
 
 
 @value_rule(remedy="Quantize again with a current llm-compressor.", needs_geometry=True)
-def smoothed_offset_norm(survey: Survey) -> Iterator[Hit]:
+def smoothed_offset_norm(survey: Survey) -> Iterator[Problem]:
     """AWQ or SmoothQuant divided a norm's weight, although the norm multiplies by one plus it.
 
     The next module's columns were scaled up to match, so the two no longer cancel and Gemma models
     print gibberish. It shows against the base: each column's scale undoes the change in the norm's
     weight, and not in one plus that weight.
     """
-    model, base = survey.model, true_base(survey.model, survey.base)
+    model, base = survey.model, true_base(survey.model, survey.subject.base)
     architecture = model.architecture
     if not (base and base.checkpoint.store.folder and architecture and architecture.listed):
         return
@@ -188,7 +196,8 @@ def smoothed_offset_norm(survey: Survey) -> Iterator[Hit]:
         if _is_smoothed_wrongly(model, base, f"{prefix}{norm}.weight", prefix + consumer)
     ]
     if names:
-        yield Hit(
+        yield Problem(
+            WRONG_NUMBERS,
             f"{names[0]} was divided by a smoothing factor{others(names)}, but the norm multiplies "
             "by one plus its weight. The factor does not cancel.",
             names,

@@ -2,16 +2,22 @@
 
 from collections.abc import Iterator
 
+from repack.engines.problem import (
+    OTHER_LOADERS,
+    REFUSED,
+    SUSPICIOUS,
+    WRONG_NUMBERS,
+    Problem,
+)
 from repack.model.model import Model
 from repack.model.needs import DropTensors, Need
 from repack.validate.edits import edit_text_settings
 from repack.validate.modules import comparable_kinds, is_all_zero, is_draft, others
-from repack.validate.rule import Hit
 from repack.validate.subject import Subject, header_rule
 
 
 @header_rule(remedy="Drop the biases if they are zero, or else declare them.", needs_geometry=True)
-def undeclared_bias(subject: Subject) -> Iterator[Hit]:
+def undeclared_bias(subject: Subject) -> Iterator[Problem]:
     """A module has a bias that the config does not give it.
 
     vLLM skips such a bias without a word, so one that is not zero is an error. AutoGPTQ adds an
@@ -29,26 +35,28 @@ def undeclared_bias(subject: Subject) -> Iterator[Hit]:
     )
     zero = {name for name in extra if is_all_zero(model, model.tensors[name])}
     if extra and model.checkpoint.store.folder is None:
-        yield Hit(
+        yield Problem(
+            SUSPICIOUS,
             f"The config has no place for {extra[0]}{others(extra)}. vLLM skips it without an "
             "error, which is harmless only if it is all zeros.",
             extra,
-            severity="warning",
         )
     elif live := [name for name in extra if name not in zero]:
-        yield Hit(
+        yield Problem(
+            WRONG_NUMBERS,
             f"{live[0]} is not zero{others(live)}, but the config gives its module no bias. vLLM "
             "skips it without an error.",
             live,
             _declaring(model, live),
         )
     elif extra:
-        yield Hit(
+        yield Problem(
+            REFUSED,
             f"{extra[0]} is all zeros{others(extra)}, and the config gives its module no bias. "
             "vLLM skips it, but stricter loaders refuse it.",
             extra,
             (DropTensors(tuple(extra)),),
-            "warning",
+            readers=(OTHER_LOADERS,),
         )
 
 

@@ -6,12 +6,22 @@ from math import inf
 from repack import wording
 from repack.checkpoint.checkpoint import CONFIG
 from repack.checkpoint.json_file import Json
+from repack.engines import features
+from repack.engines.problem import (
+    NOT_KNOWN,
+    OTHER_LOADERS,
+    REFUSED,
+    TRANSFORMERS,
+    WRONG_NUMBERS,
+    Problem,
+    vllm,
+)
 from repack.formats.methods.detect import SIDE_CONFIGS
 from repack.model.architecture import Architecture
 from repack.model.identify import text_config
 from repack.model.needs import EditJson
 from repack.validate.edits import edit_text_settings
-from repack.validate.rule import RULES, Hit
+from repack.validate.rule import RULES
 from repack.validate.subject import Subject, config_rule, header_rule
 
 DEFAULT_ROPE_BASE = 10_000
@@ -25,35 +35,42 @@ _SHARED_KEYS = ("bits", "group_size", "sym", "desc_act", "checkpoint_format", "z
         r"must be equal to the number of .?layer",
     ),
 )
-def invalid_config(subject: Subject) -> Iterator[Hit]:
+def invalid_config(subject: Subject) -> Iterator[Problem]:
     """A value in the config is missing, of the wrong type, or at odds with another."""
     model = subject.model
-    yield from (Hit(f"{error}.") for error in model.config_errors)
+    yield from (Problem(REFUSED, f"{error}.") for error in model.config_errors)
     is_named = isinstance(model.config.get("model_type"), str) or model.unknown_format
     if model.config and not is_named:
-        yield Hit(f"{CONFIG} names no model_type, so transformers cannot tell what it describes.")
+        yield Problem(
+            REFUSED, f"{CONFIG} names no model_type, so transformers cannot tell what it describes."
+        )
     if not model.architecture:
         return
     geometry, settings = model.architecture.geometry, model.architecture.settings
     if geometry.heads % geometry.kv_heads:
-        yield Hit(
+        yield Problem(
+            REFUSED,
             f"{CONFIG}: num_attention_heads ({geometry.heads}) is not a multiple of "
-            f"num_key_value_heads ({geometry.kv_heads})."
+            f"num_key_value_heads ({geometry.kv_heads}).",
         )
     layer_types = settings.get("layer_types")
     entries = len(layer_types) if isinstance(layer_types, list) else geometry.layers
     if model.architecture.listed and entries != geometry.layers:
-        yield Hit(
+        yield Problem(
+            REFUSED,
             f"{CONFIG}: layer_types has {entries} entries, and num_hidden_layers is "
-            f"{geometry.layers}."
+            f"{geometry.layers}.",
         )
-    yield from (Hit(f"{CONFIG}: {fault}.") for fault in _unusable_values(model.architecture))
+    yield from (
+        Problem(REFUSED, f"{CONFIG}: {fault}.") for fault in _unusable_values(model.architecture)
+    )
     pad = settings.get("pad_token_id")
     if type(pad) is int and pad >= geometry.vocab:
-        yield Hit(
+        yield Problem(
+            REFUSED,
             f"{CONFIG}: pad_token_id is {pad:,}, and vocab_size is {geometry.vocab:,}. "
             "transformers cannot build the embedding.",
-            severity="warning",
+            readers=(TRANSFORMERS,),
         )
 
 
@@ -73,21 +90,22 @@ def _unusable_values(architecture: Architecture) -> Iterator[str]:
 
 
 @config_rule("warning", remedy="Check the model that it was made from, or convert it first.")
-def unknown_format(subject: Subject) -> Iterator[Hit]:
+def unknown_format(subject: Subject) -> Iterator[Problem]:
     """The weights are in a format, or use a setting, that repack does not model.
 
     Nothing is known to be wrong, but nothing can be vouched for, so the verdict is `incomplete`.
     repack reads compressed-tensors, GPTQ, AWQ's gemm layout, FP8 and plain floats, in safetensors.
     """
     if unknown := subject.model.unknown_format:
-        yield Hit(
+        yield Problem(
+            NOT_KNOWN,
             f"repack does not model {unknown}. It checked the files, the config and the "
-            "tokenizer, but no tensor."
+            "tokenizer, but no tensor.",
         )
 
 
 @config_rule("warning", remedy="Try the model on the engine itself.")
-def unknown_architecture(subject: Subject) -> Iterator[Hit]:
+def unknown_architecture(subject: Subject) -> Iterator[Problem]:
     """The architecture is not listed, and its config and tensors fit no known layout.
 
     Every rule that needs no geometry still runs, the value scan included. The verdict is
@@ -95,14 +113,15 @@ def unknown_architecture(subject: Subject) -> Iterator[Hit]:
     """
     if unknown := subject.model.unknown_architecture:
         skipped = sorted(code for code, rule in RULES.items() if rule.needs_geometry)
-        yield Hit(
+        yield Problem(
+            NOT_KNOWN,
             f"repack does not model {unknown}. These rules need its geometry and did not run: "
-            f"{', '.join(skipped)}."
+            f"{', '.join(skipped)}.",
         )
 
 
 @config_rule("warning", remedy="State the RoPE settings under both the old and the new keys.")
-def rope_settings(subject: Subject) -> Iterator[Hit]:
+def rope_settings(subject: Subject) -> Iterator[Problem]:
     """transformers 4 and 5 would read different RoPE settings from this config.
 
     Version 5 writes `rope_parameters`. Version 4, which older vLLM releases use, reads only
@@ -114,25 +133,29 @@ def rope_settings(subject: Subject) -> Iterator[Hit]:
         return
     base, stated = rope["rope_theta"], settings.get("rope_theta")
     if stated is not None and stated != base:
-        yield Hit(
+        yield Problem(
+            WRONG_NUMBERS,
             f"rope_parameters.rope_theta is {base!r}, and rope_theta is {stated!r:.40}. "
             "transformers 5 reads the first, and 4 the second.",
             remedy="Keep the value that the base model has.",
+            readers=vllm(features.TRANSFORMERS_4),
         )
         return
     wanted: Json = {"rope_theta": base} if stated is None and base != DEFAULT_ROPE_BASE else {}
     if rope.get("rope_type", "default") != "default" and not settings.get("rope_scaling"):
         wanted["rope_scaling"] = {key: rope[key] for key in rope if key != "rope_theta"}
     if wanted:
-        yield Hit(
+        yield Problem(
+            WRONG_NUMBERS,
             f"Only rope_parameters gives the RoPE settings (base {base:,.0f}). transformers 4 "
             f"looks for {wording.listing(wanted)}, and quietly uses its default.",
             needs=edit_text_settings(subject.model, wanted),
+            readers=vllm(features.TRANSFORMERS_4),
         )
 
 
 @header_rule("warning", remedy="Make the two files agree.")
-def side_config_differs(subject: Subject) -> Iterator[Hit]:
+def side_config_differs(subject: Subject) -> Iterator[Problem]:
     """quantize_config.json, or a file like it, contradicts the quantization config in config.json.
 
     vLLM and transformers read config.json. AutoGPTQ and GPTQModel read the side file.
@@ -150,7 +173,9 @@ def side_config_differs(subject: Subject) -> Iterator[Hit]:
             )
             is_settled = is_confirmed and {"bits", "group_size"}.issuperset(keys)
             pairs = (f"{key} is {side[key]!r:.20}, not {raw[key]!r:.20}" for key in keys)
-            yield Hit(
+            yield Problem(
+                WRONG_NUMBERS,
                 f"{name} differs from {CONFIG}: {wording.listing(pairs)}.",
                 needs=tuple(EditJson(name, (key,), raw[key]) for key in keys if is_settled),
+                readers=(OTHER_LOADERS,),
             )

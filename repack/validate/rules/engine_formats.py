@@ -1,11 +1,15 @@
 """Formats, schemes and configs that a release of vLLM does not take."""
 
-from repack.validate.obstacles import obstacles
-from repack.validate.rule import Hit
-from repack.validate.subject import Subject, config_rule
+from repack.validate.subject import config_rule
 
+config_rule.describe(
+    "unsupported-scheme",
+    """The release has no kernel for this way of quantizing.
 
-@config_rule(
+    Support depends on the format as well as the numbers. vLLM 0.22 dropped GPTQ with zero points, 2
+    or 3 bits, or unusual groups, yet it takes the same weights as compressed-tensors. Experts
+    support fewer schemes than other layers.
+    """,
     remedy="Convert it with `repack fix`, or choose a release that has the kernel.",
     blame="target",
     symptoms=(
@@ -27,17 +31,14 @@ from repack.validate.subject import Subject, config_rule
         r"Only group size 128 supported",
     ),
 )
-def unsupported_scheme(subject: Subject) -> list[Hit]:
-    """The release has no kernel for this way of quantizing.
 
-    Support depends on the format as well as the numbers. vLLM 0.22 dropped GPTQ with zero points, 2
-    or 3 bits, or unusual groups, yet it takes the same weights as compressed-tensors. Experts
-    support fewer schemes than other layers.
-    """
-    return obstacles(subject, "unsupported-scheme")
+config_rule.describe(
+    "unsupported-format",
+    """The release does not read this quantization method or layout.
 
-
-@config_rule(
+    vLLM does not check AWQ's `version` or GPTQ's `checkpoint_format`, so it can misread such
+    weights without an error.
+    """,
     remedy="Convert it with `repack fix` if repack reads it. Otherwise use an older release.",
     blame="target",
     symptoms=(
@@ -45,16 +46,16 @@ def unsupported_scheme(subject: Subject) -> list[Hit]:
         r"is deprecated and will be removed in future versions of vLLM",
     ),
 )
-def unsupported_format(subject: Subject) -> list[Hit]:
-    """The release does not read this quantization method or layout.
 
-    vLLM does not check AWQ's `version` or GPTQ's `checkpoint_format`, so it can misread such
-    weights without an error.
-    """
-    return obstacles(subject, "unsupported-format")
+config_rule.describe(
+    "act-order",
+    """The weights are in activation order, which the release does not support.
 
-
-@config_rule(
+    With act-order, a stored index assigns columns to groups. vLLM dropped it after 0.29. Clearing
+    the flag makes the checkpoint load and compute wrong numbers, unless the index is already in
+    order. The order of `down_proj` can be folded exactly into `gate_proj` and `up_proj`; other
+    modules must be stored as floats.
+    """,
     remedy="Use vLLM 0.29, or `repack fix`, which may need --allow-lossy.",
     blame="target",
     symptoms=(
@@ -62,18 +63,15 @@ def unsupported_format(subject: Subject) -> list[Hit]:
         r"actorder='\w+' has been removed",
     ),
 )
-def act_order(subject: Subject) -> list[Hit]:
-    """The weights are in activation order, which the release does not support.
 
-    With act-order, a stored index assigns columns to groups. vLLM dropped it after 0.29. Clearing
-    the flag makes the checkpoint load and compute wrong numbers, unless the index is already in
-    order. The order of `down_proj` can be folded exactly into `gate_proj` and `up_proj`; other
-    modules must be stored as floats.
-    """
-    return obstacles(subject, "act-order")
+config_rule.describe(
+    "sparsity-refused",
+    """The release does not run sparse weights, or not in this form.
 
-
-@config_rule(
+    vLLM dropped marlin-24 after 0.15.1 and 2:4 CUTLASS after 0.18.1. Since 0.22 it refuses any
+    `sparsity_config` with targets, even if the weights are stored dense. The same values in a dense
+    format run on the ordinary kernels.
+    """,
     remedy="Store the same values in a dense format with `repack fix`.",
     blame="target",
     symptoms=(
@@ -82,46 +80,40 @@ def act_order(subject: Subject) -> list[Hit]:
         r"compatible scheme was found.{0,900}marlin-24",
     ),
 )
-def sparsity_refused(subject: Subject) -> list[Hit]:
-    """The release does not run sparse weights, or not in this form.
 
-    vLLM dropped marlin-24 after 0.15.1 and 2:4 CUTLASS after 0.18.1. Since 0.22 it refuses any
-    `sparsity_config` with targets, even if the weights are stored dense. The same values in a dense
-    format run on the ordinary kernels.
-    """
-    return obstacles(subject, "sparsity-refused")
-
-
-@config_rule(
-    remedy="Repack the same values with `repack fix`.",
-    symptoms=(r"assert .{0,30}\.shape == loaded_weight\.shape",),
-)
-def old_layout(subject: Subject) -> list[Hit]:
+config_rule.describe(
+    "old-layout",
     """The tensors are packed as older releases of compressed-tensors wrote them.
 
     Zero points used to be stored one to a byte, and 3-bit codes ten to a word. The config is the
     same for both layouts, so vLLM fails on a shape while loading.
-    """
-    return obstacles(subject, "old-layout")
+    """,
+    remedy="Repack the same values with `repack fix`.",
+    symptoms=(r"assert .{0,30}\.shape == loaded_weight\.shape",),
+)
 
+config_rule.describe(
+    "fp8-channel-scales",
+    """FP8 weights have one scale for each channel, under a method that has none.
 
-@config_rule(
+    `quant_method: fp8` knows scales per tensor and per block. Per-channel scales load only as
+    compressed-tensors, shaped `[outputs, 1]`.
+    """,
     remedy="Convert it to compressed-tensors with `repack fix`.",
     symptoms=(
         r"assert loaded_weight\.shape\[0\] == 1",
         r"assert .{0,30}\.shape == loaded_weight\.shape",
     ),
 )
-def fp8_channel_scales(subject: Subject) -> list[Hit]:
-    """FP8 weights have one scale for each channel, under a method that has none.
 
-    `quant_method: fp8` knows scales per tensor and per block. Per-channel scales load only as
-    compressed-tensors, shaped `[outputs, 1]`.
-    """
-    return obstacles(subject, "fp8-channel-scales")
+config_rule.describe(
+    "mixed-fusion",
+    """Modules that vLLM joins into one layer are not quantized alike.
 
-
-@config_rule(
+    vLLM joins q, k and v; gate and up; and all the routed experts of a layer. It refuses a config
+    that ignores only some parts. If the config targets only some, or gives them different schemes,
+    it builds the whole layer one way and cannot load the other parts.
+    """,
     remedy="Quantize the parts alike, or store them as floats with `repack fix --allow-lossy`.",
     symptoms=(
         r"Found different quantization schemes for the shards",
@@ -129,32 +121,27 @@ def fp8_channel_scales(subject: Subject) -> list[Hit]:
         r"All MoE projections need to have same quantization scheme",
     ),
 )
-def mixed_fusion(subject: Subject) -> list[Hit]:
-    """Modules that vLLM joins into one layer are not quantized alike.
 
-    vLLM joins q, k and v; gate and up; and all the routed experts of a layer. It refuses a config
-    that ignores only some parts. If the config targets only some, or gives them different schemes,
-    it builds the whole layer one way and cannot load the other parts.
-    """
-    return obstacles(subject, "mixed-fusion")
-
-
-@config_rule(
-    remedy="Rewrite the config with `repack fix`.",
-    symptoms=(r"Unable to find matching target for", r"Could not find quantization details for"),
-)
-def misread_config(subject: Subject) -> list[Hit]:
+config_rule.describe(
+    "misread-config",
     """vLLM reads the config's lists of modules otherwise than they were meant.
 
     It matches GPTQ's `dynamic` patterns against the names of fused layers, such as `qkv_proj` and
     `mlp.experts`. It notices float modules by itself only from 0.11, and only if the config has no
     list of modules. Before 0.20, a compressed-tensors config must target or ignore every linear
     module.
-    """
-    return obstacles(subject, "misread-config")
+    """,
+    remedy="Rewrite the config with `repack fix`.",
+    symptoms=(r"Unable to find matching target for", r"Could not find quantization details for"),
+)
 
+config_rule.describe(
+    "unquantizable-module",
+    """A router, head or embedding is quantized, and the release builds it as floats.
 
-@config_rule(
+    Most model classes never quantize the router of their experts. Heads and embeddings are
+    quantized only under some methods and releases.
+    """,
     remedy="Store it as floats with `repack fix --allow-lossy`.",
     blame="target",
     symptoms=(
@@ -162,29 +149,25 @@ def misread_config(subject: Subject) -> list[Hit]:
         r"\.(qweight|g_idx|weight_packed|weight_scale)",
     ),
 )
-def unquantizable_module(subject: Subject) -> list[Hit]:
-    """A router, head or embedding is quantized, and the release builds it as floats.
 
-    Most model classes never quantize the router of their experts. Heads and embeddings are
-    quantized only under some methods and releases.
-    """
-    return obstacles(subject, "unquantizable-module")
-
-
-@config_rule(
-    remedy="Write a complete config with `repack fix`.",
-    symptoms=(r"Cannot find any of \[.{0,60}\] in the model's quantization config",),
-)
-def missing_setting(subject: Subject) -> list[Hit]:
+config_rule.describe(
+    "missing-setting",
     """The quantization config lacks something that vLLM needs, or lies where vLLM does not look.
 
     Other libraries assume defaults for `sym`, `desc_act`, `zero_point` and `activation_scheme`, and
     read `quantize_config.json`. vLLM needs them spelled out in config.json.
-    """
-    return obstacles(subject, "missing-setting")
+    """,
+    remedy="Write a complete config with `repack fix`.",
+    symptoms=(r"Cannot find any of \[.{0,60}\] in the model's quantization config",),
+)
 
+config_rule.describe(
+    "unsupported-architecture",
+    """The release cannot build this model.
 
-@config_rule(
+    It predates the architecture, ignores its `head_dim` or tied head, or has a config class that
+    insists on a hidden size that the heads divide.
+    """,
     remedy="Use a release that supports it, or correct the sizes in config.json.",
     blame="target",
     symptoms=(
@@ -192,10 +175,14 @@ def missing_setting(subject: Subject) -> list[Hit]:
         r"hidden size \(\d+\) is not a multiple of the number of attention heads",
     ),
 )
-def unsupported_architecture(subject: Subject) -> list[Hit]:
-    """The release cannot build this model.
 
-    It predates the architecture, ignores its `head_dim` or tied head, or has a config class that
-    insists on a hidden size that the heads divide.
-    """
-    return obstacles(subject, "unsupported-architecture")
+config_rule.describe(
+    "unknown-kernel",
+    """repack reads this format, but does not know what the engine does with it.
+
+    The verdict is `incomplete` at best.
+    """,
+    "warning",
+    remedy="Try the model on the engine itself.",
+    blame="target",
+)

@@ -1,11 +1,14 @@
 """GPUs, dtypes and flags that refuse a model or slow it down."""
 
-from repack.validate.obstacles import obstacles
-from repack.validate.rule import Hit
-from repack.validate.subject import Subject, config_rule
+from repack.validate.subject import config_rule
 
+config_rule.describe(
+    "gpu-too-old",
+    """The scheme needs a newer GPU.
 
-@config_rule(
+    Since vLLM 0.22, every quantized scheme needs sm_75 (T4) or newer. Before 0.14, Marlin needs
+    sm_80 (A100).
+    """,
     remedy="Use a newer GPU or an older release, or `repack fix --format dense`.",
     blame="target",
     symptoms=(
@@ -17,16 +20,15 @@ from repack.validate.subject import Subject, config_rule
         r"no kernel image is available",
     ),
 )
-def gpu_too_old(subject: Subject) -> list[Hit]:
-    """The scheme needs a newer GPU.
 
-    Since vLLM 0.22, every quantized scheme needs sm_75 (T4) or newer. Before 0.14, Marlin needs
-    sm_80 (A100).
-    """
-    return obstacles(subject, "gpu-too-old")
+config_rule.describe(
+    "dtype-refused",
+    """The model, the method or the GPU does not run in this dtype.
 
-
-@config_rule(
+    Gemma 2 and 3 are refused in float16, where they overflow. bfloat16 needs sm_80 (A100).
+    Quantized kernels do not take float32, and the plain GPTQ and AWQ kernels of older releases take
+    float16 only.
+    """,
     remedy="Choose another --dtype.",
     blame="target",
     symptoms=(
@@ -38,17 +40,14 @@ def gpu_too_old(subject: Subject) -> list[Hit]:
         r"`a` must be float16 or bfloat16",
     ),
 )
-def dtype_refused(subject: Subject) -> list[Hit]:
-    """The model, the method or the GPU does not run in this dtype.
 
-    Gemma 2 and 3 are refused in float16, where they overflow. bfloat16 needs sm_80 (A100).
-    Quantized kernels do not take float32, and the plain GPTQ and AWQ kernels of older releases take
-    float16 only.
-    """
-    return obstacles(subject, "dtype-refused")
+config_rule.describe(
+    "flag-conflict",
+    """A flag does not suit the model.
 
-
-@config_rule(
+    `--quantization` must name the checkpoint's own method, or `fp8` for a checkpoint that is not
+    quantized. Expert parallelism needs experts.
+    """,
     remedy="Leave the flag out.",
     blame="target",
     symptoms=(
@@ -57,30 +56,26 @@ def dtype_refused(subject: Subject) -> list[Hit]:
         r"Cannot find the config file for \w+",
     ),
 )
-def flag_conflict(subject: Subject) -> list[Hit]:
-    """A flag does not suit the model.
 
-    `--quantization` must name the checkpoint's own method, or `fp8` for a checkpoint that is not
-    quantized. Expert parallelism needs experts.
-    """
-    return obstacles(subject, "flag-conflict")
-
-
-@config_rule(
-    remedy="Use vLLM 0.5.5 or later, a GPU from sm_89 on, or a checkpoint stored in FP8.",
-    blame="target",
-    symptoms=(r"shape '\[-1, 32\]' is invalid for input of size 1\b",),
-)
-def fp8_at_load(subject: Subject) -> list[Hit]:
+config_rule.describe(
+    "fp8-at-load",
     """vLLM 0.5.4 cannot quantize to FP8 while loading on a GPU without FP8 hardware.
 
     On Ampere it uses Marlin, which wants one scale for each channel, and hands it one for each
     tensor. Checkpoints that are stored in FP8 are not affected.
-    """
-    return obstacles(subject, "fp8-at-load")
+    """,
+    remedy="Use vLLM 0.5.5 or later, a GPU from sm_89 on, or a checkpoint stored in FP8.",
+    blame="target",
+    symptoms=(r"shape '\[-1, 32\]' is invalid for input of size 1\b",),
+)
 
+config_rule.describe(
+    "slow-kernel",
+    """A layer gets a slower kernel than its scheme could have.
 
-@config_rule(
+    vLLM takes the first kernel in its order of preference that accepts the GPU, the group size and
+    the layer's shape on one rank. The results are still right.
+    """,
     "warning",
     remedy="It runs as it is. `repack inspect` shows the kernel for other TP sizes and GPUs.",
     blame="target",
@@ -90,16 +85,14 @@ def fp8_at_load(subject: Subject) -> list[Hit]:
         r"quantization is not fully optimized yet",
     ),
 )
-def slow_kernel(subject: Subject) -> list[Hit]:
-    """A layer gets a slower kernel than its scheme could have.
 
-    vLLM takes the first kernel in its order of preference that accepts the GPU, the group size and
-    the layer's shape on one rank. The results are still right.
-    """
-    return obstacles(subject, "slow-kernel")
+config_rule.describe(
+    "slow-prefill",
+    """GPTQ is so slow on Pascal GPUs that long prompts time out.
 
-
-@config_rule(
+    The kernel computes in float16, which cards such as the P40 barely support. Short prompts work,
+    and long ones outlast the engine's watchdog. Unquantized weights are not affected.
+    """,
     "warning",
     remedy="Raise VLLM_ENGINE_ITERATION_TIMEOUT_S, or use `repack fix --format dense`.",
     blame="target",
@@ -108,31 +101,27 @@ def slow_kernel(subject: Subject) -> list[Hit]:
         r"Engine iteration timed out",
     ),
 )
-def slow_prefill(subject: Subject) -> list[Hit]:
-    """GPTQ is so slow on Pascal GPUs that long prompts time out.
 
-    The kernel computes in float16, which cards such as the P40 barely support. Short prompts work,
-    and long ones outlast the engine's watchdog. Unquantized weights are not affected.
-    """
-    return obstacles(subject, "slow-prefill")
+config_rule.describe(
+    "flashinfer-head-size",
+    """FlashInfer before 0.1.1 fails on heads of 256 on GPUs with little shared memory.
 
-
-@config_rule(
+    vLLM 0.5.1 to 0.5.3 need FlashInfer for Gemma 2. On sm_86 and sm_89, inputs of one or two tokens
+    then fail for the 2B and 9B models. The checkpoint is not at fault.
+    """,
     "warning",
     remedy="Install FlashInfer 0.1.1 or later.",
     blame="target",
     symptoms=(r"Unsupported max_frags_z: \d+",),
 )
-def flashinfer_head_size(subject: Subject) -> list[Hit]:
-    """FlashInfer before 0.1.1 fails on heads of 256 on GPUs with little shared memory.
 
-    vLLM 0.5.1 to 0.5.3 need FlashInfer for Gemma 2. On sm_86 and sm_89, inputs of one or two tokens
-    then fail for the 2B and 9B models. The checkpoint is not at fault.
-    """
-    return obstacles(subject, "flashinfer-head-size")
+config_rule.describe(
+    "kernel-limit",
+    """vLLM accepts the model, but its kernel may refuse to run.
 
-
-@config_rule(
+    These limits lie past the point to which repack's verdicts are compared with real vLLM. They are
+    known from its source and its binary, so they are warnings.
+    """,
     "warning",
     remedy="Send one request on the real GPU before you rely on it.",
     blame="target",
@@ -141,16 +130,14 @@ def flashinfer_head_size(subject: Subject) -> list[Hit]:
         r"last dimension of `x` \d+ must be divisible by `group_size`",
     ),
 )
-def kernel_limit(subject: Subject) -> list[Hit]:
-    """vLLM accepts the model, but its kernel may refuse to run.
 
-    These limits lie past the point to which repack's verdicts are compared with real vLLM. They are
-    known from its source and its binary, so they are warnings.
-    """
-    return obstacles(subject, "kernel-limit")
+config_rule.describe(
+    "kv-cache-refused",
+    """The checkpoint asks for a quantized KV cache that the target cannot run.
 
-
-@config_rule(
+    A `kv_cache_scheme` switches vLLM to an FP8 cache. Without FP8 hardware only FlashInfer can read
+    one, and it takes few head sizes. Integer caches are not supported at all.
+    """,
     remedy="Serve with --kv-cache-dtype set to the model's dtype, or `repack fix --allow-lossy`.",
     blame="target",
     symptoms=(
@@ -159,25 +146,16 @@ def kernel_limit(subject: Subject) -> list[Hit]:
         r"compressed-tensors KV cache",
     ),
 )
-def kv_cache_refused(subject: Subject) -> list[Hit]:
-    """The checkpoint asks for a quantized KV cache that the target cannot run.
 
-    A `kv_cache_scheme` switches vLLM to an FP8 cache. Without FP8 hardware only FlashInfer can
-    read one, and it takes few head sizes. Integer caches are not supported at all.
-    """
-    return obstacles(subject, "kv-cache-refused")
+config_rule.describe(
+    "expert-zero-points",
+    """vLLM's fallback for AWQ experts cannot load their zero points.
 
-
-@config_rule(
+    Experts whose shape or group size Marlin declines go to another loader. Under expert parallelism
+    it places zero points by each expert's number in the whole model, though a rank holds only some
+    of the experts. With `zero_point: false` it has no place for them at all.
+    """,
     remedy="Convert it with `repack fix`.",
     blame="target",
     symptoms=(r"in moe_wna16_weight_loader", r"has no parameter 'w(13|2)_qzeros'"),
 )
-def expert_zero_points(subject: Subject) -> list[Hit]:
-    """vLLM's fallback for AWQ experts cannot load their zero points.
-
-    Experts whose shape or group size Marlin declines go to another loader. Under expert
-    parallelism it places zero points by each expert's number in the whole model, though a rank
-    holds only some of the experts. With `zero_point: false` it has no place for them at all.
-    """
-    return obstacles(subject, "expert-zero-points")

@@ -1,11 +1,15 @@
 """Sizes that tensor parallelism or a kernel cannot take."""
 
-from repack.validate.obstacles import obstacles_with_sizes
-from repack.validate.rule import Hit
-from repack.validate.subject import Subject, config_rule
+from repack.validate.subject import config_rule
 
+config_rule.describe(
+    "head-split",
+    """The attention heads cannot be shared out among the ranks.
 
-@config_rule(
+    The TP size must divide the number of heads. It must also divide the number of KV heads, or be a
+    multiple of it, in which case ranks hold copies. Heads of zeros can be added without changing
+    what the model computes.
+    """,
     remedy="Use a TP size that works, or add zero heads with `repack fix`.",
     blame="target",
     symptoms=(
@@ -15,17 +19,14 @@ from repack.validate.subject import Subject, config_rule
         r"assert tp_size % self\.total_num_kv_heads == 0",
     ),
 )
-def head_split(subject: Subject) -> list[Hit]:
-    """The attention heads cannot be shared out among the ranks.
 
-    The TP size must divide the number of heads. It must also divide the number of KV heads, or be a
-    multiple of it, in which case ranks hold copies. Heads of zeros can be added without changing
-    what the model computes.
-    """
-    return obstacles_with_sizes(subject, "head-split")
+config_rule.describe(
+    "width-split",
+    """The MLP, the experts or the vocabulary cannot be shared out among the ranks.
 
-
-@config_rule(
+    Each rank takes an equal slice of the MLP, of every expert, and of the vocabulary once that is
+    padded to a multiple of 64. With `--enable-expert-parallel`, ranks take whole experts instead.
+    """,
     remedy="Use a TP size that works, or pad the width with `repack fix`.",
     blame="target",
     symptoms=(
@@ -34,31 +35,30 @@ def head_split(subject: Subject) -> list[Hit]:
         r"Tensor parallel size \d+ is greater than the number of experts",
     ),
 )
-def width_split(subject: Subject) -> list[Hit]:
-    """The MLP, the experts or the vocabulary cannot be shared out among the ranks.
 
-    Each rank takes an equal slice of the MLP, of every expert, and of the vocabulary once that is
-    padded to a multiple of 64. With `--enable-expert-parallel`, ranks take whole experts instead.
-    """
-    return obstacles_with_sizes(subject, "width-split")
+config_rule.describe(
+    "tower-split",
+    """The vision tower cannot be shared out among the ranks.
 
-
-@config_rule(
+    By default vLLM cuts the tower's heads and MLP as it does the text model's. With
+    `--mm-encoder-tp-mode data`, each rank holds a whole copy instead. `fix` can pad the MLP, but
+    does not add heads to a tower.
+    """,
     remedy="Use a TP size that works, or serve with `--mm-encoder-tp-mode data`.",
     blame="target",
     symptoms=(r"Error: \d+ is not divisible by \d+",),
 )
-def tower_split(subject: Subject) -> list[Hit]:
-    """The vision tower cannot be shared out among the ranks.
 
-    By default vLLM cuts the tower's heads and MLP as it does the text model's. With
-    `--mm-encoder-tp-mode data`, each rank holds a whole copy instead. `fix` can pad the
-    MLP, but does not add heads to a tower.
-    """
-    return obstacles_with_sizes(subject, "tower-split")
+config_rule.describe(
+    "group-split",
+    """A rank's share of a module's inputs ends inside a group of scales.
 
-
-@config_rule(
+    Tensor parallelism cuts the inputs of `o_proj` and `down_proj`, and each share must hold whole
+    groups. A width that is no multiple of the group size fails on one GPU too. vLLM refuses AWQ and
+    pack-quantized weights like this, but recent releases load GPTQ and FP4 without an error and
+    pair the weights with the wrong scales. Padding with zeros and splitting the groups are both
+    exact.
+    """,
     remedy="Use a TP size that works, or pad or regroup with `repack fix`.",
     blame="target",
     symptoms=(
@@ -71,19 +71,15 @@ def tower_split(subject: Subject) -> list[Hit]:
         r"size_k = \d+, is not divisible by b_scales",
     ),
 )
-def group_split(subject: Subject) -> list[Hit]:
-    """A rank's share of a module's inputs ends inside a group of scales.
 
-    Tensor parallelism cuts the inputs of `o_proj` and `down_proj`, and each share must hold whole
-    groups. A width that is no multiple of the group size fails on one GPU too. vLLM refuses AWQ and
-    pack-quantized weights like this, but recent releases load GPTQ and FP4 without an error and
-    pair the weights with the wrong scales. Padding with zeros and splitting the groups are both
-    exact.
-    """
-    return obstacles_with_sizes(subject, "group-split")
+config_rule.describe(
+    "block-split",
+    """A rank's share of a module, or one part of a fused layer, ends inside an FP8 block.
 
-
-@config_rule(
+    Each block has one scale, so a block cannot span two ranks, nor two of the modules that vLLM
+    joins. Under `quant_method: fp8`, recent releases skip that check for fused layers and apply the
+    wrong scales.
+    """,
     remedy="Use a TP size that works, or pad with `repack fix`.",
     blame="target",
     symptoms=(
@@ -91,17 +87,14 @@ def group_split(subject: Subject) -> list[Hit]:
         r"No FP8 MoE backend supports the deployment",
     ),
 )
-def block_split(subject: Subject) -> list[Hit]:
-    """A rank's share of a module, or one part of a fused layer, ends inside an FP8 block.
 
-    Each block has one scale, so a block cannot span two ranks, nor two of the modules that vLLM
-    joins. Under `quant_method: fp8`, recent releases skip that check for fused layers and apply the
-    wrong scales.
-    """
-    return obstacles_with_sizes(subject, "block-split")
+config_rule.describe(
+    "word-split",
+    """A rank's share of a module ends inside a 32-bit word of packed codes.
 
-
-@config_rule(
+    A word holds eight 4-bit codes, and 3-bit codes fill whole words only in runs of 32. vLLM cuts
+    tensors between words, so it builds such a layer and then cannot fill it.
+    """,
     remedy="Use a TP size that works, or pad with `repack fix`.",
     blame="target",
     symptoms=(
@@ -109,16 +102,15 @@ def block_split(subject: Subject) -> list[Hit]:
         r"must be divisible by packed_factor",
     ),
 )
-def word_split(subject: Subject) -> list[Hit]:
-    """A rank's share of a module ends inside a 32-bit word of packed codes.
 
-    A word holds eight 4-bit codes, and 3-bit codes fill whole words only in runs of 32. vLLM cuts
-    tensors between words, so it builds such a layer and then cannot fill it.
-    """
-    return obstacles_with_sizes(subject, "word-split")
+config_rule.describe(
+    "kernel-shape",
+    """The only kernel for this scheme does not take the layer's shape.
 
-
-@config_rule(
+    Kernels work in tiles. Before vLLM 0.24, Marlin needs a multiple of 128 inputs and 64 outputs on
+    each rank. The marlin-24 kernel has been seen to need 512 outputs, and says so only at the first
+    forward pass.
+    """,
     remedy="Use a TP size that works, or pad or convert with `repack fix`.",
     blame="target",
     symptoms=(
@@ -129,26 +121,16 @@ def word_split(subject: Subject) -> list[Hit]:
         r"assert .?b\.shape\[0\] % 16 == 0",
     ),
 )
-def kernel_shape(subject: Subject) -> list[Hit]:
-    """The only kernel for this scheme does not take the layer's shape.
 
-    Kernels work in tiles. Before vLLM 0.24, Marlin needs a multiple of 128 inputs and 64 outputs on
-    each rank. The marlin-24 kernel has been seen to need 512 outputs, and says so only at the first
-    forward pass.
-    """
-    return obstacles_with_sizes(subject, "kernel-shape")
-
-
-@config_rule(
-    remedy="Use vLLM 0.5.4 or later, or regroup with `repack fix`.",
-    blame="target",
-    symptoms=(r"illegal memory access",),
-)
-def channel_scales_lost(subject: Subject) -> list[Hit]:
+config_rule.describe(
+    "channel-scales-lost",
     """vLLM 0.5.2 and 0.5.3 lose per-channel scales when a layer's inputs are cut.
 
     Those releases give `o_proj` and `down_proj` an empty scale tensor for pack-quantized weights,
     and the kernel reads past its end. One GPU is fine. Repeating each channel's scale for groups of
     128 is exact and avoids the fault.
-    """
-    return obstacles_with_sizes(subject, "channel-scales-lost")
+    """,
+    remedy="Use vLLM 0.5.4 or later, or regroup with `repack fix`.",
+    blame="target",
+    symptoms=(r"illegal memory access",),
+)

@@ -7,6 +7,13 @@ from pathlib import PureWindowsPath
 
 from repack import wording
 from repack.checkpoint.checkpoint import CONFIG, INDEX, SINGLE_FILE, Checkpoint
+from repack.engines.problem import (
+    REFUSED,
+    SUSPICIOUS,
+    TRANSFORMERS,
+    WRONG_NUMBERS,
+    Problem,
+)
 from repack.errors import CheckpointError
 from repack.model.needs import Resave
 from repack.model.side_files import GENERATION_CONFIG, JSON_FILES, TOKENIZER
@@ -18,7 +25,6 @@ from repack.validate.modules import (
     others,
     phantom_tensors,
 )
-from repack.validate.rule import Hit
 from repack.validate.subject import Subject, config_rule, header_rule
 
 DOWNLOAD = "Download or copy it again."
@@ -33,7 +39,7 @@ _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
         r"is not a valid JSON file",
     ),
 )
-def unreadable_file(subject: Subject) -> Iterator[Hit]:
+def unreadable_file(subject: Subject) -> Iterator[Problem]:
     """A weight file, the index, the config or a tokenizer file cannot be parsed.
 
     The usual causes are a download that stopped early, and a clone without Git LFS, which leaves
@@ -48,18 +54,20 @@ def unreadable_file(subject: Subject) -> Iterator[Hit]:
     for first, *rest in by_cause.values():
         message = f"{damage[first]}." + f" So is {wording.listing(rest)}." * bool(rest)
         if first == INDEX and not rest and checkpoint.shards and not is_partial(checkpoint):
-            yield Hit(message, needs=(Resave(),), remedy="Write the index anew from the shards.")
+            yield Problem(
+                REFUSED, message, needs=(Resave(),), remedy="Write the index anew from the shards."
+            )
         elif first == GENERATION_CONFIG and not rest:
-            yield Hit(f"{message} Engines do without it, and its end tokens.", severity="warning")
+            yield Problem(SUSPICIOUS, f"{message} Engines do without it, and its end tokens.")
         elif first not in " ".join(subject.model.config_errors):
-            yield Hit(message)
+            yield Problem(REFUSED, message)
 
 
 @config_rule(
     remedy="Save it as UTF-8 without a byte order mark.",
     symptoms=(r"Unexpected UTF-8 BOM", r"'utf-8' codec can't decode byte 0xf[fe] in position 0"),
 )
-def byte_order_mark(subject: Subject) -> Iterator[Hit]:
+def byte_order_mark(subject: Subject) -> Iterator[Problem]:
     """A JSON file starts with a byte order mark, as some Windows editors write.
 
     transformers, and so vLLM, refuses it as invalid JSON.
@@ -69,10 +77,10 @@ def byte_order_mark(subject: Subject) -> Iterator[Hit]:
         name for name in (CONFIG, INDEX, TOKENIZER, *JSON_FILES) if _is_marked(checkpoint, name)
     ]
     if names:
-        yield Hit(
+        yield Problem(
+            SUSPICIOUS if names == [GENERATION_CONFIG] else REFUSED,
             f"A byte order mark starts {wording.listing(names)}, and transformers cannot parse it.",
             needs=(Resave(),),
-            severity="warning" if names == [GENERATION_CONFIG] else None,
         )
 
 
@@ -91,16 +99,20 @@ def _is_marked(checkpoint: Checkpoint, name: str) -> bool:
         r"Cannot find any model weights",
     ),
 )
-def missing_file(subject: Subject) -> Iterator[Hit]:
+def missing_file(subject: Subject) -> Iterator[Problem]:
     """The folder has weights but no config.json, or a config but no weights."""
     checkpoint = subject.model.checkpoint
     if subject.model.unknown_format and not checkpoint.config:
         return
     if CONFIG not in checkpoint.store.files:
-        yield Hit(f"There is no {CONFIG}, so no loader can tell what model the weights belong to.")
+        yield Problem(
+            REFUSED,
+            f"There is no {CONFIG}, so no loader can tell what model the weights belong to.",
+        )
     has_files = checkpoint.unread_weight_files or checkpoint.index or is_partial(checkpoint)
     if not checkpoint.tensors and not has_files:
-        yield Hit(
+        yield Problem(
+            REFUSED,
             "The folder has no weights.",
             remedy=f"Download the weights. To check the config alone, name {CONFIG} itself.",
         )
@@ -110,7 +122,7 @@ def missing_file(subject: Subject) -> Iterator[Hit]:
     remedy=DOWNLOAD,
     symptoms=(r"No such file or directory:? .*\.safetensors", r"[Ww]eight files?.*\bmissing\b"),
 )
-def missing_shard(subject: Subject) -> Iterator[Hit]:
+def missing_shard(subject: Subject) -> Iterator[Problem]:
     """A weight file that the index names is absent, and no other file has its tensors.
 
     Older engines skip it and serve the model with those weights uninitialised.
@@ -120,20 +132,24 @@ def missing_shard(subject: Subject) -> Iterator[Hit]:
     if lost and checkpoint.index:
         counts = Counter(checkpoint.index.values())
         tensors = wording.count(sum(counts[name] for name in lost), "tensor")
-        yield Hit(f"{INDEX} places {tensors} in {wording.listing(lost)}, which the folder lacks.")
+        yield Problem(
+            REFUSED, f"{INDEX} places {tensors} in {wording.listing(lost)}, which the folder lacks."
+        )
     elif lost:
-        yield Hit(f"The numbers of the shards call for {wording.listing(lost)}, which is absent.")
+        yield Problem(
+            REFUSED, f"The numbers of the shards call for {wording.listing(lost)}, which is absent."
+        )
 
 
 @header_rule(remedy="Put the shards in the folder, and name them in the index without a path.")
-def index_leaves_folder(subject: Subject) -> Iterator[Hit]:
+def index_leaves_folder(subject: Subject) -> Iterator[Problem]:
     """The index points to a file outside the checkpoint's folder.
 
     A copy or an upload of the folder would lack it, and a hostile index could make a loader open
     any file. repack does not follow it.
     """
     if outside := list(filter(_leaves_folder, absent_files(subject.model.checkpoint))):
-        yield Hit(f"{INDEX} points outside the folder, to {wording.listing(outside)}.")
+        yield Problem(REFUSED, f"{INDEX} points outside the folder, to {wording.listing(outside)}.")
 
 
 def _leaves_folder(name: str) -> bool:
@@ -142,7 +158,7 @@ def _leaves_folder(name: str) -> bool:
 
 
 @header_rule("warning", remedy="Write the index anew from the shards.")
-def stale_index(subject: Subject) -> Iterator[Hit]:
+def stale_index(subject: Subject) -> Iterator[Problem]:
     """The index does not describe the weight files, although no tensor is lost.
 
     It is an error if it names a file that is gone or leaves one out, as vLLM reads just the files
@@ -160,18 +176,20 @@ def stale_index(subject: Subject) -> Iterator[Hit]:
         faults = [f"names {wording.listing(absent)}, which the folder lacks"] * bool(absent)
         faults += [f"leaves out {wording.listing(unlisted)}"] * bool(unlisted)
         message = f"{INDEX} {', and '.join(faults)}. Every tensor that it lists is there."
-        yield Hit(message, needs=(Resave(),), severity="error")
+        yield Problem(REFUSED, message, needs=(Resave(),))
         return
     wrong = [n for file, shard in checkpoint.shards.items() for n in shard if index.get(n) != file]
     if wrong and not _has_duplicates(checkpoint) and not subject.model.renamed:
-        yield Hit(
+        yield Problem(
+            SUSPICIOUS,
             f"{INDEX} does not give the right file for {wording.count(len(wrong), 'tensor')}, "
             f"such as {wrong[0]} in {tensors[wrong[0]].file.name}.",
             wrong,
             (Resave(),),
         )
     elif needless := [n for n in phantom_tensors(subject.model) if is_placed(subject.model, n)]:
-        yield Hit(
+        yield Problem(
+            SUSPICIOUS,
             f"{INDEX} lists {needless[0]}{others(needless)}, which is neither stored nor needed.",
             needless,
             (Resave(),),
@@ -183,7 +201,7 @@ def _has_duplicates(checkpoint: Checkpoint) -> bool:
 
 
 @header_rule(remedy="Delete the files that are left over from an earlier save.")
-def duplicate_tensor(subject: Subject) -> Iterator[Hit]:
+def duplicate_tensor(subject: Subject) -> Iterator[Problem]:
     """Two weight files hold a tensor of the same name, so the order of loading decides.
 
     It happens when a model is saved over another with a different number of shards.
@@ -193,7 +211,8 @@ def duplicate_tensor(subject: Subject) -> Iterator[Hit]:
         counts = Counter(name for shard in checkpoint.shards.values() for name in shard)
         names = [name for name, count in counts.items() if count > 1]
         files = [file for file, shard in checkpoint.shards.items() if names[0] in shard]
-        yield Hit(
+        yield Problem(
+            WRONG_NUMBERS,
             f"{names[0]} is in {wording.listing(files)}. In all, "
             f"{wording.count(len(names), 'tensor')} may be loaded from either of two files.",
             names,
@@ -205,7 +224,7 @@ def duplicate_tensor(subject: Subject) -> Iterator[Hit]:
     remedy=f"Keep one set of weights, as {SINGLE_FILE} or as shards with an index.",
     symptoms=(r"no file named .*model\.safetensors",),
 )
-def weight_file_names(subject: Subject) -> Iterator[Hit]:
+def weight_file_names(subject: Subject) -> Iterator[Problem]:
     """transformers would not find the weight files that vLLM loads.
 
     vLLM takes the files in the index, or else every safetensors file. transformers looks for
@@ -216,10 +235,16 @@ def weight_file_names(subject: Subject) -> Iterator[Hit]:
     if subject.model.unknown_format or is_partial(checkpoint) or not checkpoint.shards:
         return
     if INDEX not in files and SINGLE_FILE not in files:
-        yield Hit(
+        yield Problem(
+            REFUSED,
             f"transformers looks for {SINGLE_FILE} or {INDEX}, and will not find "
             f"{wording.listing(checkpoint.shards)}.",
             needs=(Resave(),),
+            readers=(TRANSFORMERS,),
         )
     elif SINGLE_FILE in checkpoint.unread_weight_files:
-        yield Hit(f"transformers loads {SINGLE_FILE}, while vLLM and repack follow {INDEX}.")
+        yield Problem(
+            REFUSED,
+            f"transformers loads {SINGLE_FILE}, while vLLM and repack follow {INDEX}.",
+            readers=(TRANSFORMERS,),
+        )

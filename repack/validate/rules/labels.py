@@ -7,6 +7,12 @@ from contextlib import suppress
 
 from repack import wording
 from repack.checkpoint.tensor import FLOAT_DTYPES
+from repack.engines.problem import (
+    REFUSED,
+    SUSPICIOUS,
+    WRONG_NUMBERS,
+    Problem,
+)
 from repack.errors import CheckpointError
 from repack.formats.methods.method import KEY
 from repack.formats.methods.patterns import Patterns
@@ -18,8 +24,7 @@ from repack.model.model import Model
 from repack.model.module import Module
 from repack.model.needs import DropTensors, Need, RecoverConfig, Relabel
 from repack.validate.edits import edit_quantization, edit_text_settings
-from repack.validate.modules import comparable_kinds, is_draft, others, severity_for, strangers
-from repack.validate.rule import Hit
+from repack.validate.modules import comparable_kinds, is_draft, others, readers_of, strangers
 from repack.validate.subject import Subject, header_rule
 
 _IGNORE_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert")
@@ -31,7 +36,7 @@ _USUAL_PROJECTION = re.compile(r"\.layers\..*\.([qkvo]|qkv|gate|up|gate_up|down)
     symptoms=(r"size mismatch for .*copying a param", r"start \(\d+\) \+ length \(\d+\) exceeds"),
     needs_geometry=True,
 )
-def config_contradicts_tensors(subject: Subject) -> Iterator[Hit]:
+def config_contradicts_tensors(subject: Subject) -> Iterator[Problem]:
     """A size in the config is not the one that all the tensors agree on.
 
     People shrink `intermediate_size` to get past a tensor-parallel error. vLLM then cuts the
@@ -45,7 +50,8 @@ def config_contradicts_tensors(subject: Subject) -> Iterator[Hit]:
             "tensors"
             for key, value in model.corrections.items()
         )
-        yield Hit(
+        yield Problem(
+            WRONG_NUMBERS,
             f"{wording.listing(pairs)}. Engines refuse the tensors, or cut them to size without "
             "an error.",
             needs=edit_text_settings(model, model.corrections),
@@ -56,7 +62,7 @@ def config_contradicts_tensors(subject: Subject) -> Iterator[Hit]:
     remedy="Restore the quantization config. `fix` can rebuild it from a recipe.yaml.",
     symptoms=(r"Unknown quantization type",),
 )
-def quantization_config_missing(subject: Subject) -> Iterator[Hit]:
+def quantization_config_missing(subject: Subject) -> Iterator[Problem]:
     """The tensors are quantized, and no config says so.
 
     The block is often deleted to get past a reader that is too old for it. FP8 and INT8 weights
@@ -65,7 +71,8 @@ def quantization_config_missing(subject: Subject) -> Iterator[Hit]:
     model = subject.model
     if not model.method.raw and (modules := _select(model, _is_quantized_but_not_declared)):
         assert modules[0].spec
-        yield Hit(
+        yield Problem(
+            WRONG_NUMBERS,
             f"config.json has no {KEY}, but the weights are stored as "
             f"{modules[0].spec.encoding.format}. Loaders refuse them, or ignore their scales.",
             [module.name for module in modules],
@@ -77,7 +84,7 @@ def quantization_config_missing(subject: Subject) -> Iterator[Hit]:
     remedy="Add the modules to the config's list of those that are not quantized.",
     symptoms=(r"no module or parameter named '[^']+\.weight'", r"KeyError: '[^']+\.weight'"),
 )
-def float_module_targeted(subject: Subject) -> Iterator[Hit]:
+def float_module_targeted(subject: Subject) -> Iterator[Problem]:
     """The config quantizes a module that is stored as floats.
 
     An engine builds it quantized, and then refuses its weight or casts it and leaves the scale
@@ -92,13 +99,13 @@ def float_module_targeted(subject: Subject) -> Iterator[Hit]:
     certain = [module for module in modules if _is_certain(model, module)]
     first = (certain or modules)[0]
     assert first.spec
-    yield Hit(
+    yield Problem(
+        REFUSED if certain else SUSPICIOUS,
         f"{first.name} is stored as {first.spec.dtype} with no scales{others(names)}, but the "
         f"config does not ignore it and so declares {first.declared.weights}. An engine that "
         "builds it quantized refuses the weight, or leaves its scale uninitialised.",
         names,
         _ignoring(model, names),
-        "error" if certain else "warning",
     )
 
 
@@ -109,7 +116,7 @@ def float_module_targeted(subject: Subject) -> Iterator[Hit]:
         r"KeyError: '[^']+\.(weight_packed|weight_scale|qweight|weight_shape)",
     ),
 )
-def quantized_module_ignored(subject: Subject) -> Iterator[Hit]:
+def quantized_module_ignored(subject: Subject) -> Iterator[Problem]:
     """A module is stored quantized, and the config ignores it or does not target it.
 
     An engine builds it as floats, and has nowhere to put its codes and scales.
@@ -120,12 +127,12 @@ def quantized_module_ignored(subject: Subject) -> Iterator[Hit]:
     if modules:
         names = [module.name for module in modules]
         assert modules[0].spec
-        yield Hit(
+        yield Problem(
+            REFUSED if any(_is_certain(model, module) for module in modules) else SUSPICIOUS,
             f"{names[0]} is stored as {modules[0].spec.encoding}{others(names)}, but the config "
             "ignores it or does not target it. Engines build it as floats and cannot load it.",
             names,
             _unignoring(model, modules),
-            "error" if any(_is_certain(model, module) for module in modules) else "warning",
         )
 
 
@@ -133,7 +140,7 @@ def quantized_module_ignored(subject: Subject) -> Iterator[Hit]:
     remedy="Write a quantization config that describes the tensors.",
     symptoms=(r"Attempted to load weight \(torch\.Size\(.*\) into parameter",),
 )
-def scheme_mismatch(subject: Subject) -> Iterator[Hit]:
+def scheme_mismatch(subject: Subject) -> Iterator[Problem]:
     """The tensors are quantized in another format, width or granularity than the config states.
 
     The shapes of codes, scales and zero points settle what they are. GPTQ and AWQ use the same
@@ -151,11 +158,12 @@ def scheme_mismatch(subject: Subject) -> Iterator[Hit]:
             for suffix, tensor in sorted(first.parts.items())
             if len(tensor.shape) == 2
         )
-        yield Hit(
+        yield Problem(
+            REFUSED,
             f"{cause}: {first.name} has {wording.listing(shapes)}.",
             names,
             _relabelling(model, modules),
-            severity_for(model, names),
+            readers=readers_of(model, names),
         )
 
 

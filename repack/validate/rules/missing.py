@@ -5,6 +5,13 @@ from collections.abc import Iterator
 
 from repack import wording
 from repack.checkpoint.checkpoint import INDEX
+from repack.engines.problem import (
+    OTHER_LOADERS,
+    REFUSED,
+    TRANSFORMERS,
+    WRONG_NUMBERS,
+    Problem,
+)
 from repack.formats.spec import Quirk
 from repack.model.model import Model
 from repack.model.needs import DropKvScheme, Reencode, Resave
@@ -15,10 +22,9 @@ from repack.validate.modules import (
     is_placed,
     others,
     phantom_tensors,
-    severity_for,
+    readers_of,
     with_quirk,
 )
-from repack.validate.rule import Hit
 from repack.validate.subject import Subject, header_rule
 
 UNCHECKED = "vLLM does not check that a quantized model is complete, and leaves the memory unset."
@@ -29,7 +35,7 @@ _KV_SCALES = ("k_scale", "v_scale")
     remedy="Take the tensors from a complete copy, or quantize the model again.",
     symptoms=(r"weights were not initialized from checkpoint", r"weight \S+ does not exist"),
 )
-def missing_tensor(subject: Subject) -> Iterator[Hit]:
+def missing_tensor(subject: Subject) -> Iterator[Problem]:
     """A scale, a zero point or another part of a module is not in any file.
 
     The real headers are read, as the index may list what is not there. Experts that calibration
@@ -48,22 +54,28 @@ def missing_tensor(subject: Subject) -> Iterator[Hit]:
         if f"{names[0]}.{suffixes[0]}" in (model.checkpoint.index or ()):
             fault += f", although {INDEX} lists it"
         if suffixes == ("weight_shape",):
-            yield Hit(
+            yield Problem(
+                REFUSED,
                 f"{fault}. vLLM does without it, but compressed-tensors cannot unpack the weight.",
                 names,
                 (Resave(),) * all(model.modules[name].slot for name in names),
-                "warning",
-                "Write the shape that the codes have.",
+                remedy="Write the shape that the codes have.",
+                readers=(TRANSFORMERS,),
             )
         else:
-            yield Hit(f"{fault}. {UNCHECKED}", names, severity=severity_for(model, names))
+            yield Problem(
+                WRONG_NUMBERS, f"{fault}. {UNCHECKED}", names, readers=readers_of(model, names)
+            )
     if names := _codes_lost_elsewhere(model):
-        yield Hit(f"{names[0]} has scales but no weight{others(names)}. {UNCHECKED}", names)
+        yield Problem(
+            WRONG_NUMBERS, f"{names[0]} has scales but no weight{others(names)}. {UNCHECKED}", names
+        )
     elif names := [name for name in phantom_tensors(model) if not is_placed(model, name)]:
-        yield Hit(
+        yield Problem(
+            WRONG_NUMBERS,
             f"{INDEX} lists {names[0]}{others(names)}, but no file has it. {UNCHECKED}",
             names,
-            severity=severity_for(model, names),
+            readers=readers_of(model, names),
         )
 
 
@@ -85,7 +97,7 @@ def _codes_lost_elsewhere(model: Model) -> list[str]:
     symptoms=(r"weights were not initialized from checkpoint",),
     needs_geometry=True,
 )
-def missing_module(subject: Subject) -> Iterator[Hit]:
+def missing_module(subject: Subject) -> Iterator[Problem]:
     """A whole matrix, norm or bias that the architecture has is not in any file.
 
     A head is expected unless the config ties it to the embedding.
@@ -98,12 +110,13 @@ def missing_module(subject: Subject) -> Iterator[Hit]:
     names += [name for name in architecture.vectors if name not in model.tensors]
     if names:
         verb = "is" if len(names) == 1 else "are"
-        yield Hit(
+        yield Problem(
+            WRONG_NUMBERS,
             f"{wording.listing(wording.module_patterns(names))} {verb} not in any file."
             f"{_likely_cause(model, names)} {UNCHECKED}",
             names,
             restoring(model, subject.base, names),
-            severity_for(model, names),
+            readers=readers_of(model, names),
         )
 
 
@@ -130,7 +143,7 @@ def _likely_cause(model: Model, names: list[str]) -> str:
     remedy="Write a g_idx in natural order.",
     symptoms=(r"g_idx does not exist",),
 )
-def missing_group_index(subject: Subject) -> Iterator[Hit]:
+def missing_group_index(subject: Subject) -> Iterator[Problem]:
     """A GPTQ module without act-order has no `g_idx`, as the oldest writers left it.
 
     vLLM does without it. Other loaders insist on it.
@@ -138,14 +151,14 @@ def missing_group_index(subject: Subject) -> Iterator[Hit]:
     names = with_quirk(subject.model, Quirk.NO_GROUP_INDEX)
     if names and not is_partial(subject.model.checkpoint):
         message = f"{names[0]} has no g_idx{others(names)}. Some loaders refuse that."
-        yield Hit(message, names, (Reencode(),))
+        yield Problem(REFUSED, message, names, (Reencode(),), readers=(OTHER_LOADERS,))
 
 
 @header_rule(
     remedy="Calibrate again, or drop the KV-cache scheme: the weights are unharmed.",
     needs_geometry=True,
 )
-def missing_kv_scale(subject: Subject) -> Iterator[Hit]:
+def missing_kv_scale(subject: Subject) -> Iterator[Problem]:
     """The config has a static `kv_cache_scheme`, and a layer has no `k_scale` or `v_scale`.
 
     The scheme switches vLLM to an FP8 cache, which then runs uncalibrated.
@@ -163,7 +176,8 @@ def missing_kv_scale(subject: Subject) -> Iterator[Hit]:
             if not any(prefix + spelling in model.tensors for spelling in spellings):
                 names.append(prefix + scale)
     if names and not is_partial(model.checkpoint):
-        yield Hit(
+        yield Problem(
+            WRONG_NUMBERS,
             f"The config has a kv_cache_scheme, but {names[0]} is missing{others(names)}.",
             names,
             (DropKvScheme(),),
@@ -171,7 +185,7 @@ def missing_kv_scale(subject: Subject) -> Iterator[Hit]:
 
 
 @header_rule("warning", remedy="Quantize again, and save the whole model.", needs_geometry=True)
-def missing_vision_tower(subject: Subject) -> Iterator[Hit]:
+def missing_vision_tower(subject: Subject) -> Iterator[Problem]:
     """The config has a `vision_config`, and every tensor belongs to the text model.
 
     Text works. Images go through a tower that was never loaded.
@@ -181,4 +195,7 @@ def missing_vision_tower(subject: Subject) -> Iterator[Hit]:
         return
     has_tower = any(kind[0].slot is None for kind in model.kinds)
     if not has_tower and not is_partial(model.checkpoint):
-        yield Hit("The config has a vision_config, but no tensor belongs to a vision tower.")
+        yield Problem(
+            WRONG_NUMBERS,
+            "The config has a vision_config, but no tensor belongs to a vision tower.",
+        )

@@ -5,7 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from repack.validate.finding import Severity
+from repack.engines.problem import (
+    SUSPICIOUS,
+    WRONG_NUMBERS,
+    Consequence,
+    Problem,
+)
+from repack.validate.finding import Finding
 from repack.validate.probe.loops import is_looping, is_stuck
 from repack.validate.probe.result import (
     CLEAR_EXCESS,
@@ -18,7 +24,7 @@ from repack.validate.probe.result import (
     quote,
 )
 from repack.validate.probe.text import LONG_PASSAGE
-from repack.validate.rule import Hit, RuleSet
+from repack.validate.rule import RuleSet, judge
 from repack.validate.subject import Subject
 
 THIN_HEADROOM = 2
@@ -68,11 +74,15 @@ class Probed:
 probe_rule = RuleSet[Probed]("probe")
 
 
+def judge_probe(subject: Subject, result: ProbeResult) -> list[Finding]:
+    return judge(probe_rule.problems(Probed(subject, result)), subject.target, "probe")
+
+
 @probe_rule(
     remedy="Look at that module's weights and scales, and quantize again from the original.",
     symptoms=(r"!{8,}", r"probability tensor contains either `?inf"),
 )
-def non_finite_output(probed: Probed) -> Iterator[Hit]:
+def non_finite_output(probed: Probed) -> Iterator[Problem]:
     """The forward pass gives NaN or infinity.
 
     Every later layer inherits it, and an engine then picks token 0 for ever. That is `!` in many
@@ -81,43 +91,48 @@ def non_finite_output(probed: Probed) -> Iterator[Hit]:
     if probed.is_finite:
         return
     if probed.result.first_non_finite is None:
-        yield Hit(f"The logits are not finite. {probed.output}")
+        yield Problem(WRONG_NUMBERS, f"The logits are not finite. {probed.output}")
         return
     module, is_input = probed.result.first_non_finite
     side = "input" if is_input else "output"
-    yield Hit(f"NaN or infinity first appears in the {side} of {module}. {probed.output}", [module])
+    yield Problem(
+        WRONG_NUMBERS,
+        f"NaN or infinity first appears in the {side} of {module}. {probed.output}",
+        [module],
+    )
 
 
 @probe_rule(remedy=FIND_THE_LAYER, symptoms=(r"!{8,}",))
-def output_collapse(probed: Probed) -> Iterator[Hit]:
+def output_collapse(probed: Probed) -> Iterator[Problem]:
     """The model predicts the same token whatever it is given.
 
     The numbers are finite, but something drowns the input: zero points that are off by one,
     scales that are far too large, or a head or norm of zeros.
     """
     if probed.has_collapsed and (guesses := probed.result.guesses):
-        yield Hit(
+        yield Problem(
+            WRONG_NUMBERS,
             f"Its first choice is {quote(guesses.commonest)} at {guesses.share:.0%} of "
-            f"positions. {probed.output}"
+            f"positions. {probed.output}",
         )
 
 
 @probe_rule(remedy=FIND_THE_LAYER)
-def output_loops(probed: Probed) -> Iterator[Hit]:
+def output_loops(probed: Probed) -> Iterator[Problem]:
     """Generated text goes round in circles.
 
     Small healthy models loop under greedy decoding, so only sampled text is judged. It is an
     error if every sample loops, and a warning if most do.
     """
     sampled = probed.result.samples[1:]
-    if probed.is_lucid and (hit := _loops(sampled)):
-        yield hit
+    if probed.is_lucid and (problem := _loops(sampled)):
+        yield problem
 
 
 @probe_rule(
     remedy=f"{FIND_THE_LAYER} If it was trained on quite other text, pass some with --text."
 )
-def low_quality(probed: Probed) -> Iterator[Hit]:
+def low_quality(probed: Probed) -> Iterator[Problem]:
     """The model predicts every kind of text far worse than a small healthy model does.
 
     It is judged by the passage that it does best on, so a model that knows only code, or only
@@ -132,17 +147,17 @@ def low_quality(probed: Probed) -> Iterator[Hit]:
     if best.excess < DOUBTFUL_EXCESS:
         return
     limit = RUINED_EXCESS * (1 if result.saw_every_kind else 2)
-    yield Hit(
+    yield Problem(
+        _consequence(best.excess >= limit),
         f"Even its best passage ({best.name}) costs {best.score.bits_per_byte:.2f} bits per "
         f"byte, where a small healthy model needs about {best.usual:.2f}. {probed.output}",
-        severity=_severity(best.excess >= limit),
     )
 
 
 @probe_rule(
     remedy="Compare the row order of q_proj and k_proj, and the rotary settings, with the original."
 )
-def context_ignored(probed: Probed) -> Iterator[Hit]:
+def context_ignored(probed: Probed) -> Iterator[Problem]:
     """The model cannot repeat a sentence that it has just read.
 
     Even the smallest healthy models do that almost for free. One whose attention is scrambled, as
@@ -153,17 +168,17 @@ def context_ignored(probed: Probed) -> Iterator[Hit]:
     if not probed.is_lucid or cost is None or excess.get(LONG_PASSAGE, math.inf) > FOREIGN_EXCESS:
         return  # the sentence is in English
     if cost > UNAIDED_REPEAT_COST and (best := min(excess.values())) < RUINED_EXCESS:
-        yield Hit(
+        yield Problem(
+            _consequence(best >= CLEAR_EXCESS and probed.result.saw_every_kind),
             f"A sentence that comes again costs {cost:.0%} of what it did at first, where healthy "
             f"models pay a third at most. {probed.output}",
-            severity=_severity(best >= CLEAR_EXCESS and probed.result.saw_every_kind),
         )
 
 
 @probe_rule(
     remedy="Compare rope_theta, rope_scaling and sliding_window with the original's config."
 )
-def long_input_decay(probed: Probed) -> Iterator[Hit]:
+def long_input_decay(probed: Probed) -> Iterator[Problem]:
     """The model starts a long passage well and ends it badly.
 
     More context should help. When it harms, positions are encoded otherwise than in training.
@@ -172,10 +187,10 @@ def long_input_decay(probed: Probed) -> Iterator[Hit]:
         return
     start, end = probed.result.long_input
     if start.excess < RUINED_EXCESS and end.excess > LONG_INPUT_DECAY * max(start.excess, 1):
-        yield Hit(
+        yield Problem(
+            _consequence(end.excess >= RUINED_EXCESS),
             f"The start of a long passage costs {start.score.bits_per_byte:.2f} bits per byte, "
             f"and its end {end.score.bits_per_byte:.2f}.",
-            severity=_severity(end.excess >= RUINED_EXCESS),
         )
 
 
@@ -184,7 +199,7 @@ def long_input_decay(probed: Probed) -> Iterator[Hit]:
     blame="target",
     symptoms=(r"!{8,}",),
 )
-def float16_overflow(probed: Probed) -> Iterator[Hit]:
+def float16_overflow(probed: Probed) -> Iterator[Problem]:
     """An activation is too large for float16, which the target will run in.
 
     Float16 ends at 65,504, and bfloat16 has the range of float32. Past the end a value becomes
@@ -192,32 +207,34 @@ def float16_overflow(probed: Probed) -> Iterator[Hit]:
     """
     if over := probed.peaks_over(FLOAT16_MAX):
         first = next(iter(over))
-        yield Hit(
+        yield Problem(
+            WRONG_NUMBERS,
             f"Activations reach {over[first]:,.0f} in {first}, and float16 ends at "
             f"{FLOAT16_MAX:,.0f}. The target will run in float16.",
-            over,
+            list(over),
         )
 
 
 @probe_rule("warning", remedy="Prefer --dtype bfloat16.", blame="target")
-def float16_headroom(probed: Probed) -> Iterator[Hit]:
+def float16_headroom(probed: Probed) -> Iterator[Problem]:
     """An activation comes within a factor of two of float16's end.
 
     The probe's text fits, but other prompts may overflow.
     """
     near = probed.peaks_over(FLOAT16_MAX / THIN_HEADROOM)
     if near and (peak := max(near.values())) <= FLOAT16_MAX:
-        yield Hit(
+        yield Problem(
+            SUSPICIOUS,
             f"Activations reach {peak:,.0f}, which is {peak / FLOAT16_MAX:.0%} of the range of "
             "float16. The target will run in float16.",
-            near,
+            list(near),
         )
 
 
 @probe_rule(
     "warning", remedy="Check that --base is this model's original. If so, look at that layer."
 )
-def far_from_base(probed: Probed) -> Iterator[Hit]:
+def far_from_base(probed: Probed) -> Iterator[Problem]:
     """The model's predictions are further from its base's than quantization explains.
 
     This finds damage that leaves the text fluent. It is a warning above 0.15 nats of KL
@@ -231,11 +248,11 @@ def far_from_base(probed: Probed) -> Iterator[Hit]:
     limit = next(kl for fewest, kl in DOUBTFUL_KL.items() if bits >= fewest)
     if base.kl_mean > limit:
         where = f" It diverges most at {base.diverging_layer}." if base.diverging_layer else ""
-        yield Hit(
+        yield Problem(
+            _consequence(base.kl_mean > RUINED_KL),
             f"KL divergence from the base is {base.kl_mean:.2f} nats, where {bits} bits should "
             f"stay under {limit}. They agree on {base.top1_agreement:.0%} of top tokens.{where}",
             [base.diverging_layer] if base.diverging_layer else [],
-            severity=_severity(base.kl_mean > RUINED_KL),
         )
 
 
@@ -244,7 +261,7 @@ def far_from_base(probed: Probed) -> Iterator[Hit]:
     blame="target",
     symptoms=(r"!{8,}",),
 )
-def endpoint_degenerate(probed: Probed) -> Iterator[Hit]:
+def endpoint_degenerate(probed: Probed) -> Iterator[Problem]:
     """The running server repeats one token, or loops.
 
     Some faults lie in a kernel, which is chosen by the number of tokens, so they show only for
@@ -252,25 +269,28 @@ def endpoint_degenerate(probed: Probed) -> Iterator[Hit]:
     """
     samples = probed.result.endpoint_samples
     if samples and not any(sample.output for sample in samples):  # token 0 may be the end token
-        yield Hit(f"The server writes nothing for any of {len(samples)} prompts.")
+        yield Problem(
+            WRONG_NUMBERS, f"The server writes nothing for any of {len(samples)} prompts."
+        )
     elif stuck := [sample for sample in samples if is_stuck(sample)]:
         lengths = sorted(len(sample.prompt) for sample in stuck)
         span = " to ".join(dict.fromkeys(f"{length:,}" for length in (lengths[0], lengths[-1])))
-        yield Hit(
+        yield Problem(
+            WRONG_NUMBERS,
             f"The server repeats one token for {len(stuck)} of {len(samples)} prompts, "
-            f"of {span} characters. {_shown(stuck[0])}."
+            f"of {span} characters. {_shown(stuck[0])}.",
         )
-    elif hit := _loops(samples):
-        yield hit
+    elif problem := _loops(samples):
+        yield problem
 
 
-def _loops(samples: list[Sample]) -> Hit | None:
+def _loops(samples: list[Sample]) -> Problem | None:
     looping = [sample for sample in samples if is_looping(sample)]
     if 2 * len(looping) <= len(samples):
         return None
-    return Hit(
+    return Problem(
+        _consequence(len(looping) == len(samples)),
         f"{len(looping)} of {len(samples)} samples loop. {_shown(looping[0])}.",
-        severity=_severity(len(looping) == len(samples)),
     )
 
 
@@ -278,5 +298,5 @@ def _shown(sample: Sample) -> str:
     return f"After {quote(sample.prompt, 40)} it writes {quote(sample.output, 60)}"
 
 
-def _severity(is_error: bool) -> Severity:
-    return "error" if is_error else "warning"
+def _consequence(is_certain: bool) -> Consequence:
+    return WRONG_NUMBERS if is_certain else SUSPICIOUS

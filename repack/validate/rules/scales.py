@@ -2,92 +2,95 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
-from repack.model.needs import DropKvScheme
-from repack.validate.rule import Hit
-from repack.validate.scan.survey import Fault, Survey, value_rule
+from repack.engines.problem import (
+    VLLM,
+    WRONG_NUMBERS,
+    Problem,
+)
+from repack.validate.scan import damage
+from repack.validate.scan.survey import Survey, value_rule
 
 REQUANTIZE = "Quantize the model again, or take these modules from a good copy."
 RECALIBRATE = "Calibrate again, with data that reaches every module and expert."
 GLOBAL_SCALE_TOLERANCE = 1.01
 
 
-@value_rule(remedy=REQUANTIZE)
-def non_finite_scale(survey: Survey) -> list[Hit]:
+value_rule.describe(
+    "non-finite-scale",
     """A weight scale is NaN or infinite, or it is 0 where scales divide.
 
     Quantizers save these without a word: after a module was targeted but never calibrated, or when
     an NVFP4 block scale overflowed FP8. The model then prints `!!!!`.
-    """
-    consequence = "Engines load it without an error, and every output becomes NaN."
-    return survey.hits(Fault.NON_FINITE_SCALE, "such scale", consequence)
+    """,
+    remedy=REQUANTIZE,
+)
 
-
-@value_rule(remedy=REQUANTIZE)
-def zero_scale(survey: Survey) -> Iterator[Hit]:
+value_rule.describe(
+    "zero-scale",
     """A weight scale is 0 although its codes are not, or a global scale is not positive.
 
     A scale of 0 over codes or bytes of 0 is padding, and is not reported. A float16 or FP8 scale
     may round to 0 where the weights were tiny to begin with, which is only a warning. In float16
     that takes a whole row or group of tiny scales.
-    """
-    yield from survey.hits(Fault.ZERO_SCALE, "such scale", "The weights that it covers are lost.")
-    consequence = "That is harmless only if the weights were too small for the scale's dtype."
-    yield from survey.hits(Fault.UNDERFLOWED_SCALE, "such scale", consequence, (), "warning")
+    """,
+    remedy=REQUANTIZE,
+)
 
 
 @value_rule("warning", remedy="Quantize again with scales that are not negative.")
-def negative_scale(survey: Survey) -> list[Hit]:
+def negative_scale(survey: Survey) -> Iterator[Problem]:
     """A scale is negative in a float format, or beside quantized activations.
 
     AutoRound's negative scales are valid for integer weights with 16-bit activations, and are not
-    reported. Other kernels read scales as unsigned, or take the largest of several.
+    reported. It is an error where kernels read scales as unsigned (FP4), or take the largest of
+    several (one scale for each tensor).
     """
-    consequence = "Kernels for this scheme expect positive scales."
-    return survey.hits(Fault.NEGATIVE_SCALE, "negative scale", consequence)
+    if problem := survey.take(damage.NEGATIVE_SCALE):
+        specs = filter(None, (survey.model.modules[name].spec for name in problem.modules))
+        is_misread = any(s.scheme.strategy == "tensor" or s.scheme.global_scale for s in specs)
+        yield replace(problem, consequence=WRONG_NUMBERS) if is_misread else problem
 
 
-@value_rule("warning", remedy="Run the probe. If it fails, quantize the model again.")
-def implausible_scale(survey: Survey) -> list[Hit]:
+value_rule.describe(
+    "implausible-scale",
     """A scale is finite, but hundreds of times larger or smaller than its fellows.
 
     Scales are compared inside each module, and each module's largest weight with the model's
     median. A module is also reported if even its smallest scale gives ten times that median. The
     outliers of real models trail off into the rest, and are not reported.
-    """
-    return survey.hits(Fault.OUTLYING_SCALE, None, "Trained weights rarely look like that.")
+    """,
+    "warning",
+    remedy="Run the probe. If it fails, quantize the model again.",
+)
 
-
-@value_rule(remedy=RECALIBRATE)
-def activation_scale(survey: Survey) -> Iterator[Hit]:
+value_rule.describe(
+    "activation-scale",
     """A static activation scale is 0, negative or not finite.
 
-    Inputs are divided by it. Experts that calibration never reached are the usual cause. A
-    positive activation or KV-cache scale outside 1e-9 to 1e9 is a warning.
-    """
-    consequence = "The module's inputs are divided by it."
-    yield from survey.hits(Fault.BAD_ACTIVATION_SCALE, "such scale", consequence)
-    consequence = "It looks like memory that calibration never wrote."
-    yield from survey.hits(Fault.ODD_ACTIVATION_SCALE, "such scale", consequence, (), "warning")
+    Inputs are divided by it. Experts that calibration never reached are the usual cause. A positive
+    activation or KV-cache scale outside 1e-9 to 1e9 is a warning.
+    """,
+    remedy=RECALIBRATE,
+)
 
-
-@value_rule(remedy="Calibrate again, or drop the KV-cache scheme: the weights are unharmed.")
-def kv_scale(survey: Survey) -> list[Hit]:
+value_rule.describe(
+    "kv-scale",
     """A KV-cache scale is 0, negative or not finite.
 
     llm-compressor 0.8.1 wrote 0 for all of them.
-    """
-    consequence = "Keys and values are divided by it on their way into an FP8 cache."
-    return survey.hits(Fault.BAD_KV_SCALE, "such scale", consequence, (DropKvScheme(),))
+    """,
+    remedy="Calibrate again, or drop the KV-cache scheme: the weights are unharmed.",
+)
 
 
 @value_rule(
-    "warning",
     remedy="Quantize again with a version of the quantizer that shares global scales.",
     symptoms=(r"weight global scale is different for parallel layers", r"w1_weight_\w+ must match"),
     needs_geometry=True,
 )
-def fused_global_scales(survey: Survey) -> Iterator[Hit]:
+def fused_global_scales(survey: Survey) -> Iterator[Problem]:
     """NVFP4 modules that engines fuse have different global scales.
 
     The fused module keeps one of them, and so scales the other members' weights wrongly.
@@ -101,10 +104,12 @@ def fused_global_scales(survey: Survey) -> Iterator[Hit]:
     if uneven:
         worst = max(uneven, key=_spread)
         low, high = min(worst, key=worst.__getitem__), max(worst, key=worst.__getitem__)
-        yield Hit(
+        yield Problem(
+            WRONG_NUMBERS,
             f"{low} has a weight_global_scale of {worst[low]:.6g}, and {high} of {worst[high]:.6g}."
             f" vLLM fuses them under one, so some weights are off by {_spread(worst):.2f}x.",
             [name for group in uneven for name in group],
+            readers=(VLLM,),
         )
 
 

@@ -5,6 +5,13 @@ from collections.abc import Iterator
 
 from repack import wording
 from repack.checkpoint.tensor import FLOAT_DTYPES
+from repack.engines.problem import (
+    EVERY_READER,
+    OTHER_LOADERS,
+    REFUSED,
+    WRONG_NUMBERS,
+    Problem,
+)
 from repack.formats.reading import SCALE_SUFFIXES, Flaw
 from repack.formats.spec import Quirk
 from repack.model.geometry import ROLE_AXES, Axis
@@ -15,11 +22,10 @@ from repack.validate.modules import (
     comparable_kinds,
     is_all_zero,
     others,
-    severity_for,
+    readers_of,
     strangers,
     with_quirk,
 )
-from repack.validate.rule import Hit
 from repack.validate.subject import Subject, header_rule
 
 UNKNOWN_NAME = r"There is no module or parameter named", r"KeyError: '[\w.]+'"
@@ -41,7 +47,7 @@ _AXIS_KEYS: dict[Axis, tuple[str, ...]] = {
     remedy="Rename the tensors.",
     symptoms=(r"language_model\.language_model|_orig_mod|'model\.model\.",),
 )
-def misnamed_tensor(subject: Subject) -> Iterator[Hit]:
+def misnamed_tensor(subject: Subject) -> Iterator[Problem]:
     """Tensor names have a prefix that loaders do not look for.
 
     transformers 5.5 repeated `language_model`, and `torch.compile` leaves `_orig_mod`. Loaders
@@ -51,18 +57,21 @@ def misnamed_tensor(subject: Subject) -> Iterator[Hit]:
     model = subject.model
     architecture = model.architecture
     if not architecture and (names := list(filter(is_mangled, model.checkpoint.tensors))):
-        yield Hit(f"{names[0]} has a prefix that no loader looks for{others(names)}.", names)
+        yield Problem(
+            REFUSED, f"{names[0]} has a prefix that no loader looks for{others(names)}.", names
+        )
     renamed = {name: right for name, right in model.renamed.items() if flat_spelling(right) != name}
     if not (renamed and architecture and comparable_kinds(model)):
         return
     wrong = [name for name, right in renamed.items() if right != f"model.{name}"]
     if wrong or architecture.generates:
         names = wrong or list(renamed)
-        yield Hit(
+        yield Problem(
+            REFUSED,
             f"{names[0]} should be {renamed[names[0]]}{others(names)}.",
             names,
             (Resave(),),
-            "error" if wrong else "warning",
+            readers=EVERY_READER if wrong else (OTHER_LOADERS,),
         )
 
 
@@ -71,7 +80,7 @@ def misnamed_tensor(subject: Subject) -> Iterator[Hit]:
     blame="target",
     symptoms=(r"no module or parameter named 'vision_tower\.(embeddings|encoder)",),
 )
-def vision_tower_names(subject: Subject) -> Iterator[Hit]:
+def vision_tower_names(subject: Subject) -> Iterator[Problem]:
     """A CLIP or SigLIP tower was saved without `vision_model` in its names.
 
     transformers 5 dropped that level, and reads both. vLLM's Gemma 3 and LLaVA look for the old
@@ -79,14 +88,15 @@ def vision_tower_names(subject: Subject) -> Iterator[Hit]:
     """
     model = subject.model
     if names := [name for name, right in model.renamed.items() if flat_spelling(right) == name]:
-        yield Hit(
+        yield Problem(
+            REFUSED,
             f"vLLM looks for {model.renamed[names[0]]}, and refuses {names[0]}{others(names)}.",
             needs=(Resave(), Relabel()) if model.method.raw else (Resave(),),
         )
 
 
 @header_rule(remedy="Delete the tensors, or give the config that has them.", symptoms=UNKNOWN_NAME)
-def unexpected_tensor(subject: Subject) -> Iterator[Hit]:
+def unexpected_tensor(subject: Subject) -> Iterator[Problem]:
     """A tensor has no place in the model that the config describes, and vLLM refuses it.
 
     What engines skip is not reported: rotary buffers, KV-cache scales, draft layers and other
@@ -103,16 +113,18 @@ def unexpected_tensor(subject: Subject) -> Iterator[Hit]:
         is_idle = all(
             n.endswith("_zero_point") and is_all_zero(model, t) for n, t in strays.items()
         )
-        yield Hit(
+        yield Problem(
+            REFUSED,
             f"{names[0]} has {wording.listing(suffixes)}{others(names)}, which its scheme "
             f"({model.modules[names[0]].declared}) does not use. vLLM refuses it.",
             names,
             (DropTensors(tuple(strays)),) * is_idle,
-            severity=severity_for(model, names),
+            readers=readers_of(model, names),
         )
     if names := strangers(model):
         assert model.architecture
-        yield Hit(
+        yield Problem(
+            REFUSED,
             f"{model.architecture.model_type} has no place for "
             f"{wording.listing(wording.module_patterns(names))}. vLLM refuses unknown tensors.",
             names,
@@ -129,7 +141,7 @@ def _is_as_declared(module: Module) -> bool:
     remedy="Download the checkpoint again. If it is the same, quantize the model again.",
     symptoms=(r"The size of tensor a \(\d+\) must match", r"size mismatch for"),
 )
-def malformed_tensor(subject: Subject) -> Iterator[Hit]:
+def malformed_tensor(subject: Subject) -> Iterator[Problem]:
     """A part of a module has a shape or a dtype that does not fit the module's other parts.
 
     Float weights beside scales are one case: nothing says whether the scales were applied.
@@ -147,11 +159,12 @@ def malformed_tensor(subject: Subject) -> Iterator[Hit]:
             part.dtype if flaw.kind == "dtype" else list(part.shape or ())
             for part in (flaw.found, flaw.expected)
         )
-        yield Hit(
+        yield Problem(
+            REFUSED,
             f"{module.name}.{flaw.suffix} is {found}{others(names)}. A {list(module.spec.shape)} "
             f"weight in {module.spec.encoding} needs {expected}.",
             names,
-            severity=severity_for(model, names),
+            readers=readers_of(model, names),
         )
 
 
@@ -159,7 +172,7 @@ def malformed_tensor(subject: Subject) -> Iterator[Hit]:
     remedy="Store the same scales in the shape that the format has.",
     symptoms=(r"assert .*\.shape == loaded_weight\.shape",),
 )
-def scale_layout(subject: Subject) -> Iterator[Hit]:
+def scale_layout(subject: Subject) -> Iterator[Problem]:
     """Scales are all there, but transposed or with a dimension too few or too many.
 
     compressed-tensors wants `[outputs, groups]`, also for one group. vLLM dies on a bare
@@ -177,7 +190,8 @@ def scale_layout(subject: Subject) -> Iterator[Hit]:
             scales = next(
                 module.parts[suffix] for suffix in SCALE_SUFFIXES if suffix in module.parts
             )
-            yield Hit(
+            yield Problem(
+                REFUSED,
                 f"{scales.name} is {list(scales.shape)}{others(names)}: {quirk} for a "
                 f"{list(module.spec.shape)} weight in {module.spec.scheme}.",
                 names,
@@ -190,7 +204,7 @@ def scale_layout(subject: Subject) -> Iterator[Hit]:
     symptoms=(r"size mismatch for", r"loaded_weight\.shape\[output_dim\] == self\.org_vocab_size"),
     needs_geometry=True,
 )
-def wrong_shape(subject: Subject) -> Iterator[Hit]:
+def wrong_shape(subject: Subject) -> Iterator[Problem]:
     """A matrix, norm or bias is not of the size that the config gives it.
 
     The tensors do not settle on another value, or more than one edit of the config would explain
@@ -217,16 +231,17 @@ def wrong_shape(subject: Subject) -> Iterator[Hit]:
     if names := list(faults):
         found, wanted, axes = faults[names[0]]
         keys = dict.fromkeys(key for axis in axes for key in _AXIS_KEYS.get(axis, ()))
-        yield Hit(
+        yield Problem(
+            REFUSED,
             f"{names[0]} is {list(found)}{others(names)}. From "
             f"{wording.listing(keys) or 'the config'} it should be {list(wanted)}.",
             names,
-            severity=severity_for(model, names),
+            readers=readers_of(model, names),
         )
 
 
 @header_rule(remedy="Take the tensors from the base model.", needs_geometry=True)
-def vector_dtype(subject: Subject) -> Iterator[Hit]:
+def vector_dtype(subject: Subject) -> Iterator[Problem]:
     """A norm or a bias is stored as integers or FP8, with no scale.
 
     A cast of the whole model did it. Loaders cast it back, but its precision is gone.
@@ -237,4 +252,6 @@ def vector_dtype(subject: Subject) -> Iterator[Hit]:
         n for n in vectors if n in model.tensors and model.tensors[n].dtype not in FLOAT_DTYPES
     ]
     if names:
-        yield Hit(f"{names[0]} is {model.tensors[names[0]].dtype}{others(names)}.", names)
+        yield Problem(
+            WRONG_NUMBERS, f"{names[0]} is {model.tensors[names[0]].dtype}{others(names)}.", names
+        )

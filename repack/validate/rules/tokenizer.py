@@ -5,6 +5,13 @@ from collections.abc import Iterator
 
 from repack import wording
 from repack.checkpoint.checkpoint import CONFIG
+from repack.engines.problem import (
+    OTHER_LOADERS,
+    REFUSED,
+    SUSPICIOUS,
+    WRONG_NUMBERS,
+    Problem,
+)
 from repack.model.identify import text_config
 from repack.model.model import Model
 from repack.model.needs import EditJson
@@ -16,7 +23,6 @@ from repack.model.side_files import (
 )
 from repack.validate.edits import edit_text_settings
 from repack.validate.lineage import lost_side_files, true_base
-from repack.validate.rule import Hit
 from repack.validate.subject import Subject, header_rule
 
 COPY = "Copy the files from the base model. With `--base`, `fix` does that."
@@ -35,7 +41,7 @@ _BLOCKS = ("if", "for", "macro", "generation")
     remedy=COPY,
     symptoms=(r"Can't load tokenizer for", r"Couldn't instantiate the backend tokenizer"),
 )
-def tokenizer_missing(subject: Subject) -> Iterator[Hit]:
+def tokenizer_missing(subject: Subject) -> Iterator[Problem]:
     """The checkpoint has no tokenizer, so it can be served only with `--tokenizer`.
 
     The probe cannot run either.
@@ -43,13 +49,16 @@ def tokenizer_missing(subject: Subject) -> Iterator[Hit]:
     model = subject.model
     is_reported = subject.base is not None and subject.base.side_files.has_vocabulary
     if model.config and not model.side_files.has_vocabulary and not is_reported:
-        yield Hit(f"There is no {TOKENIZER} or tokenizer.model. vLLM needs --tokenizer to start.")
+        yield Problem(
+            SUSPICIOUS,
+            f"There is no {TOKENIZER} or tokenizer.model. vLLM needs --tokenizer to start.",
+        )
 
 
 @header_rule(
     "warning", remedy="Set them to null.", symptoms=(r"Mismatch in `?image`? token count",)
 )
-def tokenizer_truncates(subject: Subject) -> Iterator[Hit]:
+def tokenizer_truncates(subject: Subject) -> Iterator[Problem]:
     """tokenizer.json has truncation or fixed padding switched on.
 
     Quantizers save the limits that they set for calibration. Whatever reads the file directly then
@@ -67,9 +76,11 @@ def tokenizer_truncates(subject: Subject) -> Iterator[Hit]:
     if tokenizer.padding and isinstance(tokenizer.padding.get("strategy"), dict):
         faults["padding"] = "padding to a fixed length"
     if faults:
-        yield Hit(
+        yield Problem(
+            WRONG_NUMBERS,
             f"{TOKENIZER} applies {wording.listing(faults.values())} to every input.",
             needs=tuple(EditJson(TOKENIZER, (key,), None) for key in faults),
+            readers=(OTHER_LOADERS,),
         )
 
 
@@ -77,14 +88,15 @@ def tokenizer_truncates(subject: Subject) -> Iterator[Hit]:
     remedy="Restore tokenizer_class from the base model.",
     symptoms=(r"Tokenizer class \w+ does not exist",),
 )
-def tokenizer_class(subject: Subject) -> Iterator[Hit]:
+def tokenizer_class(subject: Subject) -> Iterator[Problem]:
     """`tokenizer_class` names a class that no transformers has.
 
     GPTQModel added `Fast` to a name from transformers 5, or to one that had it already.
     """
     name = subject.model.side_files.json(TOKENIZER_CONFIG).get("tokenizer_class")
     if isinstance(name, str) and name.endswith(("BackendFast", "FastFast")):
-        yield Hit(
+        yield Problem(
+            REFUSED,
             f"{TOKENIZER_CONFIG} has the tokenizer_class {name:.80}, which does not exist.",
             needs=(EditJson(TOKENIZER_CONFIG, ("tokenizer_class",), name.removesuffix("Fast")),),
         )
@@ -95,7 +107,7 @@ def tokenizer_class(subject: Subject) -> Iterator[Hit]:
     symptoms=(r"Token id \d+ is out of vocabulary", r"srcIndex < srcSelectDimSize"),
     needs_geometry=True,
 )
-def tokenizer_too_large(subject: Subject) -> Iterator[Hit]:
+def tokenizer_too_large(subject: Subject) -> Iterator[Problem]:
     """The tokenizer has ids for which the embedding has no row.
 
     If ordinary tokens are among them, it belongs to another model: an error. An added token that
@@ -107,19 +119,19 @@ def tokenizer_too_large(subject: Subject) -> Iterator[Hit]:
         return
     vocab = model.architecture.geometry.vocab
     if (last := tokenizer.last_id or 0) >= vocab:
-        yield Hit(f"{TOKENIZER} has ids up to {last:,}, and vocab_size is {vocab:,}.")
+        yield Problem(REFUSED, f"{TOKENIZER} has ids up to {last:,}, and vocab_size is {vocab:,}.")
         return
     used = f"{side.chat_template} {side.end_token}"
     beyond = [t.content for t in tokenizer.added_tokens if t.id >= vocab and t.content in used]
     if beyond:
-        yield Hit(
+        yield Problem(
+            SUSPICIOUS,
             f"{TOKENIZER} adds {wording.listing(beyond)} beyond the vocab_size of {vocab:,}.",
-            severity="warning",
         )
 
 
 @header_rule("warning", remedy=f"List every end token under eos_token_id in {GENERATION_CONFIG}.")
-def end_tokens(subject: Subject) -> Iterator[Hit]:
+def end_tokens(subject: Subject) -> Iterator[Problem]:
     """The configs stop on other tokens than the tokenizer or the chat template ends with.
 
     Generation may then run on to the length limit. Which file is right depends on how the model
@@ -134,7 +146,8 @@ def end_tokens(subject: Subject) -> Iterator[Hit]:
     )
     end = side.token_id(side.end_token) if side.end_token else None
     if end is not None and end not in stops:
-        yield Hit(
+        yield Problem(
+            SUSPICIOUS,
             f"{stated}, but the tokenizer's eos_token {side.end_token!r:.40} is {end}.",
             needs=_stopping_as_the_base(subject, end),
         )
@@ -143,7 +156,8 @@ def end_tokens(subject: Subject) -> Iterator[Hit]:
     turns = {token: found for token in used if (found := side.token_id(token)) is not None}
     if turns and stops.isdisjoint(turns.values()):
         token, number = next(iter(turns.items()))
-        yield Hit(
+        yield Problem(
+            SUSPICIOUS,
             f"{stated}, but the chat template ends a turn with {token}, which is {number}.",
             needs=_stopping_as_the_base(subject, number),
         )
@@ -173,14 +187,16 @@ def _stop_ids(model: Model) -> set[int]:
 @header_rule(
     "warning", remedy=COPY, symptoms=(r"TemplateSyntaxError", r"Unexpected end of template")
 )
-def chat_template_broken(subject: Subject) -> Iterator[Hit]:
+def chat_template_broken(subject: Subject) -> Iterator[Problem]:
     """The chat template is empty, or leaves a tag or a block open, so chat requests fail.
 
     The template is scanned, never run.
     """
     template = subject.model.side_files.chat_template
     if template is not None and (fault := _template_fault(template)):
-        yield Hit(f"The chat template {fault}. Completions work, and chat requests do not.")
+        yield Problem(
+            SUSPICIOUS, f"The chat template {fault}. Completions work, and chat requests do not."
+        )
 
 
 def _template_fault(template: str) -> str | None:
@@ -212,7 +228,7 @@ def _template_fault(template: str) -> str | None:
     remedy=COPY,
     symptoms=(r"Can't load (image processor|feature extractor)", r"preprocessor_config\.json"),
 )
-def processor_missing(subject: Subject) -> Iterator[Hit]:
+def processor_missing(subject: Subject) -> Iterator[Problem]:
     """A vision-language model has no preprocessor_config.json or processor_config.json.
 
     Quantizers save the model and the tokenizer, and leave the processor behind. vLLM cannot start
@@ -221,4 +237,6 @@ def processor_missing(subject: Subject) -> Iterator[Hit]:
     model = subject.model
     found = {*model.checkpoint.store.files, *lost_side_files(model, subject.base)}
     if model.config.get("vision_config") and found.isdisjoint(PROCESSOR_CONFIGS):
-        yield Hit(f"The config has a vision_config, but there is no {PROCESSOR_CONFIGS[0]}.")
+        yield Problem(
+            SUSPICIOUS, f"The config has a vision_config, but there is no {PROCESSOR_CONFIGS[0]}."
+        )

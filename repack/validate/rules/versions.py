@@ -5,6 +5,14 @@ from collections.abc import Iterator
 from repack import wording
 from repack.checkpoint.checkpoint import CONFIG
 from repack.checkpoint.json_file import Json
+from repack.engines import features
+from repack.engines.problem import (
+    REFUSED,
+    TRANSFORMERS,
+    WRONG_NUMBERS,
+    Problem,
+    vllm,
+)
 from repack.formats.methods.compressed_tensors import BITMASK_FORMATS, CompressedTensors
 from repack.formats.methods.method import KEY, LEGACY_KEY
 from repack.formats.spec import Quirk
@@ -12,7 +20,6 @@ from repack.model.model import Model
 from repack.model.needs import EditJson, Need
 from repack.validate.edits import Path, edit_quantization, quantization_place
 from repack.validate.modules import comparable_kinds
-from repack.validate.rule import Hit
 from repack.validate.subject import Subject, config_rule, header_rule
 
 _SPARSE_FORMATS = ("marlin-24", *BITMASK_FORMATS)
@@ -49,7 +56,7 @@ def _deleting(model: Model, paths: list[Path]) -> tuple[Need, ...]:
     remedy="Delete the keys, or upgrade the reader.",
     symptoms=(r"Extra inputs are not permitted", r"block_structure[\s\S]{0,80}valid string"),
 )
-def config_key_too_new(subject: Subject) -> Iterator[Hit]:
+def config_key_too_new(subject: Subject) -> Iterator[Problem]:
     """A compressed-tensors scheme has a key that some readers forbid.
 
     compressed-tensors 0.12.2 (vLLM 0.13) refuses `scale_dtype` and `zp_dtype`. They are reported
@@ -65,10 +72,12 @@ def config_key_too_new(subject: Subject) -> Iterator[Hit]:
     ]
     if needless:
         keys = wording.listing(dict.fromkeys(path[-1] for path in needless))
-        yield Hit(
+        yield Problem(
+            REFUSED,
             f"The config spells out the default of {keys}. compressed-tensors 0.12.2 (vLLM 0.13) "
             "stops with `Extra inputs are not permitted`.",
             needs=_deleting(model, needless),
+            readers=vllm(features.CT_REFUSES_SCALE_DTYPE),
         )
     holders = [(path, group, _GROUP_KEYS) for path, group in _groups(model)]
     holders += [(path, scheme, _ARGUMENT_KEYS) for path, scheme in _schemes(model)]
@@ -79,11 +88,11 @@ def config_key_too_new(subject: Subject) -> Iterator[Hit]:
     }
     if unknown:
         paths = sorted(unknown)
-        yield Hit(
+        yield Problem(
+            REFUSED,
             f"compressed-tensors 0.21 does not know {wording.listing(map('.'.join, paths))}, and "
             "vLLM stops with `Extra inputs are not permitted`.",
             needs=() if any(v is not None for v in unknown.values()) else _deleting(model, paths),
-            severity="error",
         )
 
 
@@ -92,7 +101,7 @@ def config_key_too_new(subject: Subject) -> Iterator[Hit]:
     remedy="Set actorder to null. It changes nothing without groups.",
     symptoms=(r"Must use group.{0,40}activation ordering",),
 )
-def actorder_without_groups(subject: Subject) -> Iterator[Hit]:
+def actorder_without_groups(subject: Subject) -> Iterator[Problem]:
     """A per-channel or per-tensor scheme has an activation order.
 
     llm-compressor 0.11 writes `actorder: static` on them, and the compressed-tensors of vLLM 0.22
@@ -105,16 +114,18 @@ def actorder_without_groups(subject: Subject) -> Iterator[Hit]:
         if scheme.get("actorder") and scheme.get("strategy") in ("channel", "tensor", "block")
     ]
     if paths:
-        yield Hit(
+        yield Problem(
+            REFUSED,
             f"{'.'.join(paths[0])} is set on a scheme with no groups, which older readers refuse.",
             needs=tuple(edit for path in paths for edit in edit_quantization(model, path, None)),
+            readers=vllm(features.CT_ACTORDER_NEEDS_GROUPS),
         )
 
 
 @config_rule(
     "warning", remedy=f"Name the block {KEY}, and set its quantization_status to compressed."
 )
-def legacy_config(subject: Subject) -> Iterator[Hit]:
+def legacy_config(subject: Subject) -> Iterator[Problem]:
     """The compressed-tensors config is in its 2024 form, which transformers loads as garbage.
 
     transformers 5 ignores `compression_config`, and takes `quantization_status: frozen` to mean
@@ -136,10 +147,12 @@ def legacy_config(subject: Subject) -> Iterator[Hit]:
     current |= {"quantization_status": "compressed"} if is_frozen else {}
     needs = [EditJson(file, (*path[:-1], KEY), current)] if file == CONFIG else []
     needs += [EditJson(file, path, delete=True)] * (model.method.origin == LEGACY_KEY)
-    yield Hit(
+    yield Problem(
+        WRONG_NUMBERS,
         f"The quantization config {wording.listing(faults)}. transformers 5 loads random or "
         "unscaled weights from it, and raises no error.",
         needs=tuple(needs),
+        readers=(TRANSFORMERS,),
     )
 
 
@@ -154,7 +167,7 @@ def _sparse_format(model: Model) -> str | None:
     remedy="For transformers, convert it with `repack fix --format compressed-tensors`.",
     symptoms=(r"normal_kernel_cpu.? not implemented", r"ignore_mismatched_sizes"),
 )
-def transformers_misreads(subject: Subject) -> Iterator[Hit]:
+def transformers_misreads(subject: Subject) -> Iterator[Problem]:
     """transformers 5 loads this format as garbage, or stops with a misleading error.
 
     It has no reader for the sparse formats, drops the per-tensor scales of `quant_method: fp8`,
@@ -162,26 +175,32 @@ def transformers_misreads(subject: Subject) -> Iterator[Hit]:
     """
     method = subject.model.method
     if sparse := _sparse_format(subject.model):
-        yield Hit(
+        yield Problem(
+            WRONG_NUMBERS,
             f"transformers 5 has no reader for {sparse}. It loads random weights in their place, "
-            "or stops with an error about something else."
+            "or stops with an error about something else.",
+            readers=(TRANSFORMERS,),
         )
     elif method.name == "fp8":
         encoding = method.encoding_of([""], "Linear")
         if Quirk.DIVIDING_SCALES in encoding.quirks:
-            yield Hit(
+            yield Problem(
+                WRONG_NUMBERS,
                 "GPTQModel's weight_scale_inv divides. transformers 5 multiplies by it, and gives "
-                "garbage without any message."
+                "garbage without any message.",
+                readers=(TRANSFORMERS,),
             )
         elif encoding.format == "float-quantized":
-            yield Hit(
+            yield Problem(
+                WRONG_NUMBERS,
                 "transformers 5 drops the per-tensor weight_scale of quant_method fp8, and gives "
-                "garbage with only a logged report of keys."
+                "garbage with only a logged report of keys.",
+                readers=(TRANSFORMERS,),
             )
 
 
 @header_rule("warning", remedy="List each module under both of its names.", needs_geometry=True)
-def ignore_list_prefix(subject: Subject) -> Iterator[Hit]:
+def ignore_list_prefix(subject: Subject) -> Iterator[Problem]:
     """An FP8 vision-language model excludes text modules only by their multimodal names.
 
     A text-only load in transformers calls them `model.layers...`, finds no exclusion, and casts
@@ -199,8 +218,10 @@ def ignore_list_prefix(subject: Subject) -> Iterator[Hit]:
         if name.startswith(prefix) and name.endswith("_proj")
     }
     if names := [name for name in plain if plain[name] not in known]:
-        yield Hit(
+        yield Problem(
+            WRONG_NUMBERS,
             f"{key} has {names[0]} but not {plain[names[0]]}, which a text-only load looks for.",
             names,
             edit_quantization(model, (key,), [*listed, *(plain[name] for name in names)]),
+            readers=(TRANSFORMERS,),
         )

@@ -1,83 +1,83 @@
 """Zero points and group indices that do not mean what the config says."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from repack.model.needs import Need, OrderColumns, Reencode
+from repack.engines.problem import (
+    EVERY_READER,
+    OTHER_LOADERS,
+    TRANSFORMERS,
+    Problem,
+    Reader,
+)
+from repack.model.model import Model
+from repack.model.needs import Reencode
 from repack.validate.edits import edit_quantization
-from repack.validate.rule import Hit
-from repack.validate.scan.survey import Fault, Survey, value_rule
+from repack.validate.scan import damage
+from repack.validate.scan.survey import Survey, value_rule
+from repack.validate.subject import Subject
 
 
 @value_rule("warning", remedy="Label the zero points with the version that they follow.")
-def zero_point_version(survey: Survey) -> Iterator[Hit]:
+def zero_point_version(survey: Survey) -> Iterator[Problem]:
     """Symmetric GPTQ zero points follow one version of the format, and the config names the other.
 
     Version 1 stores each zero point less one. A reader that trusts the label is off by one step
-    in every weight. Marlin ignores `qzeros` in symmetric models, so the fault shows only on other
-    kernels and in transformers.
+    in every weight. Marlin ignores `qzeros` in symmetric models, so this is an error only where
+    the target's kernel reads them.
     """
     model = survey.model
-    for fault, actual, label in ((Fault.V2_ZEROS, "v2", "v1"), (Fault.V1_ZEROS, "v1", "v2")):
-        needs: tuple[Need, ...] = ()
-        if _is_everywhere(survey, fault, "qzeros"):
-            value = "gptq_v2" if actual == "v2" else "gptq"
-            keys = ["checkpoint_format", *["format"] * ("format" in model.method.raw)]
-            edits = (edit for key in keys for edit in edit_quantization(model, (key,), value))
-            needs = (*edits, Reencode())
-        consequence = (
-            f"That is GPTQ {actual}, and the config says {label}. Kernels that read qzeros shift "
-            "every weight by one step."
-        )
-        yield from survey.hits(fault, None, consequence, needs)
+    for kind, label in ((damage.V2_ZEROS, "gptq_v2"), (damage.V1_ZEROS, "gptq")):
+        if (problem := survey.take(kind)) is None:
+            continue
+        if _is_everywhere(model, problem, "qzeros"):
+            keys = ["checkpoint_format", *model.method.raw.keys() & {"format"}]
+            edits = (edit for key in keys for edit in edit_quantization(model, (key,), label))
+            problem = replace(problem, needs=(*edits, Reencode()))
+        yield replace(problem, readers=_readers_of_zero_points(survey.subject))
 
 
 @value_rule(remedy="Say in the config that the weights are asymmetric.")
-def zero_points_not_symmetric(survey: Survey) -> Iterator[Hit]:
+def zero_points_not_symmetric(survey: Survey) -> Iterator[Problem]:
     """The config says that weights are symmetric, but `qzeros` holds other zero points.
 
     vLLM believes the config and drops `qzeros`. If most zero points are off, the flag was edited
     to get the model to load. If a few are, the tensor is damaged.
     """
     model = survey.model
-    needs: tuple[Need, ...] = ()
     key, value = ("zero_point", True) if model.method.name == "awq" else ("sym", False)
-    if _is_everywhere(survey, Fault.ASYMMETRIC_ZEROS, "qzeros"):
-        needs = edit_quantization(model, (key,), value)
-    consequence = f"The config has {key}: {str(not value).lower()}, so engines ignore them."
-    yield from survey.hits(Fault.ASYMMETRIC_ZEROS, "such zero point", consequence, needs)
-    for hit in survey.hits(Fault.STRAY_ZEROS, "such zero point", "The tensor is damaged."):
-        yield Hit(hit.message, hit.modules, remedy="Download the checkpoint again.")
+    if problem := survey.take(damage.ASYMMETRIC_ZEROS):
+        if _is_everywhere(model, problem, "qzeros"):
+            problem = replace(problem, needs=edit_quantization(model, (key,), value))
+        message = f"The config has {key}: {str(not value).lower()}, so engines ignore them."
+        yield replace(problem, message=message)
 
 
 @value_rule(remedy="Quantize again, symmetric or to a format that can store a zero point of 0.")
-def zero_point_wrap(survey: Survey) -> Iterator[Hit]:
+def zero_point_wrap(survey: Survey) -> Iterator[Problem]:
     """GPTQ v1 cannot store a zero point of 0, and this checkpoint has one.
 
     AutoGPTQ sets every higher bit of the word, which loses the neighbouring zero points: an
     error. GPTQModel borrows from the next field, which loses nothing, but kernels that add one
-    field by field read it wrongly: a warning. If the config names neither, the bytes have two
-    readings, and repack picks neither.
+    field by field read it wrongly: an error on those. If the config names neither, the bytes have
+    two readings, and repack picks neither.
     """
-    consequence = "AutoGPTQ wrote a zero point of 0 over its neighbours, and they are lost."
-    yield from survey.hits(Fault.CLOBBERED_ZEROS, "such field", consequence)
-    yield from survey.hits(Fault.AMBIGUOUS_ZEROS, None, "The weights cannot be decoded for sure.")
-    consequence = "It stands for a zero point of 0, which kernels decode in different ways."
-    for hit in survey.hits(Fault.WRAPPED_ZEROS, "such field", consequence):
-        remedy = "Convert it with `repack fix --format compressed-tensors`, which is exact."
-        yield Hit(hit.message, hit.modules, severity="warning", remedy=remedy)
+    if problem := survey.take(damage.WRAPPED_ZEROS):
+        yield replace(problem, readers=_readers_of_zero_points(survey.subject))
 
 
-@value_rule(remedy="Download the checkpoint again. If it is the same, quantize the model again.")
-def group_index_damaged(survey: Survey) -> list[Hit]:
+value_rule.describe(
+    "group-index-damaged",
     """`g_idx` names a group that does not exist, or gives groups of the wrong size.
 
     Kernels index the scales with it unchecked, or sort by it and assume whole groups.
-    """
-    return survey.hits(Fault.BAD_GROUP_INDEX, None, "Those inputs get the wrong scales.")
+    """,
+    remedy="Download the checkpoint again. If it is the same, quantize the model again.",
+)
 
 
 @value_rule(remedy="Set desc_act to what g_idx shows.")
-def act_order_label(survey: Survey) -> Iterator[Hit]:
+def act_order_label(survey: Survey) -> Iterator[Problem]:
     """The config's act-order flag does not match `g_idx`.
 
     With `desc_act: false`, vLLM drops a shuffled `g_idx` and gives most inputs the wrong scale:
@@ -85,18 +85,21 @@ def act_order_label(survey: Survey) -> Iterator[Hit]:
     from loading the model: a warning.
     """
     model = survey.model
-    if survey.defects[Fault.UNDECLARED_ORDER]:
-        consequence = "The config has desc_act: false, so vLLM drops g_idx without an error."
+    undeclared, unused = survey.take(damage.UNDECLARED_ORDER), survey.take(damage.UNUSED_ORDER)
+    if undeclared:
         needs = edit_quantization(model, ("desc_act",), True) if model.method.name == "gptq" else ()
-        yield from survey.hits(Fault.UNDECLARED_ORDER, None, consequence, needs)
-    elif _is_everywhere(survey, Fault.UNUSED_ORDER, "g_idx", "weight_g_idx"):
-        consequence = "The config declares act-order, and no module uses it."
-        yield from survey.hits(Fault.UNUSED_ORDER, None, consequence, (OrderColumns(),), "warning")
+        yield replace(undeclared, needs=needs)
+    elif unused and _is_everywhere(model, unused, "g_idx", "weight_g_idx"):
+        yield unused
 
 
-def _is_everywhere(survey: Survey, fault: Fault, *suffixes: str) -> bool:
-    """Whether every module that has such a tensor has the fault, so that a label is to blame."""
-    if not (names := survey.names(fault)):
-        return False
-    holders = (m for m in survey.model.modules.values() if not m.parts.keys().isdisjoint(suffixes))
-    return len(names) == sum(1 for _ in holders)
+def _readers_of_zero_points(subject: Subject) -> tuple[Reader, ...]:
+    """Of vLLM's kernels for GPTQ, only Exllama decodes `qzeros` as they are stored."""
+    is_read = any("Exllama" in kernel for kernel in subject.prediction.kernels.values())
+    return EVERY_READER if is_read else (TRANSFORMERS, OTHER_LOADERS)
+
+
+def _is_everywhere(model: Model, problem: Problem, *suffixes: str) -> bool:
+    """Whether every module that has such a tensor has the problem, so that a label is to blame."""
+    holders = (m for m in model.modules.values() if not m.parts.keys().isdisjoint(suffixes))
+    return len(problem.modules) == sum(1 for _ in holders)

@@ -7,12 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from repack.checkpoint.tensor import DTYPE_BITS, Array, Tensor
+from repack.engines.problem import (
+    Problem,
+)
 from repack.formats.spec import round_up
 from repack.model.module import Module
-from repack.validate.scan import sparsity
+from repack.validate.scan import damage, sparsity
 from repack.validate.scan.floats import FLOAT_BITS, blocks, quote
 from repack.validate.scan.holes import CELL, blank_cells
-from repack.validate.scan.survey import Defect, Fault
 
 CHUNK_BYTES = 32 << 20
 LARGEST_WEIGHT = 1e4
@@ -31,7 +33,7 @@ class Chunk(NamedTuple):
 
 
 class ChunkResult(NamedTuple):
-    defects: list[Defect]
+    problems: list[Problem]
     empty_cells: Array | None
     nonzero: int | None
     """How many weights are not zero. It is counted in sparse modules only."""
@@ -56,22 +58,22 @@ def scan_chunk(chunk: Chunk) -> ChunkResult:
     if bits or tally:
         for block in tally.blocks(data) if tally else blocks(data):
             peak = max(peak, bits.peak(block)) if bits else 0
-    defects = tally.defects() if tally else []
+    problems = tally.problems() if tally else []
     if bits and peak:
-        defects += _judge_peak(chunk, data, peak)
+        problems += _judge_peak(chunk, data, peak)
     if module and chunk.tensor.dtype == "I8":
-        defects += _check_range(chunk, module, data.view(np.int8))
+        problems += _check_range(chunk, module, data.view(np.int8))
     cells, erased = blank_cells(data)
     if cells is not None:
         cells += chunk.start // CELL
     if erased is not None and not bits and (module or chunk.tensor.name.endswith(_ZERO_POINTS)):
         start = chunk.tensor.offset + chunk.start + int(erased[0]) * CELL
         detail = f"{chunk.tensor.name} is all 0xFF from byte {start:,} of {chunk.tensor.file.name}"
-        defects.append(Defect(Fault.ERASED, chunk.owner, detail))
-    return ChunkResult(defects, cells, tally.nonzero if tally else None)
+        problems.append(damage.ERASED.at(chunk.owner, detail))
+    return ChunkResult(problems, cells, tally.nonzero if tally else None)
 
 
-def _check_range(chunk: Chunk, module: Module, codes: Array) -> list[Defect]:
+def _check_range(chunk: Chunk, module: Module, codes: Array) -> list[Problem]:
     """W4A8 is saved one code to a byte, where a code may not fit its declared width."""
     assert module.spec
     half = module.spec.scheme.midpoint
@@ -79,10 +81,10 @@ def _check_range(chunk: Chunk, module: Module, codes: Array) -> list[Defect]:
         return []
     first = int(((codes < -half) | (codes >= half)).argmax())
     detail = quote(chunk.tensor.name, chunk.tensor.shape, chunk.start + first, codes[first])
-    return [Defect(Fault.WIDE_CODE, chunk.owner, detail)]
+    return [damage.WIDE_CODE.at(chunk.owner, detail)]
 
 
-def _judge_peak(chunk: Chunk, data: Array, peak: int) -> list[Defect]:
+def _judge_peak(chunk: Chunk, data: Array, peak: int) -> list[Problem]:
     tensor = chunk.tensor
     bits = FLOAT_BITS[tensor.dtype]
     is_learnt = (
@@ -94,14 +96,14 @@ def _judge_peak(chunk: Chunk, data: Array, peak: int) -> list[Defect]:
         is_matrix = len(tensor.shape) > 1 and "mask" not in tensor.name
         if not (is_learnt or is_matrix or "scale" in tensor.name or np.isnan(bits.value(peak))):
             return []  # masks and clipping bounds hold infinities on purpose
-        fault, least = Fault.NON_FINITE_WEIGHT, bits.non_finite
+        fault, least = damage.NON_FINITE_WEIGHT, bits.non_finite
     elif DTYPE_BITS[tensor.dtype] == 8:
         return []
     elif is_learnt and bits.value(peak) > (LARGEST_WEIGHT if chunk.module else LARGEST_OTHER):
-        fault, least = Fault.HUGE_WEIGHT, peak
+        fault, least = damage.HUGE_WEIGHT, peak
     else:
         return []
     first, total = bits.search(data, least)
     position = chunk.start * prod(tensor.shape) // tensor.nbytes + first
     value = float(tensor.array().reshape(-1)[position])
-    return [Defect(fault, chunk.owner, quote(tensor.name, tensor.shape, position, value), total)]
+    return [fault.at(chunk.owner, quote(tensor.name, tensor.shape, position, value), total)]

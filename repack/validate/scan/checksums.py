@@ -5,7 +5,10 @@ import re
 from pathlib import Path
 
 from repack.checkpoint.checkpoint import Checkpoint
-from repack.validate.scan.survey import Defect, Fault
+from repack.engines.problem import (
+    Problem,
+)
+from repack.validate.scan import damage
 from repack.workers import Workers
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -13,15 +16,13 @@ _RECORDS = Path(".cache", "huggingface", "download")
 _RECORD_BYTES = 256
 
 
-def verify_checksums(checkpoint: Checkpoint, workers: Workers) -> list[Defect]:
+def verify_checksums(checkpoint: Checkpoint, workers: Workers) -> list[Problem]:
     folder = checkpoint.store.folder
     paths = [folder / name for name in checkpoint.shards] if folder else []
     known = {path: digest for path in paths if (digest := _recorded_digest(path))}
     found = workers.run("Verifying checksums", _digest, known, lambda path: path.stat().st_size)
     return [
-        Defect(
-            Fault.CHECKSUM, path.name, f"{path.name} has the SHA-256 {digest}, not {known[path]}"
-        )
+        damage.CHECKSUM.at(path.name, f"{path.name} has the SHA-256 {digest}, not {known[path]}")
         for path, digest in zip(known, found, strict=True)
         if digest != known[path]
     ]

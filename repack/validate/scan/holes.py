@@ -6,14 +6,17 @@ import numpy as np
 
 from repack import wording
 from repack.checkpoint.tensor import Array, Tensor
+from repack.engines.problem import (
+    Problem,
+)
 from repack.errors import CheckpointError
 from repack.formats.bitmask import Bitmask
 from repack.formats.format import Format
 from repack.formats.spec import ceil_div
 from repack.model.model import Model
 from repack.model.module import Module
+from repack.validate.scan import damage
 from repack.validate.scan.padding import is_padding
-from repack.validate.scan.survey import Defect, Fault
 
 CELL = 512
 LEAST_STRETCH = 2 * CELL
@@ -48,19 +51,19 @@ def runs(cells: Array) -> Array:
     return np.stack([firsts * CELL, (lasts + 1) * CELL], axis=1)
 
 
-def find_holes(model: Model, runs: Mapping[tuple[str, Tensor], list[Array]]) -> list[Defect]:
+def find_holes(model: Model, runs: Mapping[tuple[str, Tensor], list[Array]]) -> list[Problem]:
     """Judges each tensor's runs. One certain hole settles the doubtful ones, and leads them."""
     found = [
-        defect
+        problem
         for (owner, tensor), spans in runs.items()
-        for defect in _judge(model, owner, tensor, np.concatenate(spans))
+        for problem in _judge(model, owner, tensor, np.concatenate(spans))
     ]
-    found.sort(key=lambda defect: defect.fault != Fault.HOLE)
-    return [defect._replace(fault=found[0].fault) for defect in found]
+    found.sort(key=lambda problem: problem.cause != damage.HOLE.cause)
+    return [found[0].at(problem.modules[0], problem.example) for problem in found]
 
 
-def _judge(model: Model, owner: str, tensor: Tensor, spans: Array) -> Iterator[Defect]:
-    """A defect for the first stretch of this tensor that padding does not explain."""
+def _judge(model: Model, owner: str, tensor: Tensor, spans: Array) -> Iterator[Problem]:
+    """A problem for the first stretch of this tensor that padding does not explain."""
     module = model.modules.get(owner)
     if module is None and not _must_not_be_zero(model, tensor):
         return
@@ -72,17 +75,17 @@ def _judge(model: Model, owner: str, tensor: Tensor, spans: Array) -> Iterator[D
         start, stop = _extended(data, start, stop)
         if stop - start < least:
             continue
-        fault: Fault | None = Fault.ZERO_STRETCH
+        fault: Problem | None = damage.ZERO_STRETCH
         if module and weight:
             fault = _classify(model, module, weight, tensor, slice(start, stop))
         if fault and _runs_on(tensor, start, stop):
-            fault = Fault.HOLE
+            fault = damage.HOLE
         if fault:
             detail = (
                 f"{tensor.name} has {wording.count(stop - start, 'zero byte')} in a row, "
                 f"from byte {tensor.offset + start:,} of {tensor.file.name}"
             )
-            yield Defect(fault, owner, detail)
+            yield fault.at(owner, detail)
             return
 
 
@@ -134,10 +137,10 @@ def _extended(data: Array, start: int, stop: int) -> tuple[int, int]:
 
 def _classify(
     model: Model, module: Module, weight: Format, tensor: Tensor, span: slice
-) -> Fault | None:
+) -> Problem | None:
     rows, columns = weight.spec.shape
     if len(tensor.shape) != 2:
-        return Fault.ZERO_STRETCH
+        return damage.ZERO_STRETCH
     width = tensor.nbytes // tensor.shape[0]
     is_codes = tensor == module.parts[weight.main]
     is_transposed = weight.name in _TRANSPOSED
@@ -146,18 +149,18 @@ def _classify(
     down, along = (middle // width + 0.5) / tensor.shape[0], (middle % width + 0.5) / width
     row, column = (along, down) if is_transposed else (down, along)
     if not _decodes_to_zero(weight, int(row * rows), int(column * columns)):
-        return Fault.HOLE if is_codes and not isinstance(weight, Bitmask) else Fault.ZERO_STRETCH
+        return damage.HOLE if is_codes and not isinstance(weight, Bitmask) else damage.ZERO_STRETCH
     if not is_codes or span.stop - span.start == tensor.nbytes:
         return None  # zero points of empty groups; or an empty module, which is reported as such
 
     first, last = ceil_div(span.start, width), span.stop // width
     overhang = max(first * width - span.start, span.stop - last * width)
     if last <= first or overhang > min(CHANCE_ZEROS, width // 8):
-        return Fault.ZERO_STRETCH
+        return damage.ZERO_STRETCH
     empty = slice(first, last)
     if is_transposed or _was_empty(weight, empty) or is_padding(model, module, empty):
         return None
-    return Fault.ZERO_STRETCH
+    return damage.ZERO_STRETCH
 
 
 def _was_empty(weight: Format, rows: slice) -> bool:

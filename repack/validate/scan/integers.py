@@ -5,6 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from repack.checkpoint.tensor import Tensor
+from repack.engines.problem import (
+    Problem,
+)
 from repack.errors import CheckpointError
 from repack.formats.awq import Awq
 from repack.formats.bits import WORD_BITS, constant_row
@@ -12,8 +15,8 @@ from repack.formats.format import Format, Parts
 from repack.formats.gptq import Gptq
 from repack.formats.spec import Quirk, WeightSpec
 from repack.model.module import Module
+from repack.validate.scan import damage
 from repack.validate.scan.holes import LEAST_STRETCH
-from repack.validate.scan.survey import Defect, Fault
 
 LEAST_ASYMMETRIC_SHARE = 0.1
 """Asymmetric quantizers put far more of their zero points off the midpoint. Damage moves fewer."""
@@ -26,10 +29,10 @@ def packed_zero_points(spec: WeightSpec, parts: Parts) -> Tensor | None:
     return zeros if zeros and zeros.dtype == "I32" and is_asymmetric else None
 
 
-def check_zero_points(weight: Format) -> Iterator[Defect]:
+def check_zero_points(weight: Format) -> Iterator[Problem]:
     zeros = packed_zero_points(weight.spec, weight.parts)
     if zeros and zeros.nbytes < LEAST_STRETCH and not zeros.raw().any():  # too short for a hole
-        yield Defect(Fault.ZERO_STRETCH, weight.module, f"{zeros.name} holds only zero bytes")
+        yield damage.ZERO_STRETCH.at(weight.module, f"{zeros.name} holds only zero bytes")
     if not isinstance(weight, Gptq | Awq):
         return
     scheme, quirks, name = weight.spec.scheme, weight.spec.encoding.quirks, weight.module
@@ -39,8 +42,8 @@ def check_zero_points(weight: Format) -> Iterator[Defect]:
     if isinstance(weight, Gptq) and scheme.symmetric:
         other = scheme.midpoint - (not is_v1)
         if _holds_only(weight, other):
-            fault = Fault.V2_ZEROS if is_v1 else Fault.V1_ZEROS
-            yield Defect(fault, name, f"{name}.qzeros holds {other} throughout")
+            fault = damage.V2_ZEROS if is_v1 else damage.V1_ZEROS
+            yield fault.at(name, f"{name}.qzeros holds {other} throughout")
             return
     if scheme.symmetric:
         yield from _off_midpoint(weight, scheme.midpoint - is_v1)
@@ -55,7 +58,7 @@ def _holds_only(weight: Format, field: int) -> bool:
     return bool((words == constant_row(field, weight.bits, weight.spec.shape[0])).all())
 
 
-def _off_midpoint(weight: Gptq | Awq, usual: int) -> Iterator[Defect]:
+def _off_midpoint(weight: Gptq | Awq, usual: int) -> Iterator[Problem]:
     if isinstance(weight, Gptq):
         fields = weight.stored_zeros.T
     else:
@@ -70,30 +73,30 @@ def _off_midpoint(weight: Gptq | Awq, usual: int) -> Iterator[Defect]:
         f"{weight.module}.qzeros holds {fields[row, group]} for row {row}, group {group}, "
         f"where a symmetric weight has {usual}"
     )
-    fault = Fault.ASYMMETRIC_ZEROS if is_asymmetric else Fault.STRAY_ZEROS
-    yield Defect(fault, weight.module, detail, int(off.sum()))
+    fault = damage.ASYMMETRIC_ZEROS if is_asymmetric else damage.STRAY_ZEROS
+    yield fault.at(weight.module, detail, int(off.sum()))
 
 
-def _check_wrapping(weight: Gptq) -> Iterator[Defect]:
+def _check_wrapping(weight: Gptq) -> Iterator[Problem]:
     try:
         weight.zero_points  # noqa: B018 (it raises if the bytes have two readings)
     except CheckpointError as error:
-        yield Defect(Fault.AMBIGUOUS_ZEROS, weight.module, str(error))
+        yield damage.AMBIGUOUS_ZEROS.at(weight.module, str(error))
         return
     wrapped = weight.stored_zeros == (1 << weight.bits) - 1
     if not wrapped.any():
         return
-    fault = Fault.WRAPPED_ZEROS
+    fault = damage.WRAPPED_ZEROS
     if Quirk.CLOBBERING_ZEROS in weight.spec.encoding.quirks:
         ends_word = np.arange(1, wrapped.shape[1] + 1) * weight.bits % WORD_BITS == 0
         if wrapped[:, ~ends_word].any():
-            fault = Fault.CLOBBERED_ZEROS
+            fault = damage.CLOBBERED_ZEROS
     group, row = np.unravel_index(wrapped.argmax(), wrapped.shape)
     detail = f"{weight.module}.qzeros has a field of all ones for row {row}, group {group}"
-    yield Defect(fault, weight.module, detail, int(wrapped.sum()))
+    yield fault.at(weight.module, detail, int(wrapped.sum()))
 
 
-def check_group_index(module: Module, weight: Format) -> Iterator[Defect]:
+def check_group_index(module: Module, weight: Format) -> Iterator[Problem]:
     suffix = next((s for s in ("g_idx", "weight_g_idx") if s in weight.parts), None)
     if suffix is None:
         return
@@ -101,11 +104,11 @@ def check_group_index(module: Module, weight: Format) -> Iterator[Defect]:
     try:
         index = weight.group_index
     except CheckpointError as error:
-        yield Defect(Fault.BAD_GROUP_INDEX, module.name, str(error))
+        yield damage.BAD_GROUP_INDEX.at(module.name, str(error))
         return
     if index is None:
         if declared and declared.act_order:
-            yield Defect(Fault.UNUSED_ORDER, module.name, f"{name} is in natural order")
+            yield damage.UNUSED_ORDER.at(module.name, f"{name} is in natural order")
         return
     in_order = np.arange(len(index)) // weight.spec.scheme.tile(weight.spec.shape)[1]
     wanted = np.bincount(in_order)
@@ -113,14 +116,14 @@ def check_group_index(module: Module, weight: Format) -> Iterator[Defect]:
     if (uneven := np.flatnonzero(sizes != wanted)).size:
         group = uneven[0]
         detail = f"{name} gives group {group} {sizes[group]:,} inputs, not {wanted[group]:,}"
-        yield Defect(Fault.BAD_GROUP_INDEX, module.name, detail)
+        yield damage.BAD_GROUP_INDEX.at(module.name, detail)
     elif suffix == "g_idx" and declared and not declared.act_order:
         first = int((index != in_order).argmax())
         detail = f"{name} puts input {first} in group {index[first]}, not {in_order[first]}"
-        yield Defect(Fault.UNDECLARED_ORDER, module.name, detail)
+        yield damage.UNDECLARED_ORDER.at(module.name, detail)
 
 
-def check_stored_shape(module: Module, weight: Format) -> Iterator[Defect]:
+def check_stored_shape(module: Module, weight: Format) -> Iterator[Problem]:
     suffix = "weight_shape" if "weight_shape" in weight.parts else "shape"
     tensor = weight.parts.get(suffix)
     if tensor is None or any(flaw.suffix == suffix for flaw in module.reading.flaws):
@@ -130,4 +133,4 @@ def check_stored_shape(module: Module, weight: Format) -> Iterator[Defect]:
     slack = 1 if module.slot else WORD_BITS
     if len(stored) != 2 or stored[0] != rows or not columns - slack < stored[1] <= columns:
         detail = f"{tensor.name} holds {stored}, and the weight is {[rows, columns]}"
-        yield Defect(Fault.STORED_SHAPE, module.name, detail)
+        yield damage.STORED_SHAPE.at(module.name, detail)

@@ -5,19 +5,22 @@ from collections.abc import Iterator
 import numpy as np
 
 from repack.checkpoint.tensor import Array
+from repack.engines.problem import (
+    Problem,
+)
 from repack.formats.bitmask import Bitmask, Bitmask24
 from repack.formats.format import Format
 from repack.formats.marlin24 import Marlin24
 from repack.formats.weight import strips
+from repack.validate.scan import damage
 from repack.validate.scan.floats import blocks
 from repack.validate.scan.sparsity import count_fours, describe_block
-from repack.validate.scan.survey import Defect, Fault
 
 FULL_RANGE = 126  # an 8-bit row scaled by its largest weight reaches at least this code
 LEAST_SHARE_OF_SHORT_ROWS = 0.05
 
 
-def check_positions(weight: Format) -> Iterator[Defect]:
+def check_positions(weight: Format) -> Iterator[Problem]:
     if isinstance(weight, Marlin24):
         yield from _check_metadata(weight)
     elif isinstance(weight, Bitmask24):
@@ -25,10 +28,10 @@ def check_positions(weight: Format) -> Iterator[Defect]:
     elif isinstance(weight, Bitmask):
         yield from _check_offsets(weight)
         if weight.spec.encoding.sparsity == "2:4":
-            yield from _mask_blocks(weight, Fault.NOT_TWO_OF_FOUR, allowed=(0, 1, 2))
+            yield from _mask_blocks(weight, damage.NOT_TWO_OF_FOUR, allowed=(0, 1, 2))
 
 
-def _check_metadata(weight: Marlin24) -> list[Defect]:
+def _check_metadata(weight: Marlin24) -> list[Problem]:
     def ascend(words: Array) -> bool:
         first, second = words & _each_byte(0x33), words >> 2 & _each_byte(0x33)
         second += _each_byte(0x33)
@@ -37,18 +40,18 @@ def _check_metadata(weight: Marlin24) -> list[Defect]:
 
     if all(ascend(block.view(np.uint64)) for block in blocks(weight.parts["meta"].raw())):
         return []
-    defects = []
+    problems = []
     for rows in weight.row_strips():
         positions = weight.positions(rows, slice(0, weight.spec.shape[1]))
         if (bad := np.argwhere(positions >> 2 <= positions & 3)).size:
             row, block = map(int, bad[0])
             place = describe_block(weight.module, rows.start + row, block)
             detail = f"{place} has the meta nibble {positions[row, block]:#x}"
-            defects.append(Defect(Fault.BAD_METADATA, weight.module, detail, len(bad)))
-    return defects
+            problems.append(damage.BAD_METADATA.at(weight.module, detail, len(bad)))
+    return problems
 
 
-def _check_pairs(weight: Bitmask24) -> list[Defect]:
+def _check_pairs(weight: Bitmask24) -> list[Problem]:
     def has_pairs(block: Array) -> bool:
         words: Array = block.view(np.uint64 if len(block) % 8 == 0 else np.uint8)
         ones = words.dtype.type(np.iinfo(words.dtype).max // 15)
@@ -57,10 +60,10 @@ def _check_pairs(weight: Bitmask24) -> list[Defect]:
 
     if all(map(has_pairs, blocks(weight.parts["bitmask"].raw()))):
         return []
-    return list(_mask_blocks(weight, Fault.BAD_MASK, allowed=(2,)))
+    return list(_mask_blocks(weight, damage.BAD_MASK, allowed=(2,)))
 
 
-def _mask_blocks(weight: Bitmask, fault: Fault, allowed: tuple[int, ...]) -> Iterator[Defect]:
+def _mask_blocks(weight: Bitmask, fault: Problem, allowed: tuple[int, ...]) -> Iterator[Problem]:
     for rows in weight.row_strips(bytes_per_weight=1):
         counts = count_fours(weight.mask(rows))
         wrong = (counts < min(allowed)) | (counts > max(allowed))
@@ -68,10 +71,10 @@ def _mask_blocks(weight: Bitmask, fault: Fault, allowed: tuple[int, ...]) -> Ite
             row, block = map(int, np.unravel_index(wrong.argmax(), wrong.shape))
             place = describe_block(weight.module, rows.start + row, block)
             detail = f"{place} has {counts[row, block]} positions marked in its bitmask"
-            yield Defect(fault, weight.module, detail, int(np.count_nonzero(wrong)))
+            yield fault.at(weight.module, detail, int(np.count_nonzero(wrong)))
 
 
-def _check_offsets(weight: Bitmask) -> Iterator[Defect]:
+def _check_offsets(weight: Bitmask) -> Iterator[Problem]:
     stored = weight.parts["compressed"].array().size
     offsets = np.append(weight.parts["row_offsets"].array(), stored)
     marked, claimed = np.diff(weight.row_starts), np.diff(offsets)
@@ -81,10 +84,10 @@ def _check_offsets(weight: Bitmask) -> Iterator[Defect]:
             f"{weight.module}, row {row}: the bitmask marks {marked[row]:,} positions, and "
             f"row_offsets gives it {claimed[row]:,} values"
         )
-        yield Defect(Fault.BAD_MASK, weight.module, detail)
+        yield damage.BAD_MASK.at(weight.module, detail)
 
 
-def _check_peaks(weight: Bitmask24) -> list[Defect]:
+def _check_peaks(weight: Bitmask24) -> list[Problem]:
     """Looks for rows that lost a -128: they fall short of their scale, and keep a zero."""
     kept = weight.parts["compressed"].array()
     if kept.dtype != np.int8 or weight.spec.scheme.strategy != "channel":
@@ -103,7 +106,7 @@ def _check_peaks(weight: Bitmask24) -> list[Defect]:
     if len(short) < LEAST_SHARE_OF_SHORT_ROWS * len(kept):
         return []
     detail = f"{weight.module} has no code of -128, and row {short[0]} lacks its largest weight"
-    return [Defect(Fault.DROPPED_PEAKS, weight.module, detail, len(short))]
+    return [damage.DROPPED_PEAKS.at(weight.module, detail, len(short))]
 
 
 def _each_byte(byte: int) -> np.uint64:

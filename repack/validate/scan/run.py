@@ -9,6 +9,10 @@ from math import prod
 from typing import NamedTuple
 
 from repack.checkpoint.tensor import Array, Tensor
+from repack.engines.problem import (
+    Problem,
+    merge,
+)
 from repack.errors import CheckpointError
 from repack.formats.bitmask import SparseVector
 from repack.formats.format import Format, Parts
@@ -18,12 +22,13 @@ from repack.model.model import Model
 from repack.model.module import Module
 from repack.validate import catalog  # noqa: F401 (it registers the value rules)
 from repack.validate.finding import Finding
-from repack.validate.scan import holes, integers, scales, sparsity
+from repack.validate.rule import judge
+from repack.validate.scan import damage, holes, integers, scales, sparsity
 from repack.validate.scan.bulk import Chunk, chunks, scan_chunk
 from repack.validate.scan.checksums import verify_checksums
 from repack.validate.scan.positions import check_positions
 from repack.validate.scan.scales import Reach
-from repack.validate.scan.survey import Defect, Fault, Scales, Survey, value_rule
+from repack.validate.scan.survey import Scales, Survey, value_rule
 from repack.validate.subject import Subject
 from repack.workers import Workers
 
@@ -46,7 +51,7 @@ class Scan:
 
 
 class _Result(NamedTuple):
-    defects: list[Defect]
+    problems: list[Problem]
     empty: Array | None = None
     nonzero: int | None = None
     scales: Scales | None = None
@@ -61,12 +66,13 @@ def scan_weights(subject: Subject, workers: Workers, *, checksums: bool = False)
     tasks = list(_tasks(model))
     results = _run_all(tasks, workers)
 
-    survey = Survey(model, subject.base)
+    survey = Survey(subject)
+    found: list[Problem] = []
     nonzero: Counter[str] = Counter()
     reaches: dict[str, Reach] = {}
     empty: dict[tuple[str, Tensor], list[Array]] = defaultdict(list)
     for task, result in zip(tasks, results, strict=True):
-        survey.record(result.defects)
+        found += result.problems
         if isinstance(task, Chunk):
             if result.empty is not None:
                 empty[task.owner, task.tensor].append(result.empty)
@@ -74,13 +80,14 @@ def scan_weights(subject: Subject, workers: Workers, *, checksums: bool = False)
                 nonzero[task.owner] += result.nonzero
         elif result.scales and result.reach:
             survey.scales[task.name] = result.scales
-            if not result.defects:
+            if not result.problems:
                 reaches[task.name] = result.reach
-    survey.record(scales.compare_peaks(reaches))
-    survey.record(holes.find_holes(model, empty))
-    survey.record(_check_vectors(model))
+    found += scales.compare_peaks(reaches)
+    found += holes.find_holes(model, empty)
+    found += _check_vectors(model)
     if checksums:
-        survey.record(verify_checksums(model.checkpoint, workers))
+        found += verify_checksums(model.checkpoint, workers)
+    survey.problems = merge(found)
 
     statistics = {name: ModuleStatistics(s.least, s.most) for name, s in survey.scales.items()}
     for name, count in nonzero.items():
@@ -88,7 +95,8 @@ def scan_weights(subject: Subject, workers: Workers, *, checksums: bool = False)
         assert spec
         known = statistics.get(name, ModuleStatistics())
         statistics[name] = known._replace(sparsity=1 - count / prod(spec.shape))
-    return Scan(value_rule.run(survey, has_geometry=model.architecture is not None), statistics)
+    refined = list(value_rule.problems(survey, has_geometry=model.architecture is not None))
+    return Scan(judge([*survey.problems, *refined], subject.target, "weights"), statistics)
 
 
 def _run_all(tasks: list[Chunk | Module], workers: Workers) -> list[_Result]:
@@ -139,31 +147,31 @@ def _scale_tensor(parts: Parts) -> Tensor | None:
 def _run_task(task: Chunk | Module) -> _Result:
     if isinstance(task, Module):
         return _scan_module(task)
-    defects, cells, nonzero = scan_chunk(task)
-    return _Result(defects, None if cells is None else holes.runs(cells), nonzero)
+    problems, cells, nonzero = scan_chunk(task)
+    return _Result(problems, None if cells is None else holes.runs(cells), nonzero)
 
 
 def _scan_module(module: Module) -> _Result:
     """Everything but the pass over the codes."""
     weight = module.weight()
-    defects = [*integers.check_stored_shape(module, weight), *check_positions(weight)]
+    problems = [*integers.check_stored_shape(module, weight), *check_positions(weight)]
     stored_scales = _scale_tensor(weight.parts)
     check = scales.ScaleCheck(weight, stored_scales) if stored_scales else None
     if check:
-        defects += integers.check_group_index(module, weight)
-        defects += integers.check_zero_points(weight)
+        problems += integers.check_group_index(module, weight)
+        problems += integers.check_zero_points(weight)
         for suffix in _ACTIVATION_SCALES:
             if tensor := module.parts.get(suffix):
-                fault = Fault.BAD_ACTIVATION_SCALE
-                defects += scales.check_activation_scale(module.name, tensor.name, tensor, fault)
+                fault = damage.BAD_ACTIVATION_SCALE
+                problems += scales.check_activation_scale(module.name, tensor.name, tensor, fault)
     # What stops a module from decoding is reported above, or by a header rule.
     with suppress(CheckpointError):
-        defects += check.run() if check else ()
-        if not defects and _is_all_zero(weight):
-            defects.append(Defect(Fault.ALL_ZERO, module.name, f"{module.name} is all zeros"))
+        problems += check.run() if check else ()
+        if not problems and _is_all_zero(weight):
+            problems.append(damage.ALL_ZERO.at(module.name, f"{module.name} is all zeros"))
     if check is None:
-        return _Result(defects)
-    return _Result(defects, scales=check.scales, reach=Reach(check.floor, check.peak))
+        return _Result(problems)
+    return _Result(problems, scales=check.scales, reach=Reach(check.floor, check.peak))
 
 
 def _is_all_zero(weight: Format) -> bool:
@@ -174,17 +182,17 @@ def _is_all_zero(weight: Format) -> bool:
     return not any(sparsity.live_codes(weight, strip).any() for strip in strips(rows, columns, 8))
 
 
-def _check_vectors(model: Model) -> Iterator[Defect]:
+def _check_vectors(model: Model) -> Iterator[Problem]:
     architecture = model.architecture
     multiplying = architecture is not None and not architecture.family.offset_norms
     for name, tensor in model.tensors.items():
         if _is_kv_scale(model, name):
-            yield from scales.check_activation_scale(name, name, tensor, Fault.BAD_KV_SCALE)
+            yield from scales.check_activation_scale(name, name, tensor, damage.BAD_KV_SCALE)
             continue
         is_norm = architecture and name.endswith(".weight") and name in architecture.vectors
         if isinstance(tensor, SparseVector) or (is_norm and multiplying):
             try:
                 if not any(tensor.array().tobytes()) and is_norm and multiplying:
-                    yield Defect(Fault.ALL_ZERO, name, f"{name} is all zeros")
+                    yield damage.ALL_ZERO.at(name, f"{name} is all zeros")
             except CheckpointError as error:
-                yield Defect(Fault.BAD_MASK, name, str(error))
+                yield damage.BAD_MASK.at(name, str(error))

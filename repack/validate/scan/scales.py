@@ -7,13 +7,17 @@ from typing import NamedTuple
 import numpy as np
 
 from repack.checkpoint.tensor import Array, Tensor, Values
+from repack.engines.problem import (
+    Problem,
+)
 from repack.formats.format import Format
 from repack.formats.spec import Quirk, Scheme
 from repack.formats.weight import strips
+from repack.validate.scan import damage
 from repack.validate.scan.bulk import LARGEST_WEIGHT
 from repack.validate.scan.floats import FLOAT_BITS, blocks, quote
 from repack.validate.scan.sparsity import live_codes
-from repack.validate.scan.survey import Defect, Fault, Scales
+from repack.validate.scan.survey import Scales
 
 UNREMARKABLE_WEIGHT = 16.0
 OUTLIER_RATIO = 200
@@ -32,7 +36,7 @@ KV_SCALE_SUFFIXES = (".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".output_s
 _UNDERFLOWING_DTYPES = ("F16", "F8_E4M3", "F8_E8M0")
 
 
-def check_activation_scale(owner: str, name: str, tensor: Values, fault: Fault) -> list[Defect]:
+def check_activation_scale(owner: str, name: str, tensor: Values, fault: Problem) -> list[Problem]:
     """A calibrated scale of inputs or of the KV cache, which engines divide by."""
     least, most = ACTIVATION_SCALE_RANGE
     if tensor.dtype not in FLOAT_BITS:
@@ -41,8 +45,8 @@ def check_activation_scale(owner: str, name: str, tensor: Values, fault: Fault) 
         values = tensor.array().reshape(-1).astype(np.float64).tolist()
     for position, value in enumerate(values):
         if not least <= value <= most:
-            fault = Fault.ODD_ACTIVATION_SCALE if 0 < value < inf else fault
-            return [Defect(fault, owner, quote(name, tensor.shape, position, value))]
+            fault = damage.ODD_ACTIVATION_SCALE if 0 < value < inf else fault
+            return [fault.at(owner, quote(name, tensor.shape, position, value))]
     return []
 
 
@@ -55,7 +59,7 @@ class Reach(NamedTuple):
     peak: float
 
 
-def compare_peaks(reaches: Mapping[str, Reach]) -> Iterator[Defect]:
+def compare_peaks(reaches: Mapping[str, Reach]) -> Iterator[Problem]:
     """The modules whose largest weight is far from that of the model's median module."""
     ordered = sorted(reach.peak for reach in reaches.values() if reach.peak)
     usual = ordered[len(ordered) // 2] if ordered else 0
@@ -67,7 +71,7 @@ def compare_peaks(reaches: Mapping[str, Reach]) -> Iterator[Defect]:
         if peak and (not is_plausible or floor > max(LARGER_THROUGHOUT * usual, 1)):
             detail = f"The scales of {name} give weights of up to {peak:.3g}"
             detail += f", where {usual:.3g} is usual" * (least < usual < UNREMARKABLE_WEIGHT)
-            yield Defect(Fault.OUTLYING_SCALE, name, detail)
+            yield damage.OUTLYING_SCALE.at(name, detail)
 
 
 class ScaleCheck:
@@ -82,23 +86,21 @@ class ScaleCheck:
         self.scales: Scales | None = None
         self.floor = self.peak = 0.0
 
-    def run(self) -> Iterator[Defect]:
+    def run(self) -> Iterator[Problem]:
         """Sets `scales`, `floor` and `peak` if the scales are finite."""
         bits, data = self._bits, self._tensor.raw()
         least, most, has_negative = self._extremes(data)
         if most >= bits.non_finite or (self._divides and least == 0):
             bad = (bits.non_finite, None) if most >= bits.non_finite else (0, 0)
-            yield self._defect(Fault.NON_FINITE_SCALE, *bits.search(data, *bad))
+            yield self._problem(damage.NON_FINITE_SCALE, *bits.search(data, *bad))
             return
         divisor = None
         if self._scheme.global_scale:
             tensor = self._weight.parts["weight_global_scale"]
             divisor = float(tensor.array().reshape(-1)[0])
             if not 0 < divisor < inf:
-                fault = Fault.ZERO_SCALE if isfinite(divisor) else Fault.NON_FINITE_SCALE
-                yield Defect(
-                    fault, self._weight.module, quote(tensor.name, tensor.shape, 0, divisor)
-                )
+                fault = damage.ZERO_SCALE if isfinite(divisor) else damage.NON_FINITE_SCALE
+                yield fault.at(self._weight.module, quote(tensor.name, tensor.shape, 0, divisor))
                 return
         low, high = bits.value(least) / (divisor or 1), bits.value(most) / (divisor or 1)
         low, high = (1 / high, 1 / low) if self._divides else (low, high)
@@ -108,7 +110,7 @@ class ScaleCheck:
 
         if has_negative and not _allows_negative_scales(self._weight):
             negative = data.view(bits.unsigned) > bits.magnitude + 1
-            yield self._defect(Fault.NEGATIVE_SCALE, int(negative.argmax()), int(negative.sum()))
+            yield self._problem(damage.NEGATIVE_SCALE, int(negative.argmax()), int(negative.sum()))
         if least == 0:
             yield from self._check_zeros()
         is_even = high < OUTLIER_GAP * low and self.peak <= LARGEST_WEIGHT
@@ -128,15 +130,17 @@ class ScaleCheck:
             least, most = min(least, int(np.minimum.reduce(values))), max(most, largest)
         return least, most, has_negative
 
-    def _check_zeros(self) -> Iterator[Defect]:
+    def _check_zeros(self) -> Iterator[Problem]:
         zero = self._weight.scales.view(self._bits.unsigned) & self._bits.magnitude == 0
         lost = self._tiles_with(live_codes, zero)
         if lost.any() and not zero.all():  # padding may be zero bytes, whatever those decode to
             lost = self._tiles_with(Format.codes, lost)
         if lost.any():
-            fault = Fault.UNDERFLOWED_SCALE if self._may_underflow(zero, lost) else Fault.ZERO_SCALE
+            fault = (
+                damage.UNDERFLOWED_SCALE if self._may_underflow(zero, lost) else damage.ZERO_SCALE
+            )
             detail = f"{self._describe(int(lost.argmax()))} is 0, over codes that are not"
-            yield Defect(fault, self._weight.module, detail, int(lost.sum()))
+            yield fault.at(self._weight.module, detail, int(lost.sum()))
 
     def _may_underflow(self, zero: Array, lost: Array) -> bool:
         """Weights too small for a float16 scale fill a row or a group, not one tile of both."""
@@ -148,7 +152,7 @@ class ScaleCheck:
         rows, groups = sound.mean(axis=1, keepdims=True) >= 0.5, sound.mean(axis=0) >= 0.5
         return not (lost & rows & groups).any()
 
-    def _check_large(self) -> Iterator[Defect]:
+    def _check_large(self) -> Iterator[Problem]:
         with np.errstate(all="ignore"):
             factors = np.abs(self._weight.factors)
             peaks = (1 / factors if self._divides else factors) * _largest_code(self._scheme)
@@ -162,13 +166,13 @@ class ScaleCheck:
         detail = f"{self._describe(position)} gives weights of up to {self.peak:.3g}"
         if self.peak > LARGEST_WEIGHT:
             count = int((peaks > LARGEST_WEIGHT).sum())
-            yield Defect(Fault.HUGE_WEIGHT, self._weight.module, detail, count)
+            yield damage.HUGE_WEIGHT.at(self._weight.module, detail, count)
             return
         usual = float(np.median(peaks[peaks > 0]))
         outliers = peaks > max(OUTLIER_RATIO * usual, UNREMARKABLE_WEIGHT)
         if outliers.any() and peaks[outliers].min() > OUTLIER_GAP * peaks[~outliers].max():
             detail += f", where {usual:.3g} is usual"
-            yield Defect(Fault.OUTLYING_SCALE, self._weight.module, detail, int(outliers.sum()))
+            yield damage.OUTLYING_SCALE.at(self._weight.module, detail, int(outliers.sum()))
 
     def _tiles_with(self, read: Callable[[Format, slice, slice], Array], wanted: Array) -> Array:
         """Of the `wanted` scales, those that cover a code for which `read` is not zero."""
@@ -204,11 +208,11 @@ class ScaleCheck:
             return self._tensor.name
         return f"{self._tensor.name} for row {row * tile_rows}, group {group}"
 
-    def _defect(self, fault: Fault, position: int, instances: int) -> Defect:
+    def _problem(self, fault: Problem, position: int, instances: int) -> Problem:
         bits, tensor = self._bits, self._tensor
         value = bits.value(tensor.raw().view(bits.unsigned)[position])
         detail = quote(tensor.name, tensor.shape, position, value)
-        return Defect(fault, self._weight.module, detail, instances)
+        return fault.at(self._weight.module, detail, instances)
 
 
 def _largest_code(scheme: Scheme) -> float:

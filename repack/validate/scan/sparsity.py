@@ -6,14 +6,17 @@ from contextlib import suppress
 import numpy as np
 
 from repack.checkpoint.tensor import Array
+from repack.engines.problem import (
+    Problem,
+)
 from repack.errors import CheckpointError
 from repack.formats.bitmask import Bitmask
 from repack.formats.format import Format
 from repack.formats.marlin24 import Marlin24
 from repack.formats.weight import strips
 from repack.model.module import Module
+from repack.validate.scan import damage
 from repack.validate.scan.floats import blocks
-from repack.validate.scan.survey import Defect, Fault
 
 _EACH_FLAG = np.uint32(0x0101_0101)
 """Multiplying by it sums a block's four one-byte flags into its top byte."""
@@ -50,10 +53,10 @@ class Tally:
                 self._tally_decoded()
             yield from blocks(data)
 
-    def defects(self) -> list[Defect]:
+    def problems(self) -> list[Problem]:
         name = self.weight.module
         if self._crowded:
-            return [Defect(Fault.NOT_TWO_OF_FOUR, name, self._first_crowded, self._crowded)]
+            return [damage.NOT_TWO_OF_FOUR.at(name, self._first_crowded, self._crowded)]
         return []
 
     def _zero_has_one_code(self) -> bool:

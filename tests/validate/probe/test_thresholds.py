@@ -8,7 +8,7 @@ import pytest
 from repack.engines.target import parse_target
 from repack.validate.probe.result import PassageScore, ProbeResult, Score
 from repack.validate.probe.statistics import repeat_cost
-from repack.validate.rules.probe import Probed, probe_rule
+from repack.validate.rules.probe import judge_probe
 from repack.validate.subject import Subject
 from tests.support.networks import load
 from tests.support.paths import CHECKPOINTS
@@ -21,7 +21,7 @@ def passage(excess, name="english"):
 def judge(*passages, **measured):
     result = ProbeResult(passages=list(passages), saw_every_kind=True, **measured)
     subject = Subject(load(CHECKPOINTS / "ct-w4a16-g128-sym"), parse_target())
-    return {found.code: found.severity for found in probe_rule.run(Probed(subject, result))}
+    return {found.code: found.severity for found in judge_probe(subject, result)}
 
 
 @pytest.mark.parametrize(

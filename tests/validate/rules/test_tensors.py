@@ -283,7 +283,7 @@ def test_a_repeated_prefix_in_a_multimodal_model(multimodal):
 
 def test_a_lost_vision_tower(multimodal):
     drop_all(multimodal, "pos_embed.weight")
-    sole_fault(multimodal, "missing-vision-tower", "warning")
+    sole_fault(multimodal, "missing-vision-tower", "error")
 
 
 def test_a_lost_processor(multimodal):

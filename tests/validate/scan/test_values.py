@@ -44,7 +44,7 @@ def scan(folder, **options):
         ("ct-fp8-block", f"{UP}.weight_scale", 0, "zero-scale", "error"),
         ("gptq-v1-w4-asym", f"{UP}.scales", 0, "zero-scale", "error"),
         ("ct-mxfp4", f"{UP}.weight_scale", 0, "zero-scale", "warning"),
-        ("ct-nvfp4", f"{UP}.weight_scale", -96, "negative-scale", "warning"),
+        ("ct-nvfp4", f"{UP}.weight_scale", -96, "negative-scale", "error"),
         ("ct-w8a8-int", f"{UP}.weight_scale", -0.0005, "negative-scale", "warning"),
         ("ct-w4a16-g128-sym", f"{UP}.weight_scale", 1e30, "huge-weight", "error"),
         ("ct-mxfp4", f"{UP}.weight_scale", 200, "huge-weight", "error"),
@@ -212,8 +212,8 @@ def test_reciprocal_scales_are_called_that(copy):
 @pytest.mark.parametrize(
     ("source", "tensor", "byte", "severity"),
     [
-        ("ct-w4a16-g128-sym", f"{UP}.weight_packed", 0x88, "warning"),
-        ("ct-fp8-block", f"{UP}.weight", 0, "warning"),
+        ("ct-w4a16-g128-sym", f"{UP}.weight_packed", 0x88, "error"),
+        ("ct-fp8-block", f"{UP}.weight", 0, "error"),
         ("ct-fp8-block", "model.embed_tokens.weight", 0, "error"),
         ("ct-fp8-block", "model.norm.weight", 0, "error"),
     ],
@@ -223,6 +223,14 @@ def test_an_empty_module_is_one_finding(source, tensor, byte, severity, copy):
     with edit_tensors(folder) as tensors:
         raw(tensors[tensor])[:] = byte
     sole_fault(folder, "all-zero-weight", severity, tensor.rpartition(".")[0])
+
+
+def test_a_layer_that_is_switched_off_is_only_a_warning(copy):
+    folder = copy("ct-fp8-block")
+    with edit_tensors(folder) as tensors:
+        for module in (f"{ATTN}.o_proj", f"{MLP}.down_proj"):
+            raw(tensors[f"{module}.weight"])[:] = 0
+    sole_fault(folder, "all-zero-weight", "warning")
 
 
 def test_a_code_that_is_wider_than_declared(copy):
@@ -247,7 +255,7 @@ def test_a_tied_head_that_is_another_matrix(copy):
     assert faults(folder) == []
     with edit_tensors(folder) as tensors:
         tensors["lm_head.weight"] = tensors["lm_head.weight"][::-1]
-    sole_fault(folder, "tied-head-differs", "warning")
+    sole_fault(folder, "tied-head-differs", "error")
 
 
 @pytest.mark.parametrize("record", ["blob name", "download record"])
