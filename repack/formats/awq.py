@@ -30,6 +30,7 @@ class Awq(Format):
     name = "awq"
     suffixes = ("qweight", "qzeros", "scales")
     main = "qweight"
+    scale = "scales"
     column_major = True
 
     @classmethod

@@ -1,4 +1,4 @@
-"""One byte to a weight: compressed-tensors' INT8 and FP8, and the three `fp8` dialects.
+"""One byte to a weight: compressed-tensors' INT8 and FP8, and the `fp8` method's dialects.
 
 `weight` is `[outputs, inputs]`, with a scale for the tensor, each row, each group or each block.
 """
@@ -9,7 +9,7 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from repack.caching import cached_property
-from repack.checkpoint.tensor import NUMPY_DTYPES, Array
+from repack.checkpoint.tensor import NUMPY_DTYPES, Array, Shape
 from repack.errors import CheckpointError
 from repack.formats.bits import pack
 from repack.formats.format import (
@@ -20,7 +20,6 @@ from repack.formats.format import (
     Pieces,
     fit_scales,
     matrix_shape,
-    scale_dtype,
     scale_shape,
     zero_point_grid,
 )
@@ -29,11 +28,16 @@ from repack.formats.weight import Weight
 
 
 class EightBit(Format):
-    suffixes = ("weight", "weight_scale", "weight_scale_inv", "weight_zero_point", "weight_g_idx")
+    suffixes: ClassVar[tuple[str, ...]] = (
+        "weight",
+        "weight_scale",
+        "weight_scale_inv",
+        "weight_zero_point",
+        "weight_g_idx",
+    )
     main = "weight"
     type: ClassVar[Literal["int", "float"]]
     code_dtype: ClassVar[str]
-    scale: ClassVar[str] = "weight_scale"
 
     @classmethod
     def claims(cls, parts: Parts, declared: Encoding) -> bool:
@@ -50,12 +54,24 @@ class EightBit(Format):
         is_narrow = cls.type == scheme.type == "int" and declared.format != "pack-quantized"
         bits = min(scheme.bits, 8) if is_narrow else 8  # W4A8 is saved one code to a byte
         scheme = replace(
-            scheme, type=cls.type, bits=bits, symmetric=not has_zeros, global_scale=False
+            scheme,
+            type=cls.type,
+            bits=bits,
+            symmetric=not has_zeros,
+            global_scale=False,
+            microscaled=False,
         )
         quirks = declared.quirks if declared.format == cls.name else frozenset()
         encoding = replace(declared, format=cls.name, weights=scheme, quirks=quirks)
-        stored = parts[cls.scale].shape if cls.scale in parts else None
-        return WeightSpec(shape, fit_scales(encoding, shape, stored), scale_dtype(parts, cls.scale))
+        if (scales := parts.get(cls.scale)) is None:
+            return WeightSpec(shape, encoding, "F32")
+        encoding = fit_scales(encoding, shape, cls.usual_shape(scales.shape))
+        return WeightSpec(shape, encoding, cls.dtype_for_scales(scales.dtype))
+
+    @classmethod
+    def usual_shape(cls, stored: Shape) -> Shape:
+        """The shape that compressed-tensors would give scales that this format stores so."""
+        return stored
 
     @classmethod
     def layout(cls, spec: WeightSpec) -> Layout:
@@ -105,6 +121,7 @@ class EightBit(Format):
         if (
             scheme.type != cls.type
             or scheme.act_order
+            or scheme.microscaled
             or (cls.type == "float" and scheme.bits != 8)
         ):
             return f"{cls.name} does not hold {scheme}"
@@ -150,6 +167,10 @@ class Fp8ScaleInv(FloatQuantized):
     scale = "weight_scale_inv"
 
     @classmethod
+    def dtype_for_scales(cls, dtype: str) -> str:
+        return dtype if dtype == "F8_E8M0" else super().dtype_for_scales(dtype)
+
+    @classmethod
     def claims(cls, parts: Parts, declared: Encoding) -> bool:
         lost_its_scale = declared.format == cls.name and "weight_scale" not in parts
         return cls.scale in parts or (lost_its_scale and super().claims(parts, declared))
@@ -169,3 +190,71 @@ class Fp8ScaleInv(FloatQuantized):
                 "for others, and the config does not say which wrote it"
             )
         return self.read_grid(self.scale)
+
+
+class DeclaredFp8(FloatQuantized):
+    """A dialect that only a config tells from the others."""
+
+    precedence = -1
+
+    @classmethod
+    def claims(cls, parts: Parts, declared: Encoding) -> bool:
+        return declared.format == cls.name and super().claims(parts, declared)
+
+
+class MistralFp8(DeclaredFp8):
+    """One scale for the weight and one for its inputs, under the names of transformers."""
+
+    name = "mistral-fp8"
+    scale = "weight_scale_inv"
+    companion_names: ClassVar = {"input_scale": "activation_scale"}
+    scalar_shape = ()
+
+
+class DeepseekFp8(Fp8ScaleInv):
+    """DeepSeek V4's blocks, whose scales are named `scale` and are usually powers of two."""
+
+    name = "deepseek-fp8"
+    suffixes = ("weight", "scale")
+    precedence = -1
+    scale = "scale"
+
+    @classmethod
+    def claims(cls, parts: Parts, declared: Encoding) -> bool:
+        lost_its_scale = declared.format == cls.name and len(parts) == 1
+        return parts["weight"].dtype == cls.code_dtype and (cls.scale in parts or lost_its_scale)
+
+    @cached_property
+    def scales(self) -> Array:
+        return self.read_grid(self.scale)
+
+
+class ModeloptFp8(DeclaredFp8):
+    """Scales are a scalar, `[outputs]`, or `[block rows, 1, block columns, 1]`."""
+
+    name = "modelopt-fp8"
+    scalar_shape = ()
+
+    @classmethod
+    def usual_shape(cls, stored: Shape) -> Shape:
+        match stored:
+            case (rows, 1, columns, 1):
+                return rows, columns
+            case (rows,) if rows > 1:
+                return rows, 1
+        return stored
+
+    @classmethod
+    def layout(cls, spec: WeightSpec) -> Layout:
+        rows, columns = spec.grid
+        shapes: dict[str, Shape] = {
+            "tensor": (),
+            "channel": (rows,),
+            "block": (rows, 1, columns, 1),
+        }
+        scales = Part(spec.dtype, shapes.get(spec.scheme.strategy, spec.grid))
+        return super().layout(spec) | {cls.scale: scales}
+
+
+class QuarkFp8(ModeloptFp8):
+    name = "quark-fp8"

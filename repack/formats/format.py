@@ -11,6 +11,7 @@ import numpy as np
 from repack.caching import cached_property
 from repack.checkpoint.tensor import FLOAT_DTYPES, Array, Shape, Tensor, Values
 from repack.errors import CheckpointError
+from repack.formats.derived import Reshaped, Transposed, reciprocal
 from repack.formats.spec import Encoding, Matrix, Quirk, Scheme, WeightSpec, ceil_div
 from repack.formats.weight import Weight
 
@@ -37,7 +38,7 @@ Layout = dict[str, Part]
 class Format(Weight):
     """A weight as stored in one format. Class methods work on headers alone."""
 
-    all: ClassVar[list[type["Format"]]] = []
+    all: ClassVar[dict[str, type["Format"]]] = {}
 
     name: ClassVar[str]
     suffixes: ClassVar[tuple[str, ...]]
@@ -49,14 +50,26 @@ class Format(Weight):
     precedence: ClassVar[int] = 0
     """Of the formats that claim a module, the one with the lowest reads it."""
 
+    scale: ClassVar[str] = "weight_scale"
+    """The suffix of the tensor that holds the scales, if the weight has any."""
+
+    companion_names: ClassVar[Mapping[str, str]] = {}
+    """The format's own suffix for each of the `COMPANIONS` that it names otherwise."""
+
+    global_scales_multiply: ClassVar[bool] = False
+    scalar_shape: ClassVar[Shape] = (1,)
+    """The shape that the producer gives a single scale."""
+
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
-            Format.all.append(cls)
+            Format.all[cls.name] = cls
 
     def __init__(self, module: str, spec: WeightSpec, parts: Parts) -> None:
         self.module = module
         self.spec = spec
         self.parts = parts
+        if isinstance(parts.get(self.main), Transposed):
+            self.column_major = not self.column_major
 
     @classmethod
     @abstractmethod
@@ -83,10 +96,33 @@ class Format(Weight):
         """The tensors of `layout(spec)`."""
         raise NotImplementedError
 
+    @classmethod
+    def dtype_for_scales(cls, dtype: str) -> str:
+        """The dtype in which the format holds, exactly, scales that were in `dtype`."""
+        return dtype if dtype in FLOAT_DTYPES else "F32"
+
     @cached_property
     def companions(self) -> Mapping[str, Values]:
-        wanted = companion_layout(self.spec.encoding)
-        return {suffix: self.parts[suffix] for suffix in wanted if suffix in self.parts}
+        suffixes = companion_suffixes(self.spec.encoding).items()
+        return {
+            role: self._convert(role, self.parts[suffix])
+            for role, suffix in suffixes
+            if suffix in self.parts
+        }
+
+    @classmethod
+    def encode_companions(cls, weight: Weight) -> dict[str, Values]:
+        """The tensors of `companion_layout`, by suffix."""
+        return {
+            suffix: Reshaped(cls._convert(role, weight.companions[role]), cls.scalar_shape)
+            for role, suffix in companion_suffixes(weight.spec.encoding).items()
+        }
+
+    @classmethod
+    def _convert(cls, role: str, values: Values) -> Values:
+        """From the format's meaning of a companion to that of compressed-tensors, or back."""
+        is_inverted = cls.global_scales_multiply and role.endswith("global_scale")
+        return reciprocal(values) if is_inverted else values
 
     def read_grid(self, suffix: str) -> Array:
         """Scales stored as `[outputs, groups]`, give or take a quirk."""
@@ -119,18 +155,28 @@ class Format(Weight):
         return None if (zero_points == self.spec.scheme.midpoint).all() else zero_points
 
 
-def companion_layout(encoding: Encoding) -> Layout:
-    layout = {}
+def companion_suffixes(encoding: Encoding) -> dict[str, str]:
+    """The `COMPANIONS` that an encoding calls for, each with the suffix that it is stored under."""
+    roles = []
     weights, activations = encoding.weights, encoding.activations
     if weights and weights.global_scale:
-        layout["weight_global_scale"] = Part("F32", (1,))
+        roles.append("weight_global_scale")
     if activations and activations.global_scale:
-        layout["input_global_scale"] = Part("F32", (1,))
+        roles.append("input_global_scale")
     elif activations and not activations.dynamic:
-        layout["input_scale"] = Part("F32", (1,))
+        roles.append("input_scale")
         if not activations.symmetric:
-            layout["input_zero_point"] = Part("I8", (1,))
-    return layout
+            roles.append("input_zero_point")
+    names = Format.all[encoding.format].companion_names
+    return {role: names.get(role, role) for role in roles}
+
+
+def companion_layout(encoding: Encoding) -> Layout:
+    shape = Format.all[encoding.format].scalar_shape
+    return {
+        suffix: Part("I8" if role == "input_zero_point" else "F32", shape)
+        for role, suffix in companion_suffixes(encoding).items()
+    }
 
 
 def matrix_shape(tensor: Tensor) -> Matrix:
@@ -139,8 +185,7 @@ def matrix_shape(tensor: Tensor) -> Matrix:
 
 
 def scale_dtype(parts: Parts, suffix: str) -> str:
-    stored = parts[suffix].dtype if suffix in parts else None
-    return stored if stored in FLOAT_DTYPES else "F32"
+    return Format.dtype_for_scales(parts[suffix].dtype) if suffix in parts else "F32"
 
 
 def scale_shape(spec: WeightSpec) -> Shape:

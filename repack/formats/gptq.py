@@ -35,6 +35,7 @@ class Gptq(Format):
     suffixes = ("qweight", "qzeros", "scales", "g_idx")
     precedence = 1
     main = "qweight"
+    scale = "scales"
     column_major = True
 
     @classmethod
@@ -134,9 +135,11 @@ class Gptq(Format):
             if not zeros.all():
                 raise UnsupportedError("it has a zero point of 0, which GPTQ v1 cannot store")
             zeros = zeros - np.uint8(1)
-        return {
+        pieces: Pieces = {
             "qweight": weight.packed_columns(),
             "qzeros": [pack(zeros, weight.bits)],
             "scales": [weight.scales.T.astype(NUMPY_DTYPES[spec.dtype], copy=False)],
-            "g_idx": [weight.column_groups],
         }
+        if Quirk.NO_GROUP_INDEX not in spec.encoding.quirks:
+            pieces["g_idx"] = [weight.column_groups]
+        return pieces

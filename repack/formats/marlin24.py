@@ -25,6 +25,7 @@ class Marlin24(Format):
     suffixes = ("weight_packed", "meta", "scale_packed")
     precedence = -1
     main = "weight_packed"
+    scale = "scale_packed"
 
     @classmethod
     def claims(cls, parts: Parts, declared: Encoding) -> bool:

@@ -58,9 +58,11 @@ class PackQuantized(Format):
             symmetric=scheme.symmetric and zeros is None,
             act_order=scheme.act_order or "weight_g_idx" in parts,
             global_scale=False,
+            microscaled=False,
         )
-        quirks = [Quirk.PADDED_WORDS] * padded
-        quirks += [Quirk.UNPACKED_ZEROS] * (zeros is not None and zeros.dtype == "I8")
+        quirks = {Quirk.PADDED_WORDS} if padded else set()
+        if zeros is not None and zeros.dtype == "I8":
+            quirks.add(Quirk.UNPACKED_ZEROS)
         encoding = replace(declared, format=cls.name, weights=scheme, quirks=frozenset(quirks))
         stored = parts["weight_scale"].shape if "weight_scale" in parts else None
         encoding = fit_scales(encoding, (rows, columns), stored)

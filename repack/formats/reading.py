@@ -10,19 +10,32 @@ from typing import Literal, NamedTuple
 from repack import formats
 from repack.checkpoint.tensor import FLOAT_DTYPES, Tensor
 from repack.formats.dense import Dense
-from repack.formats.format import COMPANIONS, Format, Layout, Part, Parts, companion_layout
+from repack.formats.format import (
+    COMPANIONS,
+    Format,
+    Layout,
+    Part,
+    Parts,
+    companion_layout,
+    companion_suffixes,
+)
 from repack.formats.spec import Encoding, Matrix, Quirk, WeightSpec
 
 for _file in pkgutil.iter_modules(formats.__path__):  # each format registers itself
     importlib.import_module(f"{formats.__name__}.{_file.name}")
 
-FORMATS = {format.name: format for format in sorted(Format.all, key=attrgetter("precedence"))}
-SCALE_SUFFIXES = ("weight_scale", "weight_scale_inv", "scales", "scale_packed")
-SUFFIXES = frozenset(COMPANIONS).union(*(format.suffixes for format in Format.all))
+FORMATS = {each.name: each for each in sorted(Format.all.values(), key=attrgetter("precedence"))}
+SCALE_SUFFIXES = tuple(dict.fromkeys(format.scale for format in FORMATS.values()))
+_COMPANION_SUFFIXES = frozenset(COMPANIONS).union(
+    *(format.companion_names.values() for format in FORMATS.values())
+)
+SUFFIXES = _COMPANION_SUFFIXES.union(*(format.suffixes for format in FORMATS.values()))
 """The last name components of the tensors that belong to a module's weight."""
 
+FORMER_SUFFIXES = {".act_scale": ".input_scale"}
+"""Names that producers have given up, and that loaders no longer look for."""
+
 _INDEX_DTYPES = ("I32", "I64")
-_NOT_NEEDED_TO_DECODE = ("weight_shape", "input_scale", "input_zero_point", "input_global_scale")
 
 
 class Flaw(NamedTuple):
@@ -43,9 +56,11 @@ class Reading:
 
     @property
     def decodable(self) -> bool:
-        return self.spec is not None and all(
-            flaw.kind == "stray" or flaw.suffix in _NOT_NEEDED_TO_DECODE for flaw in self.flaws
-        )
+        if self.spec is None or not self.flaws:
+            return self.spec is not None
+        companions = companion_suffixes(self.spec.encoding).items()
+        spare = {"weight_shape", *(s for role, s in companions if role.startswith("input"))}
+        return all(flaw.kind == "stray" or flaw.suffix in spare for flaw in self.flaws)
 
 
 def full_layout(spec: WeightSpec) -> Layout:
@@ -67,7 +82,7 @@ def find_flaws(spec: WeightSpec, parts: Parts) -> tuple[Flaw, ...]:
     for suffix, wanted in layout.items():
         if (tensor := parts.get(suffix)) is None:
             flaws.append(Flaw("missing", suffix, wanted))
-        elif not _dtype_fits(suffix, wanted, tensor):
+        elif not _dtype_fits(suffix, wanted, tensor, spec):
             flaws.append(Flaw("dtype", suffix, wanted, _as_part(tensor)))
         elif not _shape_fits(suffix, wanted, tensor, spec) or 0 in spec.shape:
             flaws.append(Flaw("shape", suffix, wanted, _as_part(tensor)))
@@ -79,8 +94,11 @@ def _as_part(tensor: Tensor) -> Part:
     return Part(tensor.dtype, tensor.shape)
 
 
-def _dtype_fits(suffix: str, wanted: Part, tensor: Tensor) -> bool:
-    if suffix in COMPANIONS:
+def _dtype_fits(suffix: str, wanted: Part, tensor: Tensor, spec: WeightSpec) -> bool:
+    if suffix in _COMPANION_SUFFIXES or (spec.encoding.format, suffix) == (
+        "uncompressed",
+        "weight",
+    ):
         return wanted.dtype not in FLOAT_DTYPES or tensor.dtype in FLOAT_DTYPES
     if suffix.endswith(("g_idx", "shape")):
         return tensor.dtype in _INDEX_DTYPES
@@ -88,7 +106,7 @@ def _dtype_fits(suffix: str, wanted: Part, tensor: Tensor) -> bool:
 
 
 def _shape_fits(suffix: str, wanted: Part, tensor: Tensor, spec: WeightSpec) -> bool:
-    if wanted.shape in (None, tensor.shape) or (wanted.shape, tensor.shape) == ((1,), ()):
+    if wanted.shape in (None, tensor.shape) or {wanted.shape, tensor.shape} == {(1,), ()}:
         return True
     excused = spec.encoding.quirks & {Quirk.TRANSPOSED_SCALES, Quirk.RESHAPED_SCALES}
     return bool(excused) and suffix in SCALE_SUFFIXES and prod(tensor.shape) == prod(spec.grid)

@@ -35,11 +35,14 @@ class Scheme:
     """Columns are assigned to groups by a stored index, not by position."""
 
     global_scale: bool = False
-    """NVFP4's second level: one more scale for the whole tensor, which divides."""
+    """NVFP4's second level: one more scale for the whole tensor."""
 
     dynamic: bool = False
     per_head: bool = False
     """Each attention head counts as a tensor of its own."""
+
+    microscaled: bool = False
+    """MXFP8, whose scales are powers of two. FP4 without a global scale has such scales anyway."""
 
     @property
     def midpoint(self) -> int:
@@ -67,9 +70,22 @@ class Scheme:
         }.get(self.strategy, f"per {'head' if self.per_head else self.strategy}")
 
     def __str__(self) -> str:
-        words = [f"{'int' if self.type == 'int' else 'fp'}{self.bits}", self.granularity]
-        words += ["asymmetric"] * (not self.symmetric) + ["act-order"] * self.act_order
-        return ", ".join(words + ["dynamic"] * self.dynamic)
+        number = "int" if self.type == "int" else "mxfp" if self.microscaled else "fp"
+        traits = {
+            "asymmetric": not self.symmetric,
+            "act-order": self.act_order,
+            "dynamic": self.dynamic,
+        }
+        held = (trait for trait, holds in traits.items() if holds)
+        return ", ".join([f"{number}{self.bits}", self.granularity, *held])
+
+
+FP8_PER_TENSOR = Scheme("float", 8, "tensor")
+FP8_PER_CHANNEL = Scheme("float", 8, "channel")
+FP8_PER_TOKEN = Scheme("float", 8, "token", dynamic=True)
+MXFP8 = Scheme("float", 8, "group", 32, microscaled=True)
+MXFP4 = Scheme("float", 4, "group", 32)
+NVFP4 = Scheme("float", 4, "group", 16, global_scale=True)
 
 
 class Quirk(StrEnum):
@@ -104,8 +120,11 @@ class Encoding:
 
     def __str__(self) -> str:
         words = [f"{self.format} {self.weights or ''}".strip()]
-        words += [f"activations {self.activations}"] * bool(self.activations)
-        return "; ".join(words + [f"{self.sparsity} sparse"] * bool(self.sparsity))
+        if self.activations:
+            words.append(f"activations {self.activations}")
+        if self.sparsity:
+            words.append(f"{self.sparsity} sparse")
+        return "; ".join(words)
 
 
 DENSE = Encoding("dense")

@@ -10,6 +10,7 @@ import numpy as np
 from repack.caching import cached_property
 from repack.checkpoint.tensor import DTYPE_BITS, NUMPY_DTYPES, Array, Values
 from repack.formats.bits import RUN, compact, row_major, unpack, word_count, word_span
+from repack.formats.derived import Reciprocal
 from repack.formats.spec import Quirk, WeightSpec, ceil_div, round_up
 
 STRIP_BYTES = 2 << 20  # small enough for the cache, and large enough that threads seldom meet
@@ -66,7 +67,7 @@ class Weight(ABC):
 
     @cached_property
     def companions(self) -> Mapping[str, Values]:
-        """Tensors that hold for the whole module, by suffix: global and activation scales."""
+        """Global and activation scales, with the names and meanings of compressed-tensors."""
         return {}
 
     def mask(self, rows: slice) -> Array | None:
@@ -142,11 +143,21 @@ class Weight(ABC):
 
     @cached_property
     def factors(self) -> Array:
-        """The scales in float32, with any global scale applied."""
-        factors = self.scales.astype(np.float32, order="C")
-        if self.spec.scheme.global_scale:
-            with np.errstate(all="ignore"):
-                factors /= self.companions["weight_global_scale"].array().astype(np.float32).item()
+        """What the codes are multiplied by, in float32 and shaped `spec.grid`."""
+        return self.multipliers(self.scales)
+
+    def multipliers(self, scales: Array) -> Array:
+        """The factors that stored scales stand for. No other code knows which scales divide."""
+        factors = scales.astype(np.float32, order="C")
+        with np.errstate(all="ignore"):
+            if Quirk.DIVIDING_SCALES in self.spec.encoding.quirks:
+                np.reciprocal(factors, out=factors)
+            elif self.spec.scheme.global_scale:
+                divisor = self.companions["weight_global_scale"]
+                if isinstance(divisor, Reciprocal):
+                    factors *= divisor.source.array().astype(np.float32).item()
+                else:
+                    factors /= divisor.array().astype(np.float32).item()
         return factors
 
     @cached_property
@@ -191,9 +202,11 @@ class Weight(ABC):
         else:
             values = codes.astype(np.float32)
             values -= self.zero_codes(rows, columns)
-        apply = np.divide if Quirk.DIVIDING_SCALES in self.spec.encoding.quirks else np.multiply
         with np.errstate(all="ignore"):
-            apply(values, self.spread(self.factors, rows, columns), out=values)
+            if Quirk.DIVIDING_SCALES in self.spec.encoding.quirks:  # `factors` would round twice
+                values /= self.spread(self.scales, rows, columns).astype(np.float32)
+            else:
+                values *= self.spread(self.factors, rows, columns)
         return values
 
     def dequantize(self) -> Array:

@@ -13,8 +13,8 @@ from repack.errors import CheckpointError, UnsupportedError, UsageError
 from repack.formats.format import Format, Parts
 from repack.formats.methods.detect import describe_origin, find_method, foreign_weights
 from repack.formats.methods.method import Method, ModuleClass, is_head
-from repack.formats.reading import Reading, read_parts
-from repack.formats.spec import DENSE, Encoding, Matrix
+from repack.formats.reading import FORMER_SUFFIXES, Reading, read_parts
+from repack.formats.spec import Encoding, Matrix
 from repack.model.architecture import Architecture, Slot
 from repack.model.evidence import measured_settings
 from repack.model.geometry import ROLE_AXES
@@ -22,6 +22,7 @@ from repack.model.identify import identify, text_config
 from repack.model.module import Module, doubt_lone_relabellings, sort_tensors
 from repack.model.names import Naming
 from repack.model.side_files import SideFiles
+from repack.model.stacks import Stack, find_stacks
 
 _BUILT_AS_FLOATS = ("gate", "router", "shared_expert_gate", "eh_proj")
 _DTYPES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64"}
@@ -54,6 +55,8 @@ class Model:
     """A format or setting that repack does not model, as a noun phrase."""
 
     unknown_architecture: str | None = None
+    stacks: dict[str, Stack] = field(default_factory=dict)
+    """The tensors that hold all of a layer's experts. Expert E of one is the module `STACK.E`."""
 
     @property
     def label(self) -> str:
@@ -159,49 +162,35 @@ def _read_as(checkpoint: Checkpoint, config: Json) -> Model:
         model.config_errors.append(f"{describe_origin(model.method.origin)}: {error}")
         model.method = Method({})
         _read_modules(model)
-    model.unknown_format = model.unknown_format or _foreign_scales(model)
     return model
-
-
-def _foreign_scales(model: Model) -> str | None:
-    """New architectures bring their own ways of storing FP8 scales, which are not damage."""
-    if model.method.name != "fp8":
-        return None
-    if name := next((name for name in model.tensors if name.endswith(".activation_scale")), None):
-        return f"FP8 scales under Mistral's names ({name})"
-    if model.architecture and model.architecture.listed:
-        return None
-    for module in model.modules.values():
-        for flaw in module.reading.flaws:
-            if flaw.kind == "missing" and f"{module.name}.scale" in model.tensors:
-                return f"FP8 scales under another name ({module.name}.scale)"
-            if flaw.found and flaw.found.dtype == "F8_E8M0":
-                return f"FP8 scales in E8M0 ({module.name}.{flaw.suffix})"
-    return None
 
 
 def _read_modules(model: Model) -> None:
     architecture, method = model.architecture, model.method
     matrices = architecture.matrices if architecture else {}
-    stored, model.tensors = sort_tensors(_correctly_named(model), matrices)
+    tensors = _correctly_named(model)
+    model.stacks = {stack.name: stack for stack in find_stacks(tensors)}
+    if model.stacks:
+        stacked = {name + tail for name, s in model.stacks.items() for tail in s.tails.values()}
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in stacked}
+    stored, model.tensors = sort_tensors(tensors, matrices, method.is_rotation_matrix)
     shapes = {role: architecture.geometry.shape(role) for role in ROLE_AXES} if architecture else {}
     classes = {role: architecture.module_class(role) for role in ROLE_AXES} if architecture else {}
     spellings = model.naming.spellings
     encodings: dict[Encoding, Encoding] = {}
     readings: dict[Hashable, Reading] = {}
 
-    def read(name: str, slot: Slot | None, parts: Parts) -> Module:
+    def read(name: str, slot: Slot | None, parts: Parts, stack: Stack | None = None) -> Module:
         module_class = classes[slot.role] if slot else _guess_class(name)
-        declared = method.encoding_of(spellings(name), module_class)
+        names = _stack_spellings(model, stack, name) if stack else spellings(name)
+        declared = method.settle(method.encoding_of(names, module_class), parts)
         if declared.sparsity:  # made anew for each module, so share it
             declared = encodings.setdefault(declared, declared)
-        if method.skips_float_modules and "weight" in parts and "qweight" not in parts:
-            declared = DENSE
         expected: Matrix | None = shapes[slot.role] if slot else None
         key = id(declared), expected, *[(k, t.dtype, t.shape) for k, t in parts.items()]
         if (reading := readings.get(key)) is None:
             reading = readings[key] = read_parts(parts, declared, expected)
-        return Module(name, slot, declared, parts, reading)
+        return Module(name, slot, declared, parts, reading, stack)
 
     model.modules = {
         name: read(name, slot, stored.get(name, {}))
@@ -211,17 +200,31 @@ def _read_modules(model: Model) -> None:
     model.modules |= {
         name: read(name, None, stored[name]) for name in sorted(stored.keys() - matrices)
     }
+    for stack in model.stacks.values():
+        for expert in range(stack.size):
+            name = f"{stack.name}.{expert}"
+            model.modules[name] = read(name, matrices.get(name), stack.parts(expert), stack)
     doubt_lone_relabellings(model.modules.values())
+
+
+def _stack_spellings(model: Model, stack: Stack, module: str) -> list[str]:
+    """Configs name a stack's experts one by one, as a stack, or by the block that holds them."""
+    own = stack.unstacked_names(int(module.rpartition(".")[2]))
+    names = [*own, stack.name, stack.name.rpartition(".")[0]]
+    return [spelling for name in names for spelling in model.naming.spellings(name)]
 
 
 def _correctly_named(model: Model) -> Mapping[str, Tensor]:
     tensors = model.checkpoint.tensors
-    if model.architecture is None:
-        return tensors
-    correct, taken = model.naming.correct, set()
+    correct, taken = model.naming.correct if model.architecture else str, set()
+    former = tuple(FORMER_SUFFIXES)
     model.renamed = {}
     for name in tensors:
-        if (right := correct(name)) != name and right not in tensors and right not in taken:
+        right = correct(name)
+        if name.endswith(former):
+            owner, dot, suffix = right.rpartition(".")
+            right = owner + FORMER_SUFFIXES[dot + suffix]
+        if right != name and right not in tensors and right not in taken:
             model.renamed[name] = right
             taken.add(right)
     if not model.renamed:

@@ -1,16 +1,17 @@
 """A module: what the config declares for it, beside what its tensors hold."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from repack.checkpoint.tensor import DTYPE_BITS, Tensor, Values
+from repack.checkpoint.tensor import DTYPE_BITS, FLOAT_DTYPES, Tensor, Values
 from repack.errors import CheckpointError
 from repack.formats import bitmask
 from repack.formats.format import Format, Parts
 from repack.formats.reading import FORMATS, SUFFIXES, Reading, find_flaws
 from repack.formats.spec import Encoding, Scheme, WeightSpec
 from repack.model.architecture import Slot
+from repack.model.stacks import Stack
 
 
 @dataclass(slots=True)
@@ -23,6 +24,19 @@ class Module:
     parts: Parts
     reading: Reading
     """Shared by all modules with the same headers, so `id` groups them cheaply."""
+
+    stack: Stack | None = None
+    """The stack that it is an expert of. Its name is then `STACK.E`, and its parts are slices."""
+
+    @property
+    def expert(self) -> int:
+        """Its place in its stack."""
+        return int(self.name.rpartition(".")[2])
+
+    @property
+    def listed_names(self) -> list[str]:
+        """What loaders call it when they look it up in a quantization config."""
+        return self.stack.unstacked_names(self.expert) if self.stack else [self.name]
 
     @property
     def spec(self) -> WeightSpec | None:
@@ -46,14 +60,16 @@ class Module:
 
 
 def sort_tensors(
-    tensors: Mapping[str, Tensor], matrices: Mapping[str, Slot]
+    tensors: Mapping[str, Tensor],
+    matrices: Mapping[str, Slot],
+    is_rotation: Callable[[str], bool],
 ) -> tuple[dict[str, dict[str, Tensor]], dict[str, Values]]:
     """The parts of each module with a matrix, and every other tensor."""
     groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
     others: dict[str, Values] = {}
     for name, tensor in tensors.items():
         owner, _, suffix = name.rpartition(".")
-        if suffix in SUFFIXES:
+        if suffix in SUFFIXES and (suffix != "scale" or _holds_codes(tensors, owner)):
             groups[owner][suffix] = tensor
         else:
             others[name] = tensor
@@ -64,7 +80,11 @@ def sort_tensors(
             others[owner] = bitmask.SparseVector(parts["compressed"], parts["bitmask"])
         elif owner.endswith(".weight") and parts.keys() <= {*bitmask.Bitmask.suffixes}:
             groups[owner.removesuffix(".weight")] |= parts  # compressed-tensors 0.5's names
-        elif owner and not owner.endswith("norm") and _is_matrix(parts):
+        elif (
+            owner
+            and not (owner.endswith("norm") or is_rotation(f"{owner}.weight"))
+            and _is_matrix(parts)
+        ):
             continue
         else:
             others |= {f"{owner}.{suffix}".lstrip("."): part for suffix, part in parts.items()}
@@ -105,6 +125,12 @@ def _fits(scheme: Scheme, spec: WeightSpec) -> bool:
     return scheme.bits == spec.scheme.bits and scheme.grid(spec.shape) == spec.grid
 
 
+def _holds_codes(tensors: Mapping[str, Tensor], owner: str) -> bool:
+    """Beside floats, a tensor that is just called `scale` is a parameter of the model's own."""
+    weight = tensors.get(f"{owner}.weight")
+    return weight is not None and weight.dtype not in FLOAT_DTYPES
+
+
 def _is_sparse_vector(parts: Parts) -> bool:
     return (
         "compressed" in parts
@@ -117,5 +143,5 @@ def _is_sparse_vector(parts: Parts) -> bool:
 def _is_matrix(parts: Parts) -> bool:
     weight = parts.get("weight")
     if weight is not None:
-        return len(weight.shape) == 2 and (len(parts) > 1 or "F" in weight.dtype)
+        return len(weight.shape) == 2 and (len(parts) > 1 or weight.dtype.startswith(("F", "BF")))
     return any(format.main in parts for format in FORMATS.values())

@@ -71,7 +71,7 @@ def _decode_rows(weight: Weight, rows: slice, scaling: Scaling, out: Array) -> N
     else:
         numbers = INTEGERS if scheme.type == "int" else FLOAT_CODES[scheme.bits]
         codes = _frozen(weight.codes(rows))
-        kernels.decode_codes(codes, numbers, factors, zeros, scaling.groups, scaling.divides, out)
+        kernels.decode_codes(codes, numbers, factors, zeros, scaling.groups, out)
 
 
 def _frozen(array: Array) -> Array:

@@ -30,7 +30,6 @@ class Parcel:
     words: torch.Tensor
     grids: tuple[torch.Tensor, ...] = ()
     run: int = 0
-    divides: bool = False
 
 
 def pack_parcel(weight: Weight, rows: slice, send: Callable[[Array], torch.Tensor]) -> Parcel:
@@ -39,7 +38,7 @@ def pack_parcel(weight: Weight, rows: slice, send: Callable[[Array], torch.Tenso
         return Parcel(weight.spec, words)
     scaling = read_scaling(weight, rows)
     grids = send(scaling.factors), send(scaling.zero_points), send(scaling.groups)
-    return Parcel(weight.spec, words, grids, scaling.run, scaling.divides)
+    return Parcel(weight.spec, words, grids, scaling.run)
 
 
 def decode_parcel(parcel: Parcel, rows: slice, dtype: torch.dtype) -> torch.Tensor:
@@ -63,8 +62,7 @@ def decode_parcel(parcel: Parcel, rows: slice, dtype: torch.dtype) -> torch.Tens
         values = codes.view(torch.float8_e4m3fn).float()
     else:
         values = _fp4_numbers(codes.device)[codes.int()]
-    apply = torch.div if parcel.divides else torch.mul
-    return apply(values, factors, out=values.new_empty(values.shape, dtype=dtype)).flatten(1)
+    return torch.mul(values, factors, out=values.new_empty(values.shape, dtype=dtype)).flatten(1)
 
 
 def _unpack(data: torch.Tensor, bits: int, count: int) -> torch.Tensor:

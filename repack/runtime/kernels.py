@@ -45,7 +45,6 @@ def decode_codes(
     factors: Array,
     zero_points: Array,
     groups: Array,
-    divides: bool,
     out: Array,
 ) -> None:
     """Any codes, one to a byte. `numbers` gives what each stands for."""
@@ -57,7 +56,7 @@ def decode_codes(
         for column in range(len(values)):
             group = uint32(groups[column])
             number = numbers[source[column]] - zeros[group]
-            values[column] = number / scales[group] if divides else number * scales[group]
+            values[column] = number * scales[group]
         for column in range(len(values)):
             target[column] = _bits(values[column], size)
 

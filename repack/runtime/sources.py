@@ -77,7 +77,7 @@ class Matrix(Source):
         if (scheme := self._spec.encoding.activations) is None:
             return None
         name = self.module.name
-        tensors = {f"{name}.{suffix}": part for suffix, part in self.module.parts.items()}
+        tensors = {f"{name}.{role}": part for role, part in self.module.weight().companions.items()}
         return make_rounding(scheme, tensors, f"{name}.input", self._supply.compute.device)
 
 

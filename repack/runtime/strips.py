@@ -11,7 +11,7 @@ import torch
 
 from repack.checkpoint.tensor import Array
 from repack.formats.format import zero_point_grid
-from repack.formats.spec import Quirk, ceil_div, round_up
+from repack.formats.spec import ceil_div, round_up
 from repack.formats.weight import Weight
 from repack.model.module import Module
 
@@ -39,8 +39,6 @@ class Scaling(NamedTuple):
     run: int
     """How many adjacent columns share a place, or 0 if groups are not in order."""
 
-    divides: bool
-
     def part(self, rows: slice) -> "Scaling":
         return self._replace(factors=self.factors[rows], zero_points=self.zero_points[rows])
 
@@ -53,7 +51,6 @@ def read_scaling(weight: Weight, rows: slice) -> Scaling:
         zero_point_grid(weight)[tiles],
         weight.column_groups,
         tile_columns if weight.group_index is None else 0,
-        Quirk.DIVIDING_SCALES in weight.spec.encoding.quirks,
     )
 
 

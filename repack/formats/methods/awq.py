@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 import msgspec
 
@@ -35,7 +36,14 @@ class _Settings(msgspec.Struct):
 class AwqMethod(Method):
     name = "awq"
     formats = ("awq",)
+    telltale_keys = ("w_bit", "zero_point")
+    precedence = 1
+    side_files = ("quantize_config.json", "quant_config.json")
+    required_keys = (("bits", "w_bit"), ("group_size", "q_group_size"), ("zero_point",))
+    ignore_keys = ("modules_to_not_convert",)
+    asymmetric_setting: ClassVar = {"zero_point": True}
     skips_float_modules = True
+    has_one_scheme = True
 
     def __init__(self, raw: Json, origin: str = KEY) -> None:
         super().__init__(raw, origin)
@@ -55,6 +63,14 @@ class AwqMethod(Method):
         if not covered or any(entry in name for entry in skipped for name in names):
             return DENSE
         return self.default
+
+    def entry_covers(self, entry: str, name: str) -> bool:
+        return entry in name
+
+    @classmethod
+    def stored_as(cls, encoding: Encoding, *, converted: bool) -> Encoding:
+        assert encoding.weights
+        return Encoding("awq", replace(encoding.weights, symmetric=False), encoding.activations)
 
     @classmethod
     def describe(cls, linears: Mapping[str, Encoding], kv_scheme: Scheme | None) -> Json:

@@ -3,21 +3,26 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
 from repack.checkpoint.json_file import Json
+from repack.checkpoint.tensor import FLOAT_DTYPES
 from repack.errors import CheckpointError, UnsupportedError
+from repack.formats.format import Parts
 from repack.formats.methods.method import (
     KEY,
     LEGACY_KEY,
     Bits,
     BlockSide,
     GroupSize,
+    KeyNames,
     Method,
     ModuleClass,
+    Rotation,
     is_head,
     parse_settings,
 )
@@ -27,8 +32,9 @@ from repack.formats.spec import DENSE, Encoding, Quirk, Scheme, Sparsity
 
 BITMASK_FORMATS = ("sparse-bitmask", "sparse-24-bitmask")
 _DECIDED_BY_SCHEME = (None, "dense", "naive-quantized", "mixed-precision", *BITMASK_FORMATS)
+_READ_UNCOMPRESSED = ("pack-quantized", "int-quantized", "float-quantized")
 _CLASS_NAMES: dict[ModuleClass, str] = {"Linear": "Linear", "Embedding": "Embedding"}
-_EXPERT_TAIL = r"\.\w+\.experts\.\d+\.(?:gate_proj|up_proj|down_proj|w1|w2|w3)"
+_EXPERT_TAIL = r"\.(?:\w+\.)?experts\.\d+\.(?:gate_proj|up_proj|down_proj|w1|w2|w3)"
 _EXPERT = re.compile(rf"(?P<layer>.*layers\.\d+){_EXPERT_TAIL}")
 
 
@@ -41,6 +47,7 @@ class _Arguments(msgspec.Struct):
     block_structure: tuple[BlockSide, BlockSide] | str | None = None
     dynamic: bool | Literal["local"] = False
     actorder: bool | str | None = None
+    scale_dtype: str | None = None
 
 
 class _Group(msgspec.Struct):
@@ -58,20 +65,39 @@ class _Sparsity(msgspec.Struct):
     ignore: list[str] | None = None
 
 
+class _Application(msgspec.Struct):
+    targets: list[str] | str
+    location: str
+    inverse: bool = False
+    ignore: list[str] | str | None = None
+
+
+class _Transform(msgspec.Struct):
+    type: str
+    apply: list[_Application] = []
+    head_dim: BlockSide | None = None
+    randomize: bool = False
+
+
+class _Transforms(msgspec.Struct):
+    config_groups: dict[str, _Transform] = {}
+
+
 class _Settings(msgspec.Struct):
     config_groups: dict[str, _Group] | None = None
     format: str | None = None
     ignore: list[str] | None = None
     kv_cache_scheme: _Arguments | None = None
     sparsity_config: _Sparsity | None = None
-    transform_config: dict[str, Any] | None = None
+    transform_config: _Transforms | None = None
     version: str | None = None
 
 
 class _Targets:
     """Whole names, `re:` patterns and class names. The most specific match wins."""
 
-    def __init__(self, entries: Sequence[str] | None) -> None:
+    def __init__(self, entries: Sequence[str] | str | None) -> None:
+        entries = [entries] if isinstance(entries, str) else entries
         self._entries = set(entries or ())
         self._pattern_entries = [entry for entry in entries or () if entry.startswith("re:")]
         self._patterns = Patterns([entry.removeprefix("re:") for entry in self._pattern_entries])
@@ -95,18 +121,28 @@ class CompressedTensors(Method):
         "float-quantized",
         "nvfp4-pack-quantized",
         "mxfp4-pack-quantized",
+        "mxfp8-quantized",
     )
+    aliases = ("sparseml", "compressed_tensors")
+    telltale_keys = ("config_groups", "sparsity_config")
+    ignore_keys = ("ignore",)
+    lasting_keys = ("transform_config",)
+    key_names = KeyNames(bits="num_bits")
 
     def __init__(self, raw: Json, origin: str = KEY) -> None:
         super().__init__(raw, origin)
         self._settings = settings = parse_settings(raw, _Settings)
         groups = (settings.config_groups or {}).values()
+        self._uncompressed: dict[Encoding, Encoding] = {}
         self._encodings = {
             target: encoding
             for group in groups
             for encoding in [self._read_group(group)]
             for target in group.targets
         }
+        self.contested_targets = _contested_targets(settings)
+        """Targets that several groups list with different schemes. The last group wins."""
+
         self._targets = _Targets(list(self._encodings))
         self._ignore = _Targets(settings.ignore)
         self.kv_scheme = _read_scheme(settings.kv_cache_scheme)
@@ -121,8 +157,57 @@ class CompressedTensors(Method):
         self._sparse_ignore = _Targets(sparsity.ignore)
         if sparsity.format not in ("dense", *BITMASK_FORMATS):
             self.unsupported = f"the sparsity format {sparsity.format!r}"
-        if settings.transform_config:
-            self.unsupported = "a transform_config (rotations applied at run time)"
+        self._read_transforms(settings.transform_config or _Transforms())
+
+    def _read_transforms(self, transforms: _Transforms) -> None:
+        self._rotated: list[tuple[Rotation, _Targets, _Targets]] = []
+        for name, group in transforms.config_groups.items():
+            for use in group.apply:
+                self.is_rotated = True
+                if use.location in ("weight_input", "weight_output"):
+                    continue
+                if use.location not in ("input", "output"):
+                    self.unsupported = f"a rotation at {use.location!r:.40}"
+                is_shared = not group.randomize
+                rotation = Rotation(
+                    name, use.location, group.type, group.head_dim, use.inverse, is_shared
+                )
+                self.rotations.append(rotation)
+                self._rotated.append((rotation, _Targets(use.targets), _Targets(use.ignore)))
+
+    def rotations_of(self, names: Sequence[str], module_class: ModuleClass) -> list[Rotation]:
+        module_class = "Linear" if module_class == "Head" else module_class
+        return [
+            rotation
+            for rotation, targets, ignored in self._rotated
+            if targets.match(names, module_class) and not ignored.match(names, module_class)
+        ]
+
+    def settle(self, declared: Encoding, parts: Parts) -> Encoding:
+        """`format: dense` means an uncompressed save, unless the tensors show a mere mislabel."""
+        if self._uncompressed and "weight_scale" in parts and "weight" in parts:
+            is_float = parts["weight"].dtype in FLOAT_DTYPES
+            return self._uncompressed.get(declared, declared) if is_float else declared
+        return declared
+
+    def entry_covers(self, entry: str, name: str) -> bool:
+        with suppress(CheckpointError):
+            return _Targets([entry]).match([name], "Router") is not None
+        return False
+
+    def ignoring(self, names: Sequence[str]) -> Json:
+        """A layer's experts are built alike, so one pattern stands for them: see `_entries`."""
+        experts = [found for found in map(_EXPERT.fullmatch, names) if found]
+        patterns = merge_layers(_expert_pattern(found["layer"]) for found in experts)
+        return super().ignoring([*(n for n in names if not _EXPERT.fullmatch(n)), *patterns])
+
+    @classmethod
+    def stored_as(cls, encoding: Encoding, *, converted: bool) -> Encoding:
+        assert encoding.weights
+        format = encoding.format
+        if converted or format not in cls.formats:
+            format = format_for(encoding.weights, encoding.activations)
+        return Encoding(format, encoding.weights, encoding.activations)
 
     def encoding_of(self, names: Sequence[str], module_class: ModuleClass) -> Encoding:
         encoding = DENSE
@@ -152,7 +237,9 @@ class CompressedTensors(Method):
         if weights is None:
             return DENSE
         activations = _read_scheme(group.input_activations)
-        format = group.format or self._settings.format
+        format = stated = group.format or self._settings.format
+        if format == "mxfp8-quantized":
+            weights, activations = _microscaled(weights), activations and _microscaled(activations)
         if format in _DECIDED_BY_SCHEME:
             format = format_for(weights, activations)
         if format not in FORMATS:
@@ -160,6 +247,8 @@ class CompressedTensors(Method):
         if group.output_activations:
             self.unsupported = "quantized output activations"
         encoding = Encoding(format, weights, activations)
+        if stated == "dense" and format in _READ_UNCOMPRESSED:
+            self._uncompressed[encoding] = replace(encoding, format="uncompressed")
         if format == "marlin-24":
             return replace(encoding, sparsity="2:4").with_quirks(*self._marlin_scale_order())
         return encoding
@@ -217,10 +306,27 @@ def _entries(linears: Mapping[str, Encoding], wanted: Set[Encoding]) -> list[str
     for layer, names in members.items():
         chosen = [name for name in names if linears[name] in wanted]
         if layer and chosen == names:
-            patterns.append(f"re:{re.escape(layer)}{_EXPERT_TAIL}$")
+            patterns.append(_expert_pattern(layer))
         else:
             entries += chosen
     return entries + merge_layers(patterns)
+
+
+def _expert_pattern(layer: str) -> str:
+    return f"re:{re.escape(layer)}{_EXPERT_TAIL}$"
+
+
+def _contested_targets(settings: _Settings) -> list[str]:
+    schemes: dict[str, set[Scheme | None]] = defaultdict(set)
+    for group in (settings.config_groups or {}).values():
+        for target in group.targets if group.weights else ():
+            schemes[target].add(_read_scheme(group.weights))
+    return [target for target, found in schemes.items() if len(found) > 1]
+
+
+def _microscaled(scheme: Scheme) -> Scheme:
+    is_grouped_fp8 = (scheme.type, scheme.bits, scheme.strategy) == ("float", 8, "group")
+    return replace(scheme, microscaled=is_grouped_fp8)
 
 
 def format_for(weights: Scheme, activations: Scheme | None) -> str:
@@ -230,7 +336,7 @@ def format_for(weights: Scheme, activations: Scheme | None) -> str:
         return "int-quantized" if is_w8a8 else "pack-quantized"
     if weights.bits == 4:
         return "nvfp4-pack-quantized" if weights.global_scale else "mxfp4-pack-quantized"
-    return "float-quantized"
+    return "mxfp8-quantized" if weights.microscaled else "float-quantized"
 
 
 def _read_scheme(arguments: _Arguments | None) -> Scheme | None:
@@ -254,8 +360,9 @@ def _read_scheme(arguments: _Arguments | None) -> Scheme | None:
         case "token":
             return scheme.regrouped("token")
         case "group" | "tensor_group" if size and size > 0:
+            scheme = scheme.regrouped("group", size)
             return replace(
-                scheme.regrouped("group", size),
+                _microscaled(scheme) if arguments.scale_dtype == "torch.uint8" else scheme,
                 act_order=arguments.actorder in (True, "group", "dynamic"),
                 global_scale=strategy == "tensor_group",
             )
@@ -288,6 +395,6 @@ def write_scheme(scheme: Scheme | None) -> Json | None:
         arguments["block_structure"] = [scheme.block_rows, scheme.group_size]
     if scheme.act_order:
         arguments["actorder"] = "group"
-    if (scheme.type, scheme.bits) == ("float", 4):
+    if scheme.microscaled or (scheme.type, scheme.bits) == ("float", 4):
         arguments["scale_dtype"] = "torch.float8_e4m3fn" if scheme.global_scale else "torch.uint8"
     return arguments

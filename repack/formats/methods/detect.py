@@ -1,24 +1,32 @@
 """Finds a checkpoint's quantization config and the method that reads it."""
 
+import importlib
+import pkgutil
+from operator import attrgetter
+
 from repack.checkpoint.checkpoint import ADAPTER_CONFIG, CONFIG, Checkpoint
 from repack.checkpoint.json_file import Json, read_json
 from repack.errors import CheckpointError
-from repack.formats.methods.awq import AwqMethod
-from repack.formats.methods.compressed_tensors import CompressedTensors
-from repack.formats.methods.fp8 import Fp8Method
-from repack.formats.methods.gptq import GptqMethod
+from repack.formats import methods
 from repack.formats.methods.method import KEY, LEGACY_KEY, Method
 
-METHODS: dict[str, type[Method]] = {
-    method.name: method for method in (CompressedTensors, GptqMethod, AwqMethod, Fp8Method, Method)
-}
-SIDE_CONFIGS = ("quantize_config.json", "quant_config.json", "quantization_config.json")
-_ALIASES = {"sparseml": CompressedTensors.name, "compressed_tensors": CompressedTensors.name}
-_MODELOPT_CONFIG = "hf_quant_config.json"
+for _file in pkgutil.iter_modules(methods.__path__):  # each method registers itself
+    importlib.import_module(f"{methods.__name__}.{_file.name}")
+
+METHODS = {each.name: each for each in sorted(Method.all, key=attrgetter("precedence", "name"))}
+METHODS[Method.name] = Method
+SIDE_CONFIGS = tuple(dict.fromkeys(name for each in METHODS.values() for name in each.side_files))
+_ALIASES = {alias: method.name for method in METHODS.values() for alias in method.aliases}
 
 
 def find_method(checkpoint: Checkpoint) -> Method:
     """Raises CheckpointError if the quantization config is malformed."""
+    method = _stated_method(checkpoint)
+    method.read_context(checkpoint)
+    return method
+
+
+def _stated_method(checkpoint: Checkpoint) -> Method:
     config, files = checkpoint.config, checkpoint.store.files
     text_config = config.get("text_config")
     for holder in (config, text_config if isinstance(text_config, dict) else {}):
@@ -28,10 +36,7 @@ def find_method(checkpoint: Checkpoint) -> Method:
     for name in SIDE_CONFIGS:
         if name in files:
             return parse_method(read_json(checkpoint.store, name), name)
-    method = Method({})
-    if _MODELOPT_CONFIG in files:
-        method.unsupported = "ModelOpt's format"
-    return method
+    return Method({})
 
 
 def parse_method(raw: object, origin: str = KEY) -> Method:
@@ -70,14 +75,11 @@ def _method_name(raw: Json) -> str:
     """The stated method or, as old configs state none, the one that the keys imply."""
     if name := raw.get("quant_method"):
         return _ALIASES.get(str(name).lower(), str(name).lower())
-    if raw.keys() & {"config_groups", "sparsity_config"}:
-        return CompressedTensors.name
-    if raw.keys() & {"w_bit", "zero_point"}:
-        return AwqMethod.name
     if raw.keys() & {"load_in_4bit", "load_in_8bit"}:
         return "bitsandbytes"
-    if "quant_algo" in raw:
+    if "quant_algo" in raw:  # ModelOpt has config_groups too
         return "modelopt"
-    if "bits" in raw:
-        return GptqMethod.name
+    for method in METHODS.values():
+        if not raw.keys().isdisjoint(method.telltale_keys):
+            return method.name
     raise CheckpointError("it has no quant_method")

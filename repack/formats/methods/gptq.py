@@ -3,12 +3,14 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, ClassVar
 
 import msgspec
 
-from repack.checkpoint.json_file import Json
-from repack.errors import UnsupportedError
+from repack.checkpoint.checkpoint import Checkpoint
+from repack.checkpoint.json_file import Json, read_json
+from repack.errors import CheckpointError, UnsupportedError
 from repack.formats.methods.method import (
     KEY,
     Bits,
@@ -22,6 +24,7 @@ from repack.formats.methods.method import (
 from repack.formats.methods.patterns import Patterns, merge_layers
 from repack.formats.spec import DENSE, Encoding, Quirk, Scheme
 
+V1_ZERO_QUIRKS = frozenset({Quirk.BORROWING_ZEROS, Quirk.CLOBBERING_ZEROS})
 _AUTO_GPTQ_KEYS = {"is_marlin_format", "model_file_base_name", "model_name_or_path"}
 _FUSED_NAMES = {
     **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
@@ -47,14 +50,38 @@ class _Settings(msgspec.Struct):
 class GptqMethod(Method):
     name = "gptq"
     formats = ("gptq",)
+    telltale_keys = ("bits",)
+    precedence = 3
+    side_files = ("quantize_config.json",)
+    required_keys = (("bits",), ("group_size",), ("desc_act",), ("sym",))
+    asymmetric_setting: ClassVar = {"sym": False}
+    act_order_setting: ClassVar = {"desc_act": True}
     skips_float_modules = True
     lasting_keys = ("meta", "is_marlin_format")  # they say how a zero point of 0 was stored
 
     def __init__(self, raw: Json, origin: str = KEY) -> None:
         super().__init__(raw, origin)
         self._settings = settings = parse_settings(raw, _Settings)
-        layout = "marlin" if settings.is_marlin_format else settings.checkpoint_format
-        self.checkpoint_format = (layout or settings.format or "gptq").lower()
+        self._stated_format = _stated_format(settings)
+        self.side_format: str | None = None
+        """The layout that the side file states, if config.json states another or none."""
+
+        self._read()
+
+    def read_context(self, checkpoint: Checkpoint) -> None:
+        """The producer's own file may be the only one to say that zero points are of version 2."""
+        if self.side_files[0] not in checkpoint.store.files:
+            return
+        with suppress(CheckpointError):  # a rule reports a side file that cannot be read
+            side = read_json(checkpoint.store, self.side_files[0])
+            layout = _stated_format(parse_settings({"bits": 4} | side, _Settings))
+            if layout not in (None, self.checkpoint_format):
+                self.side_format = layout
+                self._read()
+
+    def _read(self) -> None:
+        settings = self._settings
+        self.checkpoint_format = self._stated_format or self.side_format or "gptq"
         if self.checkpoint_format not in ("gptq", "gptq_v2"):
             self.unsupported = f"GPTQ's checkpoint_format {self.checkpoint_format!r}"
         if settings.pack_dtype != "int32":
@@ -96,6 +123,8 @@ class GptqMethod(Method):
         return Encoding("gptq", scheme).with_quirks(*self._zero_convention())
 
     def _zero_convention(self) -> list[Quirk]:
+        if {self._stated_format, self.side_format} == {"gptq", "gptq_v2"}:
+            return [Quirk.UNLABELLED]
         if self.checkpoint_format == "gptq_v2":
             return [Quirk.V2_ZEROS]
         quantizer = str((self._settings.meta or {}).get("quantizer", "")).lower()
@@ -104,6 +133,17 @@ class GptqMethod(Method):
         if "auto_gptq" in quantizer.replace("-", "_") or _AUTO_GPTQ_KEYS & self.raw.keys():
             return [Quirk.CLOBBERING_ZEROS]
         return []
+
+    def zero_version_setting(self, version: int) -> Json:
+        keys = ["checkpoint_format", "format"] if "format" in self.raw else ["checkpoint_format"]
+        return dict.fromkeys(keys, "gptq_v2" if version == 2 else "gptq")
+
+    @classmethod
+    def stored_as(cls, encoding: Encoding, *, converted: bool) -> Encoding:
+        kept = V1_ZERO_QUIRKS if converted else V1_ZERO_QUIRKS | {Quirk.V2_ZEROS}
+        return Encoding(
+            "gptq", encoding.weights, encoding.activations, None, encoding.quirks & kept
+        )
 
     @classmethod
     def describe(cls, linears: Mapping[str, Encoding], kv_scheme: Scheme | None) -> Json:
@@ -127,6 +167,11 @@ class GptqMethod(Method):
             "checkpoint_format": "gptq_v2" if Quirk.V2_ZEROS in usual.quirks else "gptq",
             "lm_head": any(map(is_head, quantized)),
         } | ({"dynamic": overrides} if overrides else {})
+
+
+def _stated_format(settings: _Settings) -> str | None:
+    layout = "marlin" if settings.is_marlin_format else settings.checkpoint_format
+    return (layout or settings.format or "").lower() or None
 
 
 def _pattern(name: str) -> str:

@@ -1,13 +1,16 @@
 """What a quantization config declares, whichever library wrote it."""
 
-from collections.abc import Mapping, Sequence
-from typing import Annotated, ClassVar, Literal, TypeVar
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Annotated, ClassVar, Literal, NamedTuple, TypeVar
 
 import msgspec
 
 from repack import limits
+from repack.checkpoint.checkpoint import Checkpoint
 from repack.checkpoint.json_file import Json
 from repack.errors import CheckpointError
+from repack.formats.format import Parts
 from repack.formats.spec import DENSE, Encoding, Scheme
 
 KEY = "quantization_config"
@@ -22,18 +25,88 @@ BlockSide = Annotated[int, msgspec.Meta(ge=1, le=limits.WIDTH)]
 Settings = TypeVar("Settings")
 
 
+class KeyNames(NamedTuple):
+    """What a method's config calls each setting, for messages."""
+
+    bits: str = "bits"
+    group_size: str = "group_size"
+    block: str = "block_structure"
+    strategy: str = "strategy"
+
+
+class Rotation(NamedTuple):
+    """A Hadamard or random matrix that multiplies a module's inputs or outputs as it runs."""
+
+    name: str
+    location: str
+    """`input` or `output`, or a place that belongs to no linear layer, such as `k_cache`."""
+
+    type: str
+    size: int | None
+    """The side of the block that repeats along the diagonal. None is the module's whole side."""
+
+    inverse: bool
+    is_shared: bool
+    """All modules use one matrix for each size, and only the first of them stores it."""
+
+    @property
+    def suffix(self) -> str:
+        """What follows the module's name in the matrix's."""
+        return f"{self.name}_{self.location}.weight"
+
+
 class Method:
-    """A parsed quantization config. This base class stands for a model that has none."""
+    """A parsed quantization config. This base class stands for a model that has none.
+
+    Code outside `formats` asks a method for its traits, and does not branch on its name.
+    """
+
+    all: ClassVar[list[type["Method"]]] = []
 
     name: ClassVar[str] = "dense"
+    aliases: ClassVar[tuple[str, ...]] = ()
+    """Other values of `quant_method` that mean it."""
+
+    telltale_keys: ClassVar[tuple[str, ...]] = ()
+    """Keys that give it away in an old config, which has no `quant_method`."""
+
+    precedence: ClassVar[int] = 0
+    """Of the methods that fit a config or a set of formats, the lowest is taken."""
+
     formats: ClassVar[tuple[str, ...]] = ()
     """The formats that the method writes, in order of preference."""
 
-    skips_float_modules: ClassVar[bool] = False
-    """Current loaders leave a module unquantized if it is stored as a float, listed or not."""
+    side_files: ClassVar[tuple[str, ...]] = ()
+    """The files in which producers repeat the config, or keep it instead of in config.json."""
+
+    required_keys: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    """The settings that loaders have no default for, each with its spellings."""
+
+    ignore_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys that list the modules which stay floats."""
 
     lasting_keys: ClassVar[tuple[str, ...]] = ()
     """Keys that `describe` cannot know, and that stay true when modules are reshaped."""
+
+    key_names: ClassVar[KeyNames] = KeyNames()
+    asymmetric_setting: ClassVar[Json] = {}
+    """What says that weights have zero points, if one setting does."""
+
+    act_order_setting: ClassVar[Json] = {}
+    skips_float_modules: ClassVar[bool] = False
+    """Current loaders leave a module unquantized if it is stored as a float, listed or not."""
+
+    has_one_scheme: ClassVar[bool] = False
+    """It cannot give modules different widths or group sizes."""
+
+    has_channel_scales: ClassVar[bool] = True
+    """Its config can state a scale for each output."""
+
+    kv_scale_name: ClassVar[str] = "{0}_scale"
+    """The name of a KV-cache scale within its attention block, given `k` or `v`."""
+
+    def __init_subclass__(cls) -> None:
+        Method.all.append(cls)
 
     def __init__(self, raw: Json, origin: str = KEY) -> None:
         self.raw = raw
@@ -44,12 +117,76 @@ class Method:
         self.attention_groups: Json = {}
         """Config groups that quantize activations and no weights, such as attention's queries."""
 
+        self.is_rotated = False
+        """The weights are in another basis than the base model's, and cannot be compared to its."""
+
+        self.rotations: list[Rotation] = []
+        """The rotations that are applied at run time. The others are part of the weights."""
+
         self.unsupported: str | None = None
         """A setting that repack does not model, as a noun phrase."""
+
+    def read_context(self, checkpoint: Checkpoint) -> None:
+        """Learn what the config leaves to the model's config, a side file or the tensors' names."""
 
     def encoding_of(self, names: Sequence[str], module_class: ModuleClass) -> Encoding:
         """What the config declares for the module that has these spellings of its name."""
         return DENSE
+
+    def settle(self, declared: Encoding, parts: Parts) -> Encoding:
+        """What loaders make of `declared` once they see the module's tensors."""
+        is_float = self.skips_float_modules and "weight" in parts and "qweight" not in parts
+        return DENSE if is_float else declared
+
+    def rotations_of(self, names: Sequence[str], module_class: ModuleClass) -> list[Rotation]:
+        return []
+
+    def is_rotation_matrix(self, tensor: str) -> bool:
+        return any(tensor.endswith(f".{rotation.suffix}") for rotation in self.rotations)
+
+    @property
+    def missing_keys(self) -> list[str]:
+        return [keys[0] for keys in self.required_keys if self.raw.keys().isdisjoint(keys)]
+
+    @property
+    def ignore_lists(self) -> dict[str, list[str]]:
+        """The lists of modules that stay floats, by their keys in `raw`."""
+        return {key: self.raw[key] for key in self.ignore_keys if self.raw.get(key)}
+
+    def entry_covers(self, entry: str, name: str) -> bool:
+        """Whether an entry of an ignore list means this module."""
+        return entry == name
+
+    def ignoring(self, names: Sequence[str]) -> Json:
+        """The top-level settings that also leave these modules as floats, if any can."""
+        lists = self.ignore_lists or {key: [] for key in self.ignore_keys}
+        return self._with_lists({key: [*entries, *names] for key, entries in lists.items()})
+
+    def unignoring(self, names: Collection[str]) -> Json:
+        """The top-level settings without the entries that cover these modules, if any do."""
+        changed = {}
+        for key, entries in self.ignore_lists.items():
+            kept = [e for e in entries if not any(self.entry_covers(e, name) for name in names)]
+            if kept != entries:
+                changed[key] = kept
+        return self._with_lists(changed) if changed else {}
+
+    def _with_lists(self, lists: Json) -> Json:
+        return lists
+
+    def zero_version_setting(self, version: int) -> Json:
+        """The top-level settings that say which version of GPTQ's zero points is stored."""
+        return {}
+
+    def side_file_contents(self) -> dict[str, Json]:
+        """The side files that have to go with this config, for loaders that read only those."""
+        return {}
+
+    @classmethod
+    def stored_as(cls, encoding: Encoding, *, converted: bool) -> Encoding:
+        """How the method writes these schemes. Unless `converted`, a format of its own stays."""
+        format = encoding.format if encoding.format in cls.formats else cls.formats[0]
+        return replace(encoding, format=format, sparsity=None, quirks=frozenset())
 
     @classmethod
     def describe(cls, linears: Mapping[str, Encoding], kv_scheme: Scheme | None) -> Json:

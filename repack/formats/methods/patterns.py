@@ -1,5 +1,6 @@
-"""Regular expressions from a config, which may be hostile, matched within a time limit."""
+"""Regular expressions and globs from a config, which may be hostile, matched in bounded time."""
 
+import fnmatch
 import re
 import time
 from collections import defaultdict
@@ -17,6 +18,8 @@ SECONDS_PER_MATCH = 20e-6
 MOST_CHARACTERS = 256 << 10
 MOST_REPEATS = 100_000  # the regex package unrolls counted repeats when it compiles them
 _IN_A_LAYER = re.compile(r"(.*?\\\.)(\d+)(\\\..*)")
+_LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+_WILDCARD = re.compile(r"[*?\[]")
 
 
 class Patterns:
@@ -55,6 +58,45 @@ class Patterns:
         finally:
             spent = time.thread_time() - start
             self._seconds_left = min(self._seconds_left - spent, limits.PATTERN_SECONDS)
+
+
+class Globs:
+    """Shell patterns that match a whole name or, if `anywhere`, are plain text within it.
+
+    Lists name thousands of modules, so each name is tried only on the entries of its own layer.
+    """
+
+    def __init__(self, entries: Sequence[str], *, anywhere: bool = False) -> None:
+        self._names: set[str] = set()
+        self._globs = set(filter(_WILDCARD.search, entries))
+        self._by_layer: dict[str | None, list[tuple[int, str]]] = defaultdict(list)
+        for position, entry in enumerate(entries):
+            if len(entry) > limits.PATTERN_LENGTH:
+                raise CheckpointError(
+                    f"a pattern is longer than {limits.PATTERN_LENGTH:,} characters"
+                )
+            if anywhere or entry in self._globs:
+                number = None if "[" in entry else _LAYER_NUMBER.search(entry)
+                self._by_layer[number[0] if number else None].append((position, entry))
+            else:
+                self._names.add(entry)
+        if any(len(entries) > limits.PATTERNS for entries in self._by_layer.values()):
+            raise CheckpointError(f"it has more patterns than the limit of {limits.PATTERNS:,}")
+
+    def first_match(self, names: Iterable[str]) -> str | None:
+        """The entry that is one of the names, or else the first that matches one."""
+        for name in names:
+            if name in self._names:
+                return name
+            matches = [
+                (position, entry)
+                for layer in (None, *_LAYER_NUMBER.findall(name))
+                for position, entry in self._by_layer.get(layer, ())
+                if (fnmatch.fnmatchcase(name, entry) if entry in self._globs else entry in name)
+            ]
+            if matches:
+                return min(matches)[1]
+        return None
 
 
 def merge_layers(patterns: Iterable[str]) -> list[str]:

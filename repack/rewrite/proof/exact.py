@@ -6,11 +6,11 @@ import numpy as np
 
 from repack.checkpoint.tensor import Array
 from repack.formats.bits import RUN, WORD_BITS, compact, constant_row
-from repack.formats.spec import Quirk
 from repack.formats.weight import Weight
 from repack.rewrite.proof.pairing import Pairing, Range, matching_tiles
 
 Index = Array | slice
+_TRIAL_SCALES = np.array([1, 2], np.float32)
 
 
 def are_identical(a: Weight, b: Weight, rows: Pairing, columns: Pairing) -> bool:
@@ -114,20 +114,19 @@ def _same_grids(a: Weight, b: Weight, rows: Pairing, columns: Pairing) -> bool:
         midpoints = (np.broadcast_to(np.uint8(w.spec.midpoint), w.spec.grid) for w in (a, b))
         if not agree(*(m if z is None else z for z, m in zip(zeros, midpoints, strict=True))):
             return False
-    if a.spec.dtype == b.spec.dtype and _scale_rule(a) == _scale_rule(b):
+    if a.spec.dtype == b.spec.dtype and _read_scales_alike(a, b):
         return agree(_bits_of(a.scales), _bits_of(b.scales))
-    return agree(_multipliers(a), _multipliers(b))
+    return agree(a.factors, b.factors)
 
 
-def _scale_rule(weight: Weight) -> tuple[bool, float | None]:
-    overall = weight.companions.get("weight_global_scale")
-    divides = Quirk.DIVIDING_SCALES in weight.spec.encoding.quirks
-    return divides, None if overall is None else float(overall.array().item())
-
-
-def _multipliers(weight: Weight) -> Array:
-    with np.errstate(all="ignore"):
-        return 1 / weight.factors if _scale_rule(weight)[0] else weight.factors
+def _read_scales_alike(a: Weight, b: Weight) -> bool:
+    """Whether equal stored scales mean the same, but for the one rounding of a reciprocal."""
+    if np.array_equal(a.multipliers(_TRIAL_SCALES), b.multipliers(_TRIAL_SCALES)):
+        return True
+    first, second = (w.companions.get("weight_global_scale") for w in (a, b))
+    if first is None or second is None or type(first) is type(second):
+        return False
+    return bool(first.array().item() == second.array().item())
 
 
 def _bits_of(values: Array) -> Array:

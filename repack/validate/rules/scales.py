@@ -97,17 +97,18 @@ def fused_global_scales(survey: Survey) -> Iterator[Problem]:
     """
     groups: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
     for name, scales in survey.scales.items():
-        slot = survey.model.modules[name].slot if scales.global_scale else None
-        if slot and scales.global_scale and slot.role != "expert_down":
-            groups[name.rpartition(".")[0], slot.fused_role][name] = scales.global_scale
+        slot = survey.model.modules[name].slot if scales.global_factor else None
+        if slot and scales.global_factor and slot.role != "expert_down":
+            groups[name.rpartition(".")[0], slot.fused_role][name] = scales.global_factor
     uneven = [group for group in groups.values() if _spread(group) > GLOBAL_SCALE_TOLERANCE]
     if uneven:
         worst = max(uneven, key=_spread)
         low, high = min(worst, key=worst.__getitem__), max(worst, key=worst.__getitem__)
         yield Problem(
             WRONG_NUMBERS,
-            f"{low} has a weight_global_scale of {worst[low]:.6g}, and {high} of {worst[high]:.6g}."
-            f" vLLM fuses them under one, so some weights are off by {_spread(worst):.2f}x.",
+            f"The global scale of {low} multiplies by {worst[low]:.6g}, and that of {high} by "
+            f"{worst[high]:.6g}. vLLM fuses them under one, so "
+            f"some weights are off by {_spread(worst):.2f}x.",
             [name for group in uneven for name in group],
             readers=(VLLM,),
         )

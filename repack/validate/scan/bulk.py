@@ -10,6 +10,7 @@ from repack.checkpoint.tensor import DTYPE_BITS, Array, Tensor
 from repack.engines.problem import (
     Problem,
 )
+from repack.formats.derived import as_stored
 from repack.formats.spec import round_up
 from repack.model.module import Module
 from repack.validate.scan import damage, sparsity
@@ -41,7 +42,7 @@ class ChunkResult(NamedTuple):
 
 def chunks(owner: str, tensor: Tensor, module: Module | None) -> Iterator[Chunk]:
     """Ranges of whole cells and, for a matrix, of whole rows."""
-    step = CHUNK_BYTES
+    step, tensor = CHUNK_BYTES, as_stored(tensor)
     if tensor.nbytes > step and module and len(tensor.shape) == 2:
         step = round_up(step, int(np.lcm(tensor.nbytes // tensor.shape[0], CELL)))
     for start in range(0, tensor.nbytes, step):
@@ -61,7 +62,7 @@ def scan_chunk(chunk: Chunk) -> ChunkResult:
     problems = tally.problems() if tally else []
     if bits and peak:
         problems += _judge_peak(chunk, data, peak)
-    if module and chunk.tensor.dtype == "I8":
+    if module and module.spec and module.spec.midpoint and chunk.tensor.dtype == "I8":
         problems += _check_range(chunk, module, data.view(np.int8))
     cells, erased = blank_cells(data)
     if cells is not None:

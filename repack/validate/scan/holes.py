@@ -25,7 +25,6 @@ LEAST_STRETCH = 2 * CELL
 LEAST_SPARSE_STRETCH = 4096
 CHANCE_ZEROS = 64  # bytes next to a row of zeros that may be zero by chance
 WITNESS_ROWS = 64
-_TRANSPOSED = ("gptq", "awq", "marlin-24")
 
 
 def blank_cells(data: Array) -> tuple[Array | None, Array | None]:
@@ -139,11 +138,11 @@ def _classify(
     model: Model, module: Module, weight: Format, tensor: Tensor, span: slice
 ) -> Problem | None:
     rows, columns = weight.spec.shape
-    if len(tensor.shape) != 2:
+    if len(tensor.shape) < 2:
         return damage.ZERO_STRETCH
     width = tensor.nbytes // tensor.shape[0]
-    is_codes = tensor == module.parts[weight.main]
-    is_transposed = weight.name in _TRANSPOSED
+    is_codes = tensor.name == module.parts[weight.main].name
+    is_transposed = weight.column_major or weight.name == "marlin-24"
 
     middle = (span.start + span.stop) // 2
     down, along = (middle // width + 0.5) / tensor.shape[0], (middle % width + 0.5) / width

@@ -160,7 +160,7 @@ def _scan_module(module: Module) -> _Result:
     if check:
         problems += integers.check_group_index(module, weight)
         problems += integers.check_zero_points(weight)
-        for suffix in _ACTIVATION_SCALES:
+        for suffix in dict.fromkeys(weight.companion_names.get(r, r) for r in _ACTIVATION_SCALES):
             if tensor := module.parts.get(suffix):
                 fault = damage.BAD_ACTIVATION_SCALE
                 problems += scales.check_activation_scale(module.name, tensor.name, tensor, fault)

@@ -1,7 +1,7 @@
 """Every scale of every kind: of weights, of activations and of the KV cache."""
 
 from collections.abc import Callable, Iterator, Mapping
-from math import inf, isfinite, prod
+from math import inf, isfinite, isinf, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,8 @@ from repack.checkpoint.tensor import Array, Tensor, Values
 from repack.engines.problem import (
     Problem,
 )
-from repack.formats.format import Format
+from repack.formats.derived import as_stored
+from repack.formats.format import Format, companion_suffixes
 from repack.formats.spec import Quirk, Scheme
 from repack.formats.weight import strips
 from repack.validate.scan import damage
@@ -70,7 +71,8 @@ def compare_peaks(reaches: Mapping[str, Reach]) -> Iterator[Problem]:
         is_plausible = least <= peak <= max(most, UNREMARKABLE_WEIGHT)
         if peak and (not is_plausible or floor > max(LARGER_THROUGHOUT * usual, 1)):
             detail = f"The scales of {name} give weights of up to {peak:.3g}"
-            detail += f", where {usual:.3g} is usual" * (least < usual < UNREMARKABLE_WEIGHT)
+            if least < usual < UNREMARKABLE_WEIGHT:
+                detail += f", where {usual:.3g} is usual"
             yield damage.OUTLYING_SCALE.at(name, detail)
 
 
@@ -80,9 +82,8 @@ class ScaleCheck:
     def __init__(self, weight: Format, tensor: Tensor) -> None:
         self._weight = weight
         self._scheme = weight.spec.scheme
-        self._tensor = tensor
+        self._tensor = as_stored(tensor)
         self._bits = FLOAT_BITS[weight.spec.dtype]
-        self._divides = Quirk.DIVIDING_SCALES in weight.spec.encoding.quirks
         self.scales: Scales | None = None
         self.floor = self.peak = 0.0
 
@@ -90,22 +91,21 @@ class ScaleCheck:
         """Sets `scales`, `floor` and `peak` if the scales are finite."""
         bits, data = self._bits, self._tensor.raw()
         least, most, has_negative = self._extremes(data)
-        if most >= bits.non_finite or (self._divides and least == 0):
-            bad = (bits.non_finite, None) if most >= bits.non_finite else (0, 0)
-            yield self._problem(damage.NON_FINITE_SCALE, *bits.search(data, *bad))
+        if most >= bits.non_finite:
+            yield self._problem(damage.NON_FINITE_SCALE, *bits.search(data, bits.non_finite))
             return
-        divisor = None
-        if self._scheme.global_scale:
-            tensor = self._weight.parts["weight_global_scale"]
-            divisor = float(tensor.array().reshape(-1)[0])
-            if not 0 < divisor < inf:
-                fault = damage.ZERO_SCALE if isfinite(divisor) else damage.NON_FINITE_SCALE
-                yield fault.at(self._weight.module, quote(tensor.name, tensor.shape, 0, divisor))
-                return
-        low, high = bits.value(least) / (divisor or 1), bits.value(most) / (divisor or 1)
-        low, high = (1 / high, 1 / low) if self._divides else (low, high)
+        if problem := self._check_global_scale():
+            yield problem
+            return
+        extremes = np.array([1, bits.value(least), bits.value(most)])
+        overall, *factors = self._weight.multipliers(extremes).tolist()
+        if least == 0 and isinf(factors[0]):
+            yield self._problem(damage.NON_FINITE_SCALE, *bits.search(data, 0, 0))
+            return
+        low, high = sorted(factors)
         code = _largest_code(self._scheme)
-        self.scales, self.peak = Scales(low, high, divisor), high * code
+        self.scales = Scales(low, high, overall if self._scheme.global_scale else None)
+        self.peak = high * code
         self.floor = low * code if prod(self._tensor.shape) >= MANY_SCALES else 0
 
         if has_negative and not _allows_negative_scales(self._weight):
@@ -116,6 +116,17 @@ class ScaleCheck:
         is_even = high < OUTLIER_GAP * low and self.peak <= LARGEST_WEIGHT
         if self.peak > UNREMARKABLE_WEIGHT and not is_even:
             yield from self._check_large()
+
+    def _check_global_scale(self) -> Problem | None:
+        weight = self._weight
+        if not self._scheme.global_scale:
+            return None
+        tensor = weight.parts[companion_suffixes(weight.spec.encoding)["weight_global_scale"]]
+        value = float(tensor.array().reshape(-1)[0])
+        if 0 < value < inf:
+            return None
+        fault = damage.ZERO_SCALE if isfinite(value) else damage.NON_FINITE_SCALE
+        return fault.at(weight.module, quote(tensor.name, tensor.shape, 0, value))
 
     def _extremes(self, data: Array) -> tuple[int, int, bool]:
         bits = self._bits
@@ -154,12 +165,10 @@ class ScaleCheck:
 
     def _check_large(self) -> Iterator[Problem]:
         with np.errstate(all="ignore"):
-            factors = np.abs(self._weight.factors)
-            peaks = (1 / factors if self._divides else factors) * _largest_code(self._scheme)
+            peaks = np.abs(self._weight.factors) * _largest_code(self._scheme)
         large = peaks > UNREMARKABLE_WEIGHT
-        peaks[large & ~self._tiles_with(live_codes, large)] = (
-            0  # padding has a scale of 1 over zeros
-        )
+        is_padding = large & ~self._tiles_with(live_codes, large)  # a scale of 1 over zeros
+        peaks[is_padding] = 0
         position, self.peak = int(peaks.argmax()), float(peaks.max())
         if self.peak <= UNREMARKABLE_WEIGHT:
             return

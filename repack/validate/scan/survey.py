@@ -14,7 +14,8 @@ class Scales(NamedTuple):
 
     least: float
     most: float
-    global_scale: float | None = None
+    global_factor: float | None = None
+    """What NVFP4's global scale multiplies by."""
 
 
 @dataclass

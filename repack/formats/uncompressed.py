@@ -1,0 +1,82 @@
+"""What llm-compressor saves with `save_compressed=False`: floats beside their scales.
+
+Loaders round the floats to the scheme's grid as they run. The codes here are those, which are also
+the ones that a compressed save would have held.
+"""
+
+import ml_dtypes
+import numpy as np
+
+from repack.caching import cached_property
+from repack.checkpoint.tensor import NUMPY_DTYPES, Array
+from repack.formats.bits import pack
+from repack.formats.format import (
+    Format,
+    Layout,
+    Part,
+    Parts,
+    fit_scales,
+    matrix_shape,
+    scale_dtype,
+    scale_shape,
+)
+from repack.formats.spec import Encoding, Matrix, WeightSpec
+
+LARGEST_FP8 = 448
+
+
+class Uncompressed(Format):
+    name = "uncompressed"
+    suffixes = ("weight", "weight_scale", "weight_zero_point", "weight_g_idx")
+    precedence = -3
+    main = "weight"
+
+    @classmethod
+    def claims(cls, parts: Parts, declared: Encoding) -> bool:
+        return declared.format == cls.name
+
+    @classmethod
+    def infer(cls, parts: Parts, declared: Encoding, expected: Matrix | None) -> WeightSpec:
+        shape = matrix_shape(parts["weight"])
+        encoding = fit_scales(declared, shape, parts[cls.scale].shape)
+        return WeightSpec(shape, encoding, scale_dtype(parts, cls.scale))
+
+    @classmethod
+    def layout(cls, spec: WeightSpec) -> Layout:
+        layout = {
+            "weight": Part("BF16", spec.shape),
+            cls.scale: Part(spec.dtype, scale_shape(spec)),
+        }
+        if not spec.scheme.symmetric:
+            layout["weight_zero_point"] = Part("I8", scale_shape(spec))
+        if spec.scheme.act_order:
+            layout["weight_g_idx"] = Part("I32", spec.shape[1:])
+        return layout
+
+    def words(self, rows: slice, columns: slice) -> Array:
+        stored, scheme = self.parts["weight"].array()[rows, columns], self.spec.scheme
+        # compressed-tensors works in the tensors' own dtype, and that decides near ties.
+        dtype = stored.dtype if stored.dtype == self.scales.dtype else NUMPY_DTYPES["F32"]
+        with np.errstate(all="ignore"):
+            steps = stored.astype(dtype) / self.spread(self.scales, rows, columns).astype(dtype)
+            if scheme.type == "float":
+                clipped = steps.astype(np.float32).clip(-LARGEST_FP8, LARGEST_FP8)
+                return pack(clipped.astype(ml_dtypes.float8_e4m3fn).view(np.uint8), self.bits)
+            steps += (np.float32(self.zero_codes(rows, columns)) - scheme.midpoint).astype(dtype)
+            codes = np.rint(np.nan_to_num(steps.astype(np.float32))) + scheme.midpoint
+        return pack(codes.clip(0, 2 * scheme.midpoint - 1).astype(np.uint8), self.bits)
+
+    @cached_property
+    def scales(self) -> Array:
+        return self.read_grid(self.scale)
+
+    @cached_property
+    def zero_points(self) -> Array | None:
+        if self.spec.scheme.symmetric:
+            return None
+        signed = self.parts["weight_zero_point"].array().reshape(self.spec.grid)
+        return self.drop_midpoints(signed.view(np.uint8) + np.uint8(self.spec.midpoint))
+
+    @cached_property
+    def group_index(self) -> Array | None:
+        return self.read_group_index("weight_g_idx")

@@ -1,0 +1,89 @@
+"""Experts that are stored as one tensor with an axis for them, read as one matrix each."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from repack import limits
+from repack.checkpoint.tensor import Shape, Tensor
+from repack.formats.derived import Transposed
+from repack.formats.reading import SUFFIXES
+
+_CODES = re.compile(
+    r"(?P<stack>(?:.*\.)?\w*(?:experts|moe)\.[a-z]\w*?)(?P<tail>|\.weight|[._]weight_packed|[._]blocks)"
+)
+_NOT_MATRICES = ("scale", "scales", "scale_inv", "scale_2", "zero_point", "bias", "conv", "conv1d")
+_UNFUSED = {"gate_up_proj": ("gate_proj", "up_proj")}
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """The tensors of one projection of all of a layer's experts."""
+
+    name: str
+    size: int
+    tensors: Mapping[str, Tensor]
+    """By the suffix that each would have in a module. A single scale may serve all experts."""
+
+    tails: Mapping[str, str]
+    """For each suffix, what follows the stack's name in the tensor's: maybe nothing."""
+
+    transposed: bool
+    """It is stored as `[experts, inputs, outputs]`."""
+
+    def parts(self, expert: int) -> dict[str, Tensor]:
+        return {suffix: self._slice(tensor, expert) for suffix, tensor in self.tensors.items()}
+
+    def is_shared(self, suffix: str) -> bool:
+        return self.tensors[suffix].shape[:1] != (self.size,)
+
+    def unstacked_names(self, expert: int) -> list[str]:
+        """What an expert's matrix is called where experts are stored one by one."""
+        block, _, last = self.name.rpartition(".")
+        return [f"{block}.{expert}.{projection}" for projection in _UNFUSED.get(last, (last,))]
+
+    def _slice(self, tensor: Tensor, expert: int) -> Tensor:
+        if tensor.shape[:1] != (self.size,):
+            return tensor
+        shape, nbytes = tensor.shape[1:], tensor.nbytes // self.size
+        name, offset = f"{tensor.name}[{expert}]", tensor.offset + expert * nbytes
+        if self.transposed and len(shape) == 2:
+            return Transposed(name, tensor.dtype, shape[::-1], tensor.file, offset, nbytes)
+        return Tensor(name, tensor.dtype, shape, tensor.file, offset, nbytes)
+
+
+def find_stacks(tensors: Mapping[str, Tensor]) -> list[Stack]:
+    shapes: dict[str, Shape] = {}
+    for name, tensor in tensors.items():
+        if len(tensor.shape) >= 3 and tensor.nbytes and (found := _CODES.fullmatch(name)):
+            is_matrices = len(tensor.shape) == 3 or found["tail"].endswith("blocks")
+            if is_matrices and not found["stack"].endswith(_NOT_MATRICES):
+                shapes[found["stack"]] = tensor.shape
+    if sum(shape[0] for shape in shapes.values()) > limits.MODULES:
+        return []
+    stacks = []
+    for name, shape in shapes.items():
+        tails = {
+            suffix: tail
+            for suffix in sorted(SUFFIXES)
+            for tail in _spellings(suffix)
+            if name + tail in tensors
+        }
+        stored = {suffix: tensors[name + tail] for suffix, tail in tails.items()}
+        stacks.append(Stack(name, shape[0], stored, tails, _is_transposed(name, shapes)))
+    return stacks
+
+
+def _spellings(suffix: str) -> list[str]:
+    """transformers holds a stack as a bare parameter, so producers hang its scales on its name."""
+    short = {"weight": [""], "weight_scale_inv": ["_scale_inv"]}
+    return [*short.get(suffix, ()), f"_{suffix}", f".{suffix}"]
+
+
+def _is_transposed(name: str, shapes: Mapping[str, Shape]) -> bool:
+    """Upright, gate_up has at least twice as many rows as down has columns, packed or not."""
+    block = name.rpartition(".")[0]
+    match shapes.get(f"{block}.gate_up_proj"), shapes.get(f"{block}.down_proj"):
+        case (_, gate_up_rows, _), (_, _, down_columns):
+            return gate_up_rows <= down_columns
+    return False
