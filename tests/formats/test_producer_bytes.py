@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import repack
-from tests.support.paths import CHECKPOINTS, ROOT
+from tests.support.paths import ROOT
 
-FOLDERS = sorted([*CHECKPOINTS.iterdir(), *(ROOT / "fixtures" / "modules").iterdir()])
+FOLDERS = sorted(path.parent for path in (ROOT / "fixtures").glob("*/*/expected.json"))
 each_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 

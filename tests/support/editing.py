@@ -10,7 +10,7 @@ import numpy as np
 from repack.checkpoint.header import read_header
 from repack.checkpoint.store import FolderStore
 from repack.checkpoint.tensor import NUMPY_DTYPES
-from tests.support.paths import CHECKPOINTS
+from tests.support.paths import CHECKPOINTS, EXPORTS
 
 BF16 = NUMPY_DTYPES["BF16"]
 DTYPE_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
@@ -19,7 +19,8 @@ DTYPE_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
 def copy_checkpoint(name, folder):
     """A writable copy of a fixture, less the hashes that describe the original."""
     folder.mkdir(parents=True)
-    for path in (CHECKPOINTS / name).iterdir():
+    source = EXPORTS / name if (EXPORTS / name).exists() else CHECKPOINTS / name
+    for path in source.iterdir():
         if path.name != "expected.json":
             shutil.copyfile(path, folder / path.name)
     return folder

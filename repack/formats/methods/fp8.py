@@ -55,16 +55,16 @@ class Fp8Method(Method):
 
     def read_context(self, checkpoint: Checkpoint) -> None:
         """No key names DeepSeek V4's dialect or Mistral's."""
-        config, default = checkpoint.config, self.default
-        if str(config.get("model_type")).startswith("deepseek_v4"):
+        config, names, default = checkpoint.config, checkpoint.tensors, self.default
+        is_v4 = str(config.get("model_type")).startswith("deepseek_v4")
+        codes = next((name for name in names if names[name].dtype == "F8_E4M3"), "")
+        if codes.removesuffix("weight") + "scale" in names or is_v4:
             self.default = self._experts = replace(default, format="deepseek-fp8")
-            if config.get("expert_dtype", "fp4") == "fp4":
+            if config.get("expert_dtype", "fp4" if is_v4 else None) == "fp4":
                 self._experts = _FP4_EXPERTS
         elif default == Encoding("float-quantized", FP8_PER_TENSOR, FP8_PER_TENSOR):
-            names = checkpoint.tensors
-            if any(name.endswith("activation_scale") for name in names) or (
-                not names and config.get("model_type") == "mistral3"
-            ):
+            is_mistral = config.get("model_type") == "mistral3" and not codes
+            if is_mistral or any(name.endswith("activation_scale") for name in names):
                 self.default = self._experts = replace(default, format="mistral-fp8")
 
     def encoding_of(self, names: Sequence[str], module_class: ModuleClass) -> Encoding:

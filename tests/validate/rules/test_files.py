@@ -135,13 +135,14 @@ def test_a_new_architecture_may_name_its_fp8_scales_otherwise(copy):
     with edit_tensors(folder) as tensors:
         for name in list(tensors):
             tensors[name.replace("weight_scale_inv", "scale")] = tensors.pop(name)
-    sole_fault(folder, "unknown-format", "warning", "q_proj.scale")
+    assert [finding for finding in faults(folder) if finding.severity == "error"] == []
 
 
-def test_online_rotations_are_named_and_incomplete(copy):
+def test_rotations_of_the_cache_are_named_and_incomplete(copy):
     folder = copy("ct-w8a8-int")
     assert faults(folder) == []
     with edit_quantization(folder) as quantization:
-        quantization["transform_config"] = {"config_groups": {"u": {"type": "hadamard"}}}
-    sole_fault(folder, "unknown-format", "warning", "transform_config")
+        rotation = {"type": "hadamard", "apply": [{"targets": ["Linear"], "location": "k_cache"}]}
+        quantization["transform_config"] = {"config_groups": {"R3": rotation}}
+    sole_fault(folder, "unknown-format", "warning", "k_cache")
     assert repack.check(folder, depth="weights").verdict == "incomplete"
