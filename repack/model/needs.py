@@ -99,6 +99,11 @@ class ChannelScales:
 
 
 @dataclass(frozen=True)
+class MatchFusedParts:
+    """Widen the integer codes and repeat the scales of modules that are fused, until they agree."""
+
+
+@dataclass(frozen=True)
 class OrderColumns:
     """Do without act-order."""
 
@@ -130,6 +135,7 @@ Need = (
     | SplitHeads
     | Regroup
     | ChannelScales
+    | MatchFusedParts
     | OrderColumns
     | Densify
     | DropKvScheme

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from repack.formats.spec import Encoding
-from repack.formats.spec import Quirk
+from repack.formats.spec import Encoding, Quirk
 from repack.formats.weight import FLOAT_CODES
 from repack.runtime import cpu, gpu
 from repack.runtime.device import describe_compute

@@ -12,7 +12,7 @@ from repack.engines.problem import (
 )
 from repack.formats.derived import as_stored
 from repack.formats.format import Format, companion_suffixes
-from repack.formats.spec import Quirk, Scheme
+from repack.formats.spec import Scheme
 from repack.formats.weight import strips
 from repack.validate.scan import damage
 from repack.validate.scan.bulk import LARGEST_WEIGHT
