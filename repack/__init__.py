@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from repack.errors import (
     CheckpointError,
+    ClusterError,
     FixRefusedError,
     HubError,
     MissingExtraError,
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CheckpointError",
+    "ClusterError",
     "FixRefusedError",
     "HubError",
     "MissingExtraError",

@@ -4,15 +4,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal, TypedDict, Unpack
 
-from repack.checkpoint.source import Source, expand_home, is_hub_id, open_checkpoint
+from repack.checkpoint.checkpoint import Checkpoint
+from repack.checkpoint.source import Source, expand_home, is_hub_id
 from repack.checkpoint.writer import DEFAULT_SHARD_BYTES
 from repack.engines.serving import serve_command
 from repack.engines.target import parse_target
-from repack.errors import CheckpointError, UnsupportedError, UsageError
-from repack.model.model import Model, read_model
+from repack.errors import UsageError
+from repack.model.model import Model
+from repack.model.opening import open_decodable, open_model, open_sound
 from repack.report.check import Report
 from repack.validate.check import check_forward_pass, check_headers, check_weights
-from repack.validate.finding import STAGES, Finding, Stage
+from repack.validate.finding import STAGES, Stage
 from repack.validate.probe.options import ProbeOptions
 from repack.validate.subject import Subject
 from repack.workers import Progress, no_progress, start_workers
@@ -36,11 +38,11 @@ class EngineOptions(TypedDict, total=False):
 
 def load(source: Source, *, revision: str | None = None) -> Model:
     """Open a checkpoint. Its values are read when asked for, as by `.dequantize(module)`."""
-    return _open(source, revision, download=True)
+    return open_model(source, revision, download=True)
 
 
 def check(
-    source: Source,
+    source: Source | Checkpoint,
     *,
     tp: int = 1,
     gpu: str | None = None,
@@ -69,9 +71,10 @@ def check(
     if wants_probe and depth not in (None, "probe"):
         raise UsageError("--text, --tokens and --endpoint need --depth probe")
     depth = depth or ("headers" if is_hub_id(source) and not wants_probe else None)
-    model = _open(source, revision, download=depth != "headers")
+    model = open_model(source, revision, download=depth != "headers")
     depth = depth or ("headers" if model.checkpoint.config_only else "probe")
-    subject = Subject(model, target, _open_base(base, download=depth == "probe"))
+    base_model = None if base is None else open_sound(base, download=depth != "headers")
+    subject = Subject(model, target, base_model)
 
     outcome = check_headers(subject)
     if depth != "headers":
@@ -111,37 +114,23 @@ def fix(
     **engine: Unpack[EngineOptions],
 ) -> "FixResult":
     """Write a copy of `source` that passes at every `tp`. Raises FixRefusedError if none can."""
-    from repack.checkpoint.staging import refuse_unsafe_output
     from repack.report.fix import FixResult
-    from repack.rewrite.offer import repair_from_headers
-    from repack.rewrite.plan import make_plan, require_consent
-    from repack.rewrite.repair import repair
+    from repack.rewrite.fix import run_fix
     from repack.rewrite.request import parse_request, parse_size
-    from repack.rewrite.run import carry_out
 
-    request = parse_request(parse_target(gpu=gpu, **engine), tp, format, scales)
-    shard_bytes, out = parse_size(max_shard_size), expand_home(out)
-    model = _open(source, revision, download=False)
-    refuse_unsafe_output(out, model.checkpoint.store.folder)
-    if model.checkpoint.config_only and not dry_run:
-        raise UsageError(f"{model.label} is a lone config, which has no weights. Try --dry-run")
-    if is_hub_id(source) and not dry_run:
-        model = _open(source, model.checkpoint.store.commit, download=True)
-    subject = Subject(model, request.targets[0], _open_base(base, download=not dry_run))
-
-    if dry_run:
-        plan = make_plan(repair_from_headers(subject, check_headers(subject).findings), request)
-        require_consent(plan, allow_lossy)
-        return FixResult(plan, out, None)
-    with start_workers(scheduler, progress) as workers:
-
-        def findings_of(model: Model) -> tuple[Finding, ...]:
-            reading = replace(subject, model=model)
-            return check_weights(reading, check_headers(reading), workers).findings
-
-        plan = make_plan(repair(model, findings_of(model), subject.base, findings_of), request)
-        require_consent(plan, allow_lossy)
-        return FixResult(plan, out, carry_out(plan, out, shard_bytes, workers))
+    plan, written = run_fix(
+        source,
+        expand_home(out),
+        parse_request(parse_target(gpu=gpu, **engine), tp, format, scales),
+        revision=revision,
+        base=base,
+        allow_lossy=allow_lossy,
+        dry_run=dry_run,
+        shard_bytes=parse_size(max_shard_size),
+        scheduler=scheduler,
+        progress=progress,
+    )
+    return FixResult(plan, expand_home(out), written)
 
 
 def inspect(
@@ -161,7 +150,7 @@ def inspect(
 
     gpus = [find_gpu(name) for name in (gpu.split(",") if isinstance(gpu, str) else gpu or ())]
     tp_sizes = TP_SIZES if tp is None else parse_tp_sizes(tp)
-    subject = Subject(_open(source, revision, download=False), parse_target(**engine))
+    subject = Subject(open_model(source, revision, download=False), parse_target(**engine))
     outcome = check_headers(subject)
     cells = reach(subject, outcome.findings, gpus or usual_gpus(), tp_sizes)
     damage = [finding for finding in outcome.errors if finding.blame == "checkpoint"]
@@ -175,7 +164,7 @@ def diff(
     from repack.report.diff import Diff
     from repack.rewrite.proof.comparison import compare
 
-    first, second = _open_whole(a), _open_whole(b)
+    first, second = open_decodable(a), open_decodable(b)
     with start_workers(scheduler, progress) as workers:
         for folder in filter(None, (model.checkpoint.store.folder for model in (first, second))):
             workers.require_visible(folder)
@@ -197,7 +186,7 @@ def evaluate(
     from repack.report.evaluation import Evaluation
     from repack.runtime import evaluation
 
-    model = _open_whole(source, revision)
+    model = open_decodable(source, revision)
     results = evaluation.evaluate(
         model,
         tasks.split(",") if isinstance(tasks, str) else tasks,
@@ -208,37 +197,3 @@ def evaluate(
         progress=progress,
     )
     return Evaluation(model.label, results["results"])
-
-
-def _open(source: Source, revision: str | None, *, download: bool) -> Model:
-    return read_model(open_checkpoint(source, revision, download=download))
-
-
-def _open_base(base: Source | None, *, download: bool) -> Model | None:
-    if base is None:
-        return None
-    model = _open(base, None, download=download)
-    _refuse_damage(model)
-    return model
-
-
-def _open_whole(source: Source, revision: str | None = None) -> Model:
-    """A model whose every weight can be decoded."""
-    model = load(source, revision=revision)
-    _refuse_damage(model)
-    if model.unknown_format:
-        raise UnsupportedError(f"{model.label}: repack does not read {model.unknown_format}")
-    if not model.checkpoint.tensors:
-        raise UsageError(f"{model.label} has no weights")
-    try:
-        for module in model.modules.values():
-            if not module.reading.decodable:
-                module.weight()
-    except CheckpointError as error:
-        raise CheckpointError(f"{model.label}: {error}") from None
-    return model
-
-
-def _refuse_damage(model: Model) -> None:
-    for damage in (*model.checkpoint.unreadable.values(), *model.config_errors):
-        raise CheckpointError(f"{model.label}: {damage}")

@@ -4,7 +4,6 @@ import atexit
 import gc
 import io
 import os
-import signal
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +11,7 @@ import click
 
 from repack import options
 from repack.errors import FixRefusedError, OutputError, RepackError
+from repack.signals import handle_signals
 from repack.version import __version__
 
 if TYPE_CHECKING:
@@ -44,7 +44,9 @@ class _Commands(click.Group):
             say(f"error: {error}")
             ctx.exit(1 if isinstance(error, FixRefusedError | OutputError) else 2)
         except KeyboardInterrupt:
-            click.echo("Interrupted.", err=True)
+            from repack.report.console import say
+
+            say("Interrupted.")
             ctx.exit(INTERRUPTED)
 
 
@@ -63,12 +65,18 @@ def main() -> None:
     # Headers become hundreds of thousands of long-lived objects, which are not worth tracing.
     gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)  # spares a last collection, which takes seconds once torch is loaded
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that staged files are removed
+    handle_signals()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads slow NumPy's import
     os.environ.setdefault("GOMP_SPINCOUNT", "0")  # torch's idle threads starve a busy machine
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    repack(prog_name="repack")
+    try:
+        repack(prog_name="repack")
+    except OSError as error:  # such as a full disk under --help, or no descriptors left
+        from repack.report.console import say
+
+        say(f"error: {error}")
+        os._exit(2)  # a usual exit would try to flush stdout again
 
 
 @repack.command()

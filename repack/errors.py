@@ -29,6 +29,10 @@ class OutputError(RepackError):
     """The output could not be written."""
 
 
+class ClusterError(RepackError):
+    """The Dask cluster lost its scheduler or all its workers."""
+
+
 class FixRefusedError(RepackError):
     """No allowed rewrite makes the checkpoint pass. Nothing was written."""
 

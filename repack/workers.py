@@ -1,15 +1,16 @@
 """Runs independent tasks on local threads or a Dask cluster, and reports their progress."""
 
 import os
+import queue
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
+from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from repack.errors import MissingExtraError, UsageError
+from repack.errors import ClusterError, MissingExtraError, UsageError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -20,6 +21,10 @@ Progress = Callable[[str, int, int], None]
 BATCH_BYTES = 64 << 20
 BATCH_ITEMS = 512
 CONNECT_SECONDS = 10
+POLL_SECONDS = 1
+RESTART_SECONDS = 20
+
+_NO_SCHEDULER = "--scheduler: the connection to the Dask scheduler was lost."
 
 
 def no_progress(label: str, done: int, total: int) -> None:
@@ -41,13 +46,20 @@ class Workers:
     ) -> list[Result]:
         """`task` of every item, in order. On a cluster both must pickle, and may run twice."""
         batches = list(_batches(items, nbytes))
-        futures = {self.executor.submit(_run_batch, task, batch): size for batch, size in batches}
-        done, total = 0, sum(futures.values())
+        futures: dict[Future[list[Result]], int] = {}
+        finished: queue.SimpleQueue[Future[list[Result]]] = queue.SimpleQueue()
+        done, total = 0, sum(size for _, size in batches)
         try:
-            for future in as_completed(futures):
-                future.result()
-                done += futures[future]
-                self.progress(label, done, total)
+            with self._naming_outages():
+                for batch, size in batches:
+                    future = self.executor.submit(_run_batch, task, batch)
+                    futures[future] = size
+                    future.add_done_callback(finished.put)
+                for _ in batches:
+                    future = self._next(finished)
+                    future.result()
+                    done += futures[future]
+                    self.progress(label, done, total)
         finally:
             for future in futures:
                 future.cancel()
@@ -57,12 +69,49 @@ class Workers:
         """Refuse a cluster that does not share this machine's view of `path`."""
         if self.cluster is None:
             return
-        blind = [worker for worker, seen in self.cluster.run(path.exists).items() if not seen]
+        with self._naming_outages():
+            blind = [worker for worker, seen in self.cluster.run(path.exists).items() if not seen]
         if blind:
             raise UsageError(
                 f"The Dask worker at {blind[0]} cannot see {path}. "
                 "Every worker needs the same files at the same paths."
             )
+
+    def _next(self, finished: "queue.SimpleQueue[Future[Result]]") -> Future[Result]:
+        """Dask waits for ever for a worker to come back, so look at the cluster meanwhile."""
+        while True:
+            try:
+                return finished.get(timeout=POLL_SECONDS if self.cluster else None)
+            except queue.Empty:
+                if self.cluster.status != "running":
+                    raise ClusterError(_NO_SCHEDULER) from None
+            try:
+                self.cluster.wait_for_workers(1, timeout=RESTART_SECONDS)
+            except TimeoutError:
+                raise ClusterError(
+                    f"--scheduler: the Dask cluster has had no workers for {RESTART_SECONDS} s."
+                ) from None
+
+    @contextmanager
+    def _naming_outages(self) -> Iterator[None]:
+        if self.cluster is None:
+            yield
+            return
+        from distributed import KilledWorker
+        from distributed.comm import CommClosedError
+
+        try:
+            yield
+        except KilledWorker:
+            raise ClusterError(
+                "--scheduler: Dask workers keep dying at one task. Their logs have the cause, "
+                "such as too little memory or a file that was cut short."
+            ) from None
+        except Exception as error:
+            is_cut_off = isinstance(error, CommClosedError | CancelledError)
+            if is_cut_off or self.cluster.status != "running":
+                raise ClusterError(_NO_SCHEDULER) from None
+            raise
 
 
 @contextmanager

@@ -88,7 +88,7 @@ def test_stored_findings_come_before_the_probe_and_only_once():
         (["explain", "group-spilt"], "group-split"),
     ],
 )
-def test_bad_usage_exits_2_with_a_message(arguments, message):
+def test_bad_usage_exits_2_with_a_message(arguments, message, hub):
     result = run(*arguments)
     assert result.exit_code == 2
     assert message in " ".join(result.stderr.split())

@@ -2,6 +2,9 @@
 
 import os
 import signal
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -70,3 +73,35 @@ def test_results_keep_their_order_and_progress_reaches_the_total():
             1,
         ]
     assert seen[-1] == ("Counting", 5 * workers.BATCH_BYTES, 5 * workers.BATCH_BYTES)
+
+
+@pytest.mark.parametrize("lost", ["workers", "scheduler"])
+def test_a_cluster_that_dies_is_an_error_and_leaves_nothing(source, tmp_path, monkeypatch, lost):
+    monkeypatch.setattr(workers, "BATCH_ITEMS", 2)
+    monkeypatch.setattr(workers, "RESTART_SECONDS", 1)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    address, local = f"tcp://127.0.0.1:{port}", ["--host", "127.0.0.1", "--no-dashboard"]
+    local += ["--dashboard-address", "127.0.0.1:0"]
+    commands = {
+        "scheduler": ["distributed.cli.dask_scheduler", "--port", str(port)],
+        "workers": ["distributed.cli.dask_worker", address, "--no-nanny", "--nthreads", "1"],
+    }
+    processes = {
+        name: subprocess.Popen([sys.executable, "-m", *command, *local])
+        for name, command in commands.items()
+    }
+
+    def progress(label, done, total):
+        if label == "Writing":
+            processes[lost].kill()
+
+    monkeypatch.setattr(workers, "CONNECT_SECONDS", 60)
+    try:
+        with pytest.raises(repack.ClusterError, match=f"Dask .*{lost}"):
+            repack.fix(source, tmp_path / "out", scheduler=address, progress=progress, **OPTIONS)
+    finally:
+        for process in processes.values():
+            process.kill()
+            process.wait()
+    assert list(tmp_path.iterdir()) == []

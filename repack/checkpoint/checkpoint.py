@@ -2,20 +2,22 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import PurePosixPath
 
 from repack import limits, wording
 from repack.checkpoint.header import count_entries, fetch_header, parse_header
 from repack.checkpoint.json_file import Json, read_json
+from repack.checkpoint.manifest import ADAPTER_CONFIG as ADAPTER_CONFIG
+from repack.checkpoint.manifest import CONFIG as CONFIG
+from repack.checkpoint.manifest import INDEX as INDEX
+from repack.checkpoint.manifest import SINGLE_FILE as SINGLE_FILE
+from repack.checkpoint.manifest import Manifest, is_weight_file
 from repack.checkpoint.store import Store
 from repack.checkpoint.tensor import Tensor
 from repack.collector import without_collection
 from repack.errors import CheckpointError, SourceError
 
-CONFIG = "config.json"
-INDEX = "model.safetensors.index.json"
-SINGLE_FILE = "model.safetensors"
-ADAPTER_CONFIG = "adapter_config.json"
-WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack")
 REMOTE_REQUESTS = 16
 
 
@@ -36,15 +38,15 @@ class Checkpoint:
     unreadable: dict[str, str] = field(default_factory=dict)
     """For each file that could not be parsed, a message that names it and the cause."""
 
+    @cached_property
+    def manifest(self) -> Manifest:
+        return Manifest(self.store.tree.keys(), frozenset((self.index or {}).values()))
+
     @property
     def unread_weight_files(self) -> list[str]:
-        """Files that hold weights in some form, but were not taken as part of the model."""
+        """Top-level files that hold weights in some form, but are no part of the model."""
         taken = self.shards.keys() | self.unreadable.keys()
         return [name for name in self.store.files if is_weight_file(name) and name not in taken]
-
-
-def is_weight_file(name: str) -> bool:
-    return name.endswith(WEIGHT_SUFFIXES) and not name.startswith((".", "training_args"))
 
 
 @without_collection()
@@ -56,16 +58,14 @@ def read_checkpoint(store: Store, config_only: bool = False) -> Checkpoint:
     _read_config(checkpoint)
     _read_index(checkpoint)
 
-    candidates = _safetensors_files(store)
-    listed = set((checkpoint.index or {}).values())
-    _read_shards(checkpoint, [name for name in candidates if not listed or name in listed])
-    if listed:
-        is_stale = not listed <= store.files.keys()
+    manifest = checkpoint.manifest
+    _read_shards(checkpoint, manifest.shards)
+    if listed := manifest.indexed:
         series = {name.partition("-of-")[2] for name in listed} - {""}
-        unlisted = (name for name in candidates if name not in listed)
-        _adopt_shards(
-            checkpoint, [n for n in unlisted if is_stale or n.partition("-of-")[2] in series]
-        )
+        unlisted = [name for name in manifest.loose_shards if name not in listed]
+        if not manifest.absent_shards:
+            unlisted = [name for name in unlisted if name.partition("-of-")[2] in series]
+        _adopt_shards(checkpoint, unlisted)
 
     for shard in checkpoint.shards.values():
         checkpoint.tensors.update(shard)
@@ -86,20 +86,18 @@ def _read_index(checkpoint: Checkpoint) -> None:
     if INDEX not in checkpoint.store.files:
         return
     try:
-        index = read_json(checkpoint.store, INDEX, limits.INDEX_BYTES, limits.TENSORS)
-        files = index.get("weight_map")
-        if not isinstance(files, dict) or set(map(type, files.values())) != {str}:
-            raise CheckpointError(f"{INDEX}: weight_map must give a file name for each tensor")
-        checkpoint.index = files
+        checkpoint.index = read_index(checkpoint.store)
     except CheckpointError as error:
         checkpoint.unreadable[INDEX] = str(error)
 
 
-def _safetensors_files(store: Store) -> list[str]:
-    names = [name for name in store.files if name.endswith(".safetensors") and is_weight_file(name)]
-    names = [name for name in names if not name.startswith("adapter_")]
-    # Mistral ships a second copy of the weights, under its own names, beside the usual one.
-    return [name for name in names if not name.startswith("consolidated")] or names
+def read_index(store: Store, limit: int = limits.INDEX_BYTES) -> dict[str, str]:
+    """The file of each tensor, with `./a` spelled `a`."""
+    files = read_json(store, INDEX, limit, limits.TENSORS).get("weight_map")
+    if not isinstance(files, dict) or set(map(type, files.values())) != {str}:
+        raise CheckpointError(f"{INDEX}: weight_map must give a file name for each tensor")
+    plain = {file: PurePosixPath(file).as_posix() for file in set(files.values())}
+    return {name: plain[file] for name, file in files.items()}
 
 
 def _read_shards(checkpoint: Checkpoint, names: list[str]) -> None:

@@ -10,7 +10,7 @@ import msgspec
 
 from repack import limits
 from repack.checkpoint.json_file import refuse_lfs_pointer
-from repack.checkpoint.store import Store
+from repack.checkpoint.store import Store, size_of
 from repack.checkpoint.tensor import DTYPE_BITS, Tensor, TensorFile
 from repack.errors import CheckpointError
 
@@ -39,7 +39,7 @@ def read_header(store: Store, name: str) -> dict[str, Tensor]:
 
 
 def fetch_header(store: Store, name: str) -> bytes:
-    size = store.files[name]
+    size = size_of(store, name)
     start = store.read(name, 0, min(size, FIRST_READ))
     refuse_lfs_pointer(name, start)
     length = int.from_bytes(start[:LENGTH_BYTES], "little")
@@ -68,7 +68,7 @@ def parse_header(store: Store, name: str, header: bytes) -> dict[str, Tensor]:
     file = TensorFile(name, store.folder / name if store.folder else None)
     try:
         tensors = _parse(header, file, data_start)
-        _check_tiling(tensors, data_start, store.files[name])
+        _check_tiling(tensors, data_start, size_of(store, name))
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{name}: {error}") from None
     return {tensor.name: tensor for tensor in tensors}

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from repack import limits, wording
-from repack.checkpoint.store import Store
+from repack.checkpoint.store import Store, size_of
 from repack.errors import CheckpointError
 
 Json = dict[str, Any]
@@ -13,7 +13,7 @@ LFS_POINTER = b"version https://git-lfs"
 
 
 def read_file(store: Store, name: str, limit: int = limits.CONFIG_BYTES) -> bytes:
-    size = store.files[name]
+    size = size_of(store, name)
     if size > limit:
         raise CheckpointError(
             f"{name}: {wording.size(size)}, over the limit of {wording.size(limit)}"

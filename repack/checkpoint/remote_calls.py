@@ -1,10 +1,11 @@
 """Makes one request of the Hub: retries what may pass, and words what does not."""
 
+import re
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from huggingface_hub import constants, errors, get_token
+from huggingface_hub import constants, errors, get_session, get_token
 from huggingface_hub.utils import httpx, parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from repack.errors import HubError
@@ -14,6 +15,10 @@ Result = TypeVar("Result")
 TIMEOUT_SECONDS = 20
 RETRY_SECONDS = (0.5, 1.0, 2.0, 4.0)
 LONGEST_WAIT_SECONDS = 30
+COMMIT_SECONDS = 300  # the Hub is silent while it verifies large files
+
+_XET_STATUS = re.compile(r"HTTP status (?:client|server) error \((\d{3})")
+_XET_OUTAGE = re.compile(r"Network error|Timeout|Reqwest|Request (middleware )?(error|failed)")
 
 
 class HubNotFoundError(HubError):
@@ -30,16 +35,19 @@ class HubUnavailableError(HubError):
         """The Hub certainly did not act on the request."""
 
 
-def call_hub(repo_id: str, request: Callable[[], Result], *, repeatable: bool = True) -> Result:
+def call_hub(
+    repo_id: str, request: Callable[[], Result], *, repeatable: bool = True, slow: bool = False
+) -> Result:
     """The result of `request`. Unless it is `repeatable`, the Hub never acts on it twice."""
+    seconds = COMMIT_SECONDS if slow else TIMEOUT_SECONDS
     for pause in RETRY_SECONDS:
         try:
-            return _call_once(repo_id, request)
+            return _call_once(repo_id, request, seconds)
         except HubUnavailableError as error:
             if error.retry_after > LONGEST_WAIT_SECONDS or not (repeatable or error.turned_away):
                 raise
             time.sleep(max(pause, error.retry_after))
-    return _call_once(repo_id, request)
+    return _call_once(repo_id, request, seconds)
 
 
 def offline_error(repo_id: str) -> HubError:
@@ -49,8 +57,9 @@ def offline_error(repo_id: str) -> HubError:
     )
 
 
-def _call_once(repo_id: str, request: Callable[[], Result]) -> Result:
+def _call_once(repo_id: str, request: Callable[[], Result], seconds: float) -> Result:
     try:
+        get_session().timeout = seconds  # most calls take none, and would wait for ever
         return request()
     except (httpx.HTTPError, OSError, ValueError, RuntimeError) as error:
         raise _explain(repo_id, _network_cause(error)) from error
@@ -82,7 +91,16 @@ def _explain(repo_id: str, error: BaseException) -> HubError:
             return HubUnavailableError(
                 f"{repo_id}: cannot reach {constants.ENDPOINT} ({error}). Check the connection."
             )
+        case RuntimeError() | OSError() if _is_xet_outage(str(error)):
+            return HubUnavailableError(f"{repo_id}: the Hub's storage failed ({error!s:.200}).")
     return HubError(f"{repo_id}: {error}")
+
+
+def _is_xet_outage(message: str) -> bool:
+    """The Xet client raises built-in errors, whose text alone tells what happened."""
+    if status := _XET_STATUS.search(message):
+        return int(status[1]) in (408, 429) or int(status[1]) >= 500
+    return _XET_OUTAGE.search(message) is not None or "503 Service Unavailable" in message
 
 
 def _explain_answer(repo_id: str, error: errors.HfHubHTTPError) -> HubError:
@@ -107,7 +125,7 @@ def _explain_answer(repo_id: str, error: errors.HfHubHTTPError) -> HubError:
             return HubNotFoundError(f"{repo_id} has no such branch, tag or commit.")
         case errors.DisabledRepoError():
             return HubError(f"{repo_id} has been disabled on the Hub.")
-        case errors.EgressLimitError():
+        case _ if error.response.headers.get("X-Error-Code") == "EgressLimitReached":
             return HubError(f"{repo_id}: the Hub's limit on downloads has been reached.")
     if status == 429:
         wait = _asked_wait(error.response)

@@ -4,24 +4,24 @@ import os
 import re
 from pathlib import Path
 
-from repack.checkpoint.checkpoint import CONFIG, INDEX, Checkpoint, is_weight_file, read_checkpoint
+from repack.checkpoint.checkpoint import Checkpoint, read_checkpoint
 from repack.checkpoint.json_file import read_file
+from repack.checkpoint.manifest import CONFIG, INDEX, QUANTIZATION_CONFIGS, is_weight_file
 from repack.checkpoint.store import FolderStore, MemoryStore
 from repack.errors import CheckpointError, SourceError, UsageError
 
 Source = str | os.PathLike[str]
 
-_HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*", re.ASCII)
+_HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_HUB_URLS = ("hf://", "https://", "http://", "huggingface.co/", "hf.co/")
 
 
-def is_hub_id(source: Source) -> bool:
-    """Whether `source` is `org/name`, and not a path, even a mistyped one."""
-    return (
-        isinstance(source, str)
-        and _HUB_ID.fullmatch(source) is not None
-        and not os.path.lexists(source.partition("/")[0])
-        and not (is_weight_file(source) or source.endswith(".json"))
-    )
+def is_hub_id(source: object) -> bool:
+    """Whether `source` names a Hub repo, and not a path, even a mistyped one."""
+    if not isinstance(source, str) or os.path.lexists(source.partition("/")[0]):
+        return False
+    is_file_name = is_weight_file(source) or source.endswith(".json")
+    return source.startswith(_HUB_URLS) or bool(_HUB_ID.fullmatch(source) and not is_file_name)
 
 
 def expand_home(path: Source) -> Path:
@@ -36,7 +36,10 @@ def open_checkpoint(
     if is_hub_id(source):
         from repack.checkpoint.remote import open_remote
 
-        return read_checkpoint(open_remote(label, revision, download=download))
+        store = open_remote(label, revision)
+        if download:
+            store.download()
+        return read_checkpoint(store)
     if revision is not None:
         raise UsageError(f"--revision applies to a Hub id, and {label} is a path")
 
@@ -52,9 +55,27 @@ def open_checkpoint(
     raise SourceError(f"{label} is not a checkpoint folder, a weight file or a {CONFIG}")
 
 
+def with_every_file(checkpoint: Checkpoint) -> Checkpoint:
+    """A Hub repo's checkpoint, once all else that the repo holds is downloaded with it."""
+    from repack.checkpoint.remote import RemoteStore
+
+    assert isinstance(checkpoint.store, RemoteStore)
+    checkpoint.store.download_all()
+    return read_checkpoint(checkpoint.store)
+
+
 def _open_lone_config(path: Path, label: str) -> Checkpoint:
-    try:
-        content = read_file(FolderStore(path.parent), path.name)
-    except CheckpointError as error:
-        return Checkpoint(MemoryStore(label, {CONFIG: b""}), True, unreadable={CONFIG: str(error)})
-    return read_checkpoint(MemoryStore(label, {CONFIG: content}), config_only=True)
+    """With the quantization configs beside it, which loaders take as part of it."""
+    folder = FolderStore(path.parent)
+    names = {CONFIG: path.name}
+    if path.name == CONFIG:  # under another name it may be one of many in that folder
+        names |= {name: name for name in QUANTIZATION_CONFIGS if name in folder.files}
+    contents, unreadable = dict.fromkeys(names, b""), {}
+    for name, file in names.items():
+        try:
+            contents[name] = read_file(folder, file)
+        except CheckpointError as error:
+            unreadable[name] = str(error)
+    checkpoint = read_checkpoint(MemoryStore(label, contents), config_only=True)
+    checkpoint.unreadable |= unreadable
+    return checkpoint

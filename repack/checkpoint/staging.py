@@ -8,9 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from repack import wording
-from repack.errors import OutputError, UsageError
+from repack.checkpoint.mapping import cut_short
+from repack.errors import CheckpointError, OutputError, UsageError
 
 SPARE_BYTES = 1 << 20
+
+_unfinished: set[Path] = set()
 
 
 def refuse_unsafe_output(out: Path, *inputs: Path | None) -> None:
@@ -29,6 +32,7 @@ def staged_folder(out: Path, nbytes: int) -> Iterator[Path]:
         staging.mkdir(parents=True, exist_ok=True)
         with _locked(staging, out):
             try:
+                _unfinished.add(staging)
                 for leftover in staging.iterdir():  # from a run that was killed
                     shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
                 _require_space(staging, out, nbytes)
@@ -39,8 +43,18 @@ def staged_folder(out: Path, nbytes: int) -> Iterator[Path]:
             except BaseException:
                 shutil.rmtree(staging, ignore_errors=True)
                 raise
+            finally:
+                _unfinished.discard(staging)
     except OSError as error:
+        if cause := cut_short():
+            raise CheckpointError(f"{cause}. Nothing was written") from None
         raise OutputError(f"{out}: {error.strerror}. Nothing was written") from None
+
+
+def remove_unfinished() -> None:
+    """For a process that must end without unwinding."""
+    for staging in list(_unfinished):
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def flush(folder: Path) -> None:

@@ -1,6 +1,5 @@
 """A tensor on disk, and the dtypes that safetensors knows."""
 
-import mmap
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from repack.caching import cached_property
+from repack.checkpoint.mapping import map_file
 from repack.errors import CheckpointError, UsageError
 
 Array = NDArray[Any]
@@ -77,10 +77,15 @@ class TensorFile:
         if self.path is None:
             raise UsageError(f"{self.name}: only its header was fetched")
         try:
-            with self.path.open("rb") as file:
-                return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            return map_file(self.path)
         except OSError as error:
             raise CheckpointError(f"{self.path}: {error.strerror}") from None
+
+    def read(self, offset: int, nbytes: int) -> NDArray[np.uint8]:
+        stored = self.data[offset : offset + nbytes]
+        if len(stored) < nbytes:
+            raise CheckpointError(f"{self.path}: it was cut short after its header was read")
+        return stored
 
 
 class Tensor(msgspec.Struct, frozen=True, gc=False):
@@ -93,7 +98,7 @@ class Tensor(msgspec.Struct, frozen=True, gc=False):
 
     def raw(self) -> NDArray[np.uint8]:
         """The stored bytes, as a read-only view."""
-        return self.file.data[self.offset : self.offset + self.nbytes]
+        return self.file.read(self.offset, self.nbytes)
 
     def array(self) -> Array:
         """The values, as a read-only view. Sub-byte dtypes stay flat bytes."""

@@ -13,9 +13,10 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from repack.checkpoint.checkpoint import INDEX, SINGLE_FILE
+from repack.checkpoint.checkpoint import Checkpoint
 from repack.checkpoint.header import LENGTH_BYTES, METADATA
 from repack.checkpoint.json_file import dump_json
+from repack.checkpoint.manifest import INDEX, SINGLE_FILE
 from repack.checkpoint.tensor import DTYPE_BITS, Array, Shape
 
 DEFAULT_SHARD_BYTES = 5_000_000_000
@@ -46,12 +47,22 @@ def create_shards(
         name = f"model-{number:05}-of-{len(shards):05}.safetensors"
         places |= _create_shard(folder / (name if len(shards) > 1 else SINGLE_FILE), shard)
     if len(shards) > 1:
-        index = {
-            "metadata": {"total_size": sum(place.nbytes for place in places.values())},
-            "weight_map": {name: places[name].path.name for name in sorted(places)},
-        }
-        (folder / INDEX).write_bytes(dump_json(index))
+        files = {name: place.path.name for name, place in places.items()}
+        (folder / INDEX).write_bytes(dump_index(files, sum(p.nbytes for p in places.values())))
     return places
+
+
+def dump_index(files: Mapping[str, str], nbytes: int) -> bytes:
+    """The index that gives these files for these tensors."""
+    return dump_json(
+        {"metadata": {"total_size": nbytes}, "weight_map": dict(sorted(files.items()))}
+    )
+
+
+def index_of(checkpoint: Checkpoint) -> bytes:
+    """An index of the checkpoint's shards, which keeps vLLM from loading the files beside them."""
+    tensors = checkpoint.tensors.values()
+    return dump_index({t.name: t.file.name for t in tensors}, sum(t.nbytes for t in tensors))
 
 
 def write_tensor(place: Place, pieces: Iterable[Array]) -> None:

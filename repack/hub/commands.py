@@ -36,6 +36,12 @@ _setting = partial(click.option, show_default=True)
 @options.base
 @options.device
 @options.scheduler
+@click.option(
+    "--include",
+    metavar="GLOB",
+    multiple=True,
+    help="Send these files too, beside the model, its card and its licence. Repeat it for more.",
+)
 @click.option("--strict", is_flag=True, help="Stop on warnings too.")
 @click.option("--allow-incomplete", is_flag=True, help="Upload even if a stage could not run.")
 @click.option("--public", is_flag=True, help="Make a new repo public.  [default: private]")

@@ -1,14 +1,19 @@
 """What the Hub allows as the name of an owner or a repo."""
 
-import re
-
-_PART = re.compile(r"(?!.*(\.\.|--))\w([\w.-]{0,94}\w)?(?<!\.git)", re.ASCII)
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 
 def is_owner(name: str) -> bool:
-    return _PART.fullmatch(name) is not None
+    return "/" not in name and _is_valid(name)
 
 
 def is_repo_id(name: str) -> bool:
-    owner, _, repo = name.partition("/")
-    return is_owner(owner) and _PART.fullmatch(repo) is not None
+    return "/" in name and _is_valid(name)
+
+
+def _is_valid(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except ValueError:
+        return False
+    return True

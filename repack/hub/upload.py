@@ -1,7 +1,9 @@
 """Checks a folder, and publishes it in one commit only if it passes."""
 
 import os
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -9,16 +11,21 @@ from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
-from repack import api, wording
-from repack.checkpoint.checkpoint import CONFIG, INDEX
-from repack.checkpoint.folder import shareable_files
-from repack.checkpoint.json_file import Json
+from repack import api, limits, wording
+from repack.checkpoint.checkpoint import Checkpoint, read_checkpoint
+from repack.checkpoint.json_file import Json, read_file
+from repack.checkpoint.manifest import CARD, INDEX
 from repack.checkpoint.remote_calls import HubUnavailableError, call_hub
-from repack.checkpoint.source import Source, expand_home, open_checkpoint
+from repack.checkpoint.source import Source, expand_home
+from repack.checkpoint.store import FolderStore, JoinedStore, Store
 from repack.errors import HubError, SourceError, UsageError
-from repack.formats.methods.detect import SIDE_CONFIGS
+from repack.hub.card import read_card, require_hub_accepts
+from repack.hub.gaps import stopped_short
 from repack.hub.repo_name import is_repo_id
+from repack.hub.secrets import refuse_secrets
+from repack.hub.selection import select_files
 from repack.hub.upload_plan import UploadPlan, plan_upload
+from repack.model.side_files import CHAT_TEMPLATE, SideFiles
 from repack.report.check import Report
 from repack.report.document import Document, Toned
 from repack.report.result import SCHEMA, Result
@@ -76,6 +83,7 @@ def upload(
     repo_id: str,
     *,
     depth: Stage = "probe",
+    include: str | Sequence[str] = (),
     allow_incomplete: bool = False,
     dry_run: bool = False,
     create_pr: bool = False,
@@ -84,38 +92,44 @@ def upload(
     progress: Progress = no_progress,
     **check_options: Any,
 ) -> UploadResult:
-    """Upload the folder `source` if `check`, given `depth` and `check_options`, passes it.
+    """Upload the folder `source` if `check`, given `depth` and `check_options`, passes the repo
+    as it will then stand.
 
-    A new repo is private unless `public`; an existing one keeps its visibility. `on_plan` is
-    shown the findings and the plan before anything is written.
+    It sends the model, its card and its licence, and the files that a pattern of `include`
+    matches. A new repo is private unless `public`; an existing one keeps its visibility.
+    `on_plan` is shown the findings and the plan before anything is written.
     """
     if not is_repo_id(repo_id):
         raise UsageError(f"REPO_ID must be a Hub id such as org/name, not {repo_id!r:.120}")
     folder = _find_folder(source)
-    files = shareable_files(folder)
-    _require_whole_model(folder, files)
+    local = read_checkpoint(FolderStore(folder, os.fspath(source)))
+    sent = select_files(local, [include] if isinstance(include, str) else include)
+    stamps = _stamps(folder, sent)
+    refuse_secrets(local.store, sent)
     if not dry_run:
         call_hub(repo_id, HfApi().whoami)  # a bad token should not cost a whole probe
 
-    stamps = _stamps(files)
-    report = api.check(source, depth=depth, progress=progress, **check_options)
+    plan, after = plan_upload(local, sent, repo_id, create_pr=create_pr, public=public)
+    report = _check(after, plan, depth, progress=progress, **check_options)
     if report.verdict == "fail" or (report.verdict == "incomplete" and not allow_incomplete):
         return UploadResult(repo_id, report)
+    _refuse_overridden_template(local.store, after, plan)
 
     def require_unchanged() -> None:
-        if _stamps(shareable_files(folder)) != stamps:
+        if _stamps(folder, sent) != stamps:
             raise SourceError(
                 f"{report.source} changed after its check began. Nothing was uploaded."
             )
 
     require_unchanged()
-    plan = plan_upload(folder, files, repo_id, create_pr=create_pr, public=public)
     result = UploadResult(plan.repo_id, report, plan)
     if dry_run:
         return result
+    if CARD in sent:
+        require_hub_accepts(read_card(local.store), local.store.label, plan.repo_id)
     if on_plan:
         on_plan(replace(result.document(), verdict=None))
-    additions = _send_files(plan, files)
+    additions = _send_files(plan, folder, sent)
     require_unchanged()
     return replace(result, url=_commit(plan, additions, report))
 
@@ -128,35 +142,69 @@ def _find_folder(source: Source) -> Path:
     return folder
 
 
-def _require_whole_model(folder: Path, files: Mapping[str, Path]) -> None:
-    """What is published must be what was checked."""
-    checkpoint = open_checkpoint(folder)
-    checked = (
-        name
-        for name in checkpoint.store.files
-        if name in checkpoint.shards
-        or name in (CONFIG, INDEX, *SIDE_CONFIGS)
-        or name.startswith("tokenizer")
-    )
-    if strays := [name for name in checked if name not in files]:
+def _check(after: Store, plan: UploadPlan, depth: Stage, **options: Any) -> Report:
+    checkpoint = read_checkpoint(after)
+    if elsewhere := [name for name in checkpoint.shards if name not in plan.add]:
+        headers_only = read_checkpoint(_seen_in(None, after))
+        gap = f"{wording.listing(elsewhere)} is in the repo, and not in the folder"
+        return stopped_short(api.check(headers_only, depth="headers", **options), depth, gap)
+    if depth != "probe" or options.get("scheduler"):  # a cluster sees only the folder itself
+        return api.check(checkpoint, depth=depth, **options)
+    with _with_kept_tokenizer(checkpoint, plan) as whole:
+        return api.check(whole, depth=depth, **options)
+
+
+@contextmanager
+def _with_kept_tokenizer(checkpoint: Checkpoint, plan: UploadPlan) -> Iterator[Checkpoint]:
+    """The probe has transformers read the tokenizer from a folder, so it needs them in one."""
+    store = checkpoint.store
+    kept = [name for name in checkpoint.manifest.tokenizer_files if name in plan.keep]
+    if not kept:
+        yield checkpoint
+        return
+    assert store.folder
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in (*plan.add, *kept):
+            path = Path(scratch, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if name in kept:
+                path.write_bytes(read_file(store, name, limits.INDEX_BYTES))
+            else:
+                path.symlink_to(store.folder / name)
+        yield read_checkpoint(_seen_in(Path(scratch), store))
+
+
+def _seen_in(folder: Path | None, store: Store) -> Store:
+    return JoinedStore(store.label, dict.fromkeys(store.tree, store), folder)
+
+
+def _refuse_overridden_template(local: Store, after: Store, plan: UploadPlan) -> None:
+    ours = SideFiles(local).chat_template
+    if ours is not None and SideFiles(after).chat_template != ours:
         raise UsageError(
-            f"{folder}: links that lead out of the folder are never uploaded, but the model "
-            f"needs {wording.listing(strays)}. Replace each link with a copy."
+            f"{plan.repo_id} has another chat template, which loaders would prefer to this "
+            f"folder's. Delete it there, or save the folder's as {CHAT_TEMPLATE}. "
+            "Nothing was uploaded."
         )
 
 
-def _stamps(files: Mapping[str, Path]) -> dict[str, tuple[int, int, int]]:
-    stats = {name: path.stat() for name, path in files.items()}
-    return {name: (stat.st_ino, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
+def _stamps(folder: Path, names: Iterable[str]) -> list[tuple[int, int, int]]:
+    try:
+        stats = [(folder / name).stat() for name in names]
+    except OSError as error:
+        raise SourceError(f"{error.filename}: {error.strerror}. Nothing was uploaded.") from None
+    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats]
 
 
-def _send_files(plan: UploadPlan, files: Mapping[str, Path]) -> list[CommitOperationAdd]:
+def _send_files(plan: UploadPlan, folder: Path, sent: Iterable[str]) -> list[CommitOperationAdd]:
     """Put the large files in the Hub's storage, where nobody sees them before the commit."""
     hub = HfApi()
     try:
-        additions = [CommitOperationAdd(name, path.absolute()) for name, path in files.items()]
+        additions = [CommitOperationAdd(name, folder.absolute() / name) for name in sent]
     except OSError as error:
         raise SourceError(f"{error.filename}: {error.strerror}") from None
+    if plan.new_index:
+        additions.append(CommitOperationAdd(INDEX, plan.new_index))
     if plan.parent_commit is None:
         create = partial(hub.create_repo, plan.repo_id, private=plan.private)
         call_hub(plan.repo_id, create, repeatable=False)
@@ -168,7 +216,7 @@ def _send_files(plan: UploadPlan, files: Mapping[str, Path]) -> list[CommitOpera
         free_memory=False,
         gitignore_content=_IGNORE_NOTHING,
     )
-    call_hub(plan.repo_id, send)
+    call_hub(plan.repo_id, send, slow=True)
     return additions
 
 
@@ -191,7 +239,7 @@ def _commit(plan: UploadPlan, additions: list[CommitOperationAdd], report: Repor
         return info.pr_url or info.commit_url
 
     try:
-        return call_hub(plan.repo_id, commit, repeatable=False)
+        return call_hub(plan.repo_id, commit, repeatable=False, slow=True)
     except HubUnavailableError as error:
         if error.turned_away:
             raise

@@ -45,9 +45,9 @@ class Console:
 
     def show(self, result: Result) -> None:
         if self.as_json:
-            click.echo(result.to_json())
+            _echo(result.to_json())
         elif self.as_markdown:
-            click.echo(result.to_markdown(), nl=False)
+            _echo(result.to_markdown().removesuffix("\n"))
         else:
             _echo(terminal.render(self._unseen(result.document()), _width()))
         if self.html:
@@ -103,7 +103,14 @@ def _start_bar() -> "rich.progress.Progress":
 
 
 def _echo(text: str, *, err: bool = False) -> None:
-    click.echo(text, err=err, color=False if os.environ.get("NO_COLOR") else None)
+    """A reader that has seen enough, as `head` has, does not change the exit status."""
+    try:
+        click.echo(text, err=err, color=False if os.environ.get("NO_COLOR") else None)
+    except OSError as error:
+        with Path(os.devnull).open("wb") as nowhere:  # or the flush at exit would fail too
+            os.dup2(nowhere.fileno(), (sys.stderr if err else sys.stdout).fileno())
+        if not (err or isinstance(error, BrokenPipeError)):
+            raise UsageError(f"stdout: {error.strerror}") from None
 
 
 def _width() -> int:

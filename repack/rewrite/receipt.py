@@ -3,12 +3,12 @@
 from contextlib import suppress
 
 from repack.checkpoint.json_file import Json, read_json
+from repack.checkpoint.manifest import RECEIPT
 from repack.errors import CheckpointError
 from repack.rewrite.plan import Plan
 from repack.rewrite.proof.comparison import ONLY_IN_FIRST, Comparison
 from repack.version import __version__
 
-RECEIPT = "repack.json"
 RECEIPT_SCHEMA = 1
 
 

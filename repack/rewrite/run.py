@@ -4,10 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from repack.checkpoint.checkpoint import read_checkpoint
+from safetensors import SafetensorError, safe_open
+
+from repack.checkpoint.checkpoint import Checkpoint, read_checkpoint
 from repack.checkpoint.json_file import dump_json
+from repack.checkpoint.manifest import INDEX, RECEIPT
 from repack.checkpoint.staging import flush, staged_folder
 from repack.checkpoint.store import FolderStore
+from repack.checkpoint.writer import index_of
 from repack.errors import FixRefusedError
 from repack.model.model import Model, read_model
 from repack.model.names import KV_SUFFIXES
@@ -15,7 +19,7 @@ from repack.rewrite.config import output_config
 from repack.rewrite.plan import Plan, explain_finding
 from repack.rewrite.proof.comparison import ONLY_IN_FIRST, OTHER_ACTIVATIONS, Comparison, compare
 from repack.rewrite.proof.measure import Difference
-from repack.rewrite.receipt import RECEIPT, make_receipt
+from repack.rewrite.receipt import make_receipt
 from repack.rewrite.side_files import gather_side_files
 from repack.rewrite.write import Output
 from repack.validate.check import check_headers, check_weights
@@ -31,19 +35,24 @@ class Written:
     """What `check` still says of the output."""
 
     left_behind: list[str]
+    notes: list[str]
+    """What became of the source's other files."""
 
 
 def carry_out(plan: Plan, out: Path, shard_bytes: int, workers: Workers) -> Written:
     output = Output(plan)
     config = output_config(plan.draft.survey, plan.draft.choices, output.encodings)
-    side_files = gather_side_files(plan, config)
-    with staged_folder(out, output.nbytes + side_files.nbytes) as folder:
+    carried = gather_side_files(plan, config)
+    with staged_folder(out, output.nbytes + carried.nbytes) as folder:
         workers.require_visible(folder)
-        side_files.write(folder)
         output.write(folder, shard_bytes, workers)
+        if carried.needs_index and not (folder / INDEX).exists():
+            (folder / INDEX).write_bytes(index_of(read_checkpoint(FolderStore(folder))))
+        carried.write(folder)
         with ThreadPoolExecutor(1) as background:
             flushing = background.submit(flush, folder)  # the disk works while the cores prove
             written = read_model(read_checkpoint(FolderStore(folder, str(out))))
+            _require_library_opens(folder, written.checkpoint)
             warnings = _require_pass(written, plan, workers)
             proof = compare(plan.source.model, written, workers, "Proving")
             _require_proof(proof, plan)
@@ -53,7 +62,19 @@ def carry_out(plan: Plan, out: Path, shard_bytes: int, workers: Workers) -> Writ
     codes = {warning.code for warning in warnings}
     inherited = (f for f in plan.source.findings if f.stage == "weights" and not f.needs)
     warnings += tuple(finding for finding in inherited if finding.code not in codes)
-    return Written(proof, warnings, side_files.left_behind)
+    return Written(proof, warnings, sorted(carried.left_behind), carried.notes())
+
+
+def _require_library_opens(folder: Path, written: Checkpoint) -> None:
+    """Our own parser could share a mistake with our writer, so ask the one that loaders use."""
+    for name, tensors in written.shards.items():
+        try:
+            with safe_open(folder / name, "numpy") as shard:
+                fault = None if set(shard.keys()) == tensors.keys() else "it finds other tensors"
+        except SafetensorError as error:
+            fault = str(error)
+        if fault:
+            raise FixRefusedError(f"The safetensors library cannot read the new {name}: {fault}.")
 
 
 def _require_pass(written: Model, plan: Plan, workers: Workers) -> tuple[Finding, ...]:

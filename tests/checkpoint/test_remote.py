@@ -1,23 +1,27 @@
 import gzip
 import threading
+from contextlib import nullcontext
 from math import inf
+from unittest.mock import DEFAULT, Mock
+from urllib.parse import urlencode
 
 import numpy as np
 import pytest
-from huggingface_hub import constants, snapshot_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 from safetensors.numpy import save
 
 import repack
-from repack.checkpoint import remote
+from repack.checkpoint import remote, remote_calls
 from repack.checkpoint.header import FIRST_READ
 from repack.checkpoint.source import open_checkpoint
 from repack.errors import HubError
+from tests.support.hub_models import without
 from tests.support.paths import CHECKPOINTS
 from tests.support.stand_in_hub import Answer, files_of
 
 NAME = "acme/model"
 SHARDED = CHECKPOINTS / "ct-w4a16-sharded"
-FILES = files_of(SHARDED)
+FILES = without(files_of(SHARDED), "expected.json")
 SHARDS = sorted(name for name in FILES if name.endswith(".safetensors"))
 PORTAL = b"<html>Sign in to this network</html>" * 9999
 SHARD_READ = r"GET .*/resolve/.*safetensors$"
@@ -74,12 +78,11 @@ def test_a_pull_request_is_a_revision(hub):
     assert open_checkpoint(NAME, "refs/pr/3", download=False).store.commit == push["newSha"]
 
 
-def test_download_takes_side_files_and_no_other_weights(hub, monkeypatch):
-    monkeypatch.setattr(remote, "SIDE_BYTES", max(map(len, FILES.values())))
-    side = {"LICENSE": b"a", "notes [v2].md": b"b", "additional_chat_templates/tools.jinja": b"c"}
+def test_download_takes_the_models_files_and_no_other_weights(hub):
+    side = {"additional_chat_templates/tools [v2].jinja": b"c"}
     copies = ["pytorch_model.bin", "q4.gguf", "model.onnx", "onnx/model.onnx", "onnx/config.json"]
-    copies += ["consolidated.safetensors", "model.safetensors", "original/model.pth"]
-    others = dict.fromkeys(copies, b"copy") | {"demo.mp4": bytes(remote.SIDE_BYTES + 1)}
+    copies += ["consolidated.safetensors", "model.safetensors", "original/model.pth", "demo.mp4"]
+    others = dict.fromkeys(copies, b"copy")
     hub.add_repo(NAME, FILES | side | others)
 
     checkpoint = open_checkpoint(NAME)
@@ -173,7 +176,7 @@ def test_an_endpoint_that_is_no_hub(hub, repo, pattern, body):
 
 @pytest.mark.parametrize("pattern", [f"{NAME}$", "/tree/", SHARD_READ])
 def test_a_silent_hub_times_out(hub, repo, monkeypatch, pattern):
-    monkeypatch.setattr(remote, "TIMEOUT_SECONDS", 0.05)
+    monkeypatch.setattr(remote_calls, "TIMEOUT_SECONDS", 0.05)
     over = threading.Event()
     hub.intercept(pattern, lambda _, usual: (over.wait(), usual())[1], inf)
     with pytest.raises(HubError, match="did not answer in time"):
@@ -240,3 +243,80 @@ def test_the_serve_line_names_the_revision_that_was_checked(hub, repo):
     assert repack.check(NAME).serve_command == f"vllm serve {NAME}"
     pinned = repack.check(NAME, revision="refs/pr/4").serve_command
     assert pinned == f"vllm serve {NAME} --revision refs/pr/4"
+
+
+@pytest.mark.parametrize("revision", [None, "refs/pr/2"])
+def test_offline_mode_finds_our_own_download(hub, monkeypatch, tmp_path, revision):
+    repo = hub.add_repo(NAME, FILES | {"README.md": b"# Card", "pytorch_model.bin": b"old"})
+    repo.commit(repo.files(), "refs/pr/2")
+    open_checkpoint(NAME, revision)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert repack.check(NAME, revision=revision, depth="weights").verdict == "pass"
+    fixed = repack.fix(NAME, tmp_path / "out", revision=revision)
+    assert fixed.outcome.left_behind == ["README.md", "pytorch_model.bin"]
+
+
+def test_offline_mode_reads_files_that_were_fetched_one_by_one(hub, repo, monkeypatch):
+    for name in sorted(FILES, key=SHARDS[-1].__eq__):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        with pytest.raises(HubError, match="offline mode is on"):
+            open_checkpoint(NAME)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        hf_hub_download(NAME, name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_reads_like_the_folder()
+
+
+@pytest.mark.parametrize(
+    ("address", "flags"),
+    [
+        ("hf://acme/model", ""),
+        ("hf://acme/model@refs/pr/1", " --revision refs/pr/1"),
+        ("{}/acme/model", ""),
+        ("{}/acme/model/tree/main", " --revision main"),
+    ],
+)
+def test_a_repo_may_be_named_by_its_address(hub, repo, address, flags):
+    repo.commit(FILES, "refs/pr/1")
+    assert repack.check(address.format(hub.url)).serve_command == f"vllm serve {NAME}{flags}"
+
+
+@pytest.mark.parametrize("address", ["hf://datasets/acme/model", "hf://acme/model/sub", "hf://"])
+def test_an_address_of_something_else_is_refused(hub, address):
+    with pytest.raises(repack.UsageError, match=address):
+        repack.check(address)
+    assert hub.seen("/api/models") == []
+
+
+def test_a_name_without_an_owner_is_tried_on_the_hub(hub, repo):
+    def redirect(request, _):
+        moved = request.path.replace("/gpt2", f"/{NAME}")
+        return Answer(status=307, headers={"Location": f"{moved}?{urlencode(request.query)}"})
+
+    hub.intercept("/gpt2", redirect, inf)
+    assert repack.check("gpt2").verdict == "pass"
+    with pytest.raises(repack.SourceError, match="lama: no such file or folder"):
+        repack.check("lama")
+
+
+def test_fix_keeps_the_other_weights_of_a_repo(hub, tmp_path):
+    hub.add_repo(NAME, FILES | {"2_Dense/model.safetensors": b"head"})
+    repack.fix(NAME, tmp_path / "out")
+    assert (tmp_path / "out" / "2_Dense" / "model.safetensors").read_bytes() == b"head"
+
+
+@pytest.mark.parametrize(
+    ("message", "calls"),
+    [
+        ("Network error: HTTP status server error (503 Service Unavailable), domain: cas", 2),
+        ("Data processing error: CAS service error : Reqwest Error: connection reset", 2),
+        ("Network error: HTTP status client error (403 Forbidden), domain: cas", 1),
+        ("No space left on device (os error 28)", 1),
+    ],
+)
+def test_a_failure_of_xet_is_retried_if_it_may_pass(hub, repo, monkeypatch, message, calls):
+    download = Mock(wraps=snapshot_download, side_effect=[RuntimeError(message), DEFAULT])
+    monkeypatch.setattr(remote, "snapshot_download", download)
+    with pytest.raises(HubError) if calls == 1 else nullcontext():
+        assert_reads_like_the_folder()
+    assert download.call_count == calls

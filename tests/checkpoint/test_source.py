@@ -1,9 +1,9 @@
 import pytest
 
 import repack
-from repack.checkpoint.folder import shareable_files
+from repack.checkpoint.folder import is_own_file
 from repack.checkpoint.source import is_hub_id, open_checkpoint
-from tests.support.editing import copy_checkpoint
+from tests.support.editing import copy_checkpoint, edit_json
 
 
 @pytest.mark.parametrize("spelling", ["{}", "{}/", "~/my models/ct-nvfp4", "{}/model.safetensors"])
@@ -14,7 +14,7 @@ def test_a_folder_may_be_named_in_several_ways(tmp_path, monkeypatch, spelling):
 
 
 @pytest.mark.parametrize(
-    "typo", ["models/lama", "./a/b", "/a/b", "~/a", "a/b/c", "a/b/", "a/config.json", "llama", ""]
+    "typo", ["models/lama", "./a/b", "/a/b", "~/a", "a/b/c", "a/b/", "a/config.json", "a.json", ""]
 )
 def test_a_mistyped_path_is_not_a_hub_id(tmp_path, monkeypatch, typo):
     (tmp_path / "models").mkdir()
@@ -39,6 +39,19 @@ def test_only_visible_files_and_cached_blobs_are_shared(tmp_path):
     for path in (blob, tmp_path / "key", folder / "a", folder / ".env", folder / ".git" / "b"):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("content")
-    for name, target in {"cached": blob, "leak": "../key", "hidden": ".env", "alias": "a"}.items():
+    links = {"cached": blob, "leak": "../key", "hidden": ".env", "alias": "a"}
+    for name, target in links.items():
         (folder / name).symlink_to(target)
-    assert list(shareable_files(folder)) == ["a", "alias", "cached"]
+    assert [name for name in ("a", *links) if is_own_file(folder, name)] == ["a", "cached", "alias"]
+
+
+def test_a_lone_config_is_read_with_the_quantization_config_beside_it(tmp_path):
+    folder = copy_checkpoint("autogptq-w4-g64", tmp_path / "model")
+    with edit_json(folder / "config.json") as config:
+        config.pop("quantization_config", None)
+    assert repack.load(folder / "config.json").method.raw == repack.load(folder).method.raw != {}
+    (folder / "quantize_config.json").write_text("{")
+    assert repack.check(folder / "config.json").verdict == "fail"
+    (folder / "quantize_config.json").unlink()
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
+    assert repack.check(folder / "config.json").verdict != "pass"

@@ -55,6 +55,7 @@ def names_in(folder):
         ("pwrite", 9, signal.SIGINT),
         ("fsync", 1, signal.SIGINT),
         ("pwrite", 9, signal.SIGTERM),
+        ("pwrite", 9, signal.SIGHUP),
     ],
 )
 def test_a_signal_leaves_no_output_and_a_rerun_succeeds(source, tmp_path, function, nth, number):
@@ -121,8 +122,8 @@ def test_side_files_are_carried_and_stale_ones_are_not(source, tmp_path):
     result = repack.fix(source, tmp_path / "out", format="compressed-tensors")
     written = fingerprint(tmp_path / "out")
     assert written["tokenizer.json"] == fingerprint(source)["tokenizer.json"]
-    assert "docs/card.md" in written
-    assert result.outcome.left_behind == ["link.txt", "pytorch_model.bin", "quantize_config.json"]
+    assert written.keys() >= {"docs/card.md", "pytorch_model.bin"}
+    assert result.outcome.left_behind == ["link.txt", "quantize_config.json"]
     assert not written.keys() & {".env", *result.outcome.left_behind}
 
 

@@ -1,8 +1,8 @@
 """Keeps one report in a repo's discussions, and one in each pull request."""
 
-from huggingface_hub import DiscussionComment, DiscussionWithDetails, HfApi, get_session
+from huggingface_hub import DiscussionComment, DiscussionWithDetails, HfApi
 
-from repack.checkpoint.remote_calls import TIMEOUT_SECONDS, call_hub
+from repack.checkpoint.remote_calls import call_hub
 from repack.hub.webhook.comment import MARKER, Section, parse_comment, section_key, write_comment
 from repack.hub.webhook.payload import Push
 
@@ -20,7 +20,6 @@ class Publisher:
         return call_hub(push.repo_id, lambda: self._publish(push, section, may_start))
 
     def _publish(self, push: Push, section: Section | None, may_start: bool) -> int | None:
-        get_session().timeout = TIMEOUT_SECONDS  # these calls take none, and would wait forever
         account = self._hub.whoami(cache=True)["name"]
         thread = self._find_thread(push, account)
         own = _own_report(thread, account) if thread else None

@@ -1,0 +1,82 @@
+"""`fix` from end to end: open the source, repair it, plan, and carry the plan out."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from repack.checkpoint.checkpoint import read_checkpoint
+from repack.checkpoint.folder import is_own_file, require_own_files
+from repack.checkpoint.manifest import CONFIG
+from repack.checkpoint.model_files import model_files
+from repack.checkpoint.source import Source, is_hub_id, open_checkpoint, with_every_file
+from repack.checkpoint.staging import refuse_unsafe_output
+from repack.checkpoint.store import JoinedStore
+from repack.errors import UsageError
+from repack.model.model import Model
+from repack.model.opening import open_model, open_sound
+from repack.rewrite.offer import repair_from_headers
+from repack.rewrite.plan import Plan, make_plan, require_consent
+from repack.rewrite.repair import repair
+from repack.rewrite.request import Request
+from repack.rewrite.run import Written, carry_out
+from repack.validate.check import check_headers, check_weights
+from repack.validate.finding import Finding
+from repack.validate.subject import Subject
+from repack.workers import Progress, start_workers
+
+
+def run_fix(
+    source: Source,
+    out: Path,
+    request: Request,
+    *,
+    revision: str | None,
+    base: Source | None,
+    allow_lossy: bool,
+    dry_run: bool,
+    shard_bytes: int,
+    scheduler: str | None,
+    progress: Progress,
+) -> tuple[Plan, Written | None]:
+    """The plan and, unless it is a dry run, what was written."""
+    checkpoint = open_checkpoint(source, revision, download=False)
+    if checkpoint.config_only and not dry_run:
+        label = checkpoint.store.label
+        raise UsageError(f"{label} is a lone config, which has no weights. Try --dry-run")
+    refuse_unsafe_output(out, checkpoint.store.folder)
+    if is_hub_id(source) and not dry_run:
+        checkpoint = with_every_file(checkpoint)
+    require_own_files(checkpoint.store.folder, model_files(checkpoint))
+    base_model, notes = (None, []) if base is None else _open_base(base, download=not dry_run)
+    subject = Subject(open_model(checkpoint), request.targets[0], base_model)
+
+    if dry_run:
+        plan = make_plan(repair_from_headers(subject, check_headers(subject).findings), request)
+        require_consent(plan, allow_lossy)
+        return plan, None
+    with start_workers(scheduler, progress) as workers:
+
+        def findings_of(model: Model) -> tuple[Finding, ...]:
+            reading = replace(subject, model=model)
+            return check_weights(reading, check_headers(reading), workers).findings
+
+        repaired = repair(subject.model, findings_of(subject.model), base_model, findings_of)
+        plan = make_plan(repaired, request)
+        require_consent(plan, allow_lossy)
+        written = carry_out(plan, out, shard_bytes, workers)
+        return plan, replace(written, notes=[*written.notes, *notes])
+
+
+def _open_base(base: Source, *, download: bool) -> tuple[Model, list[str]]:
+    """The base without what lies behind its links, so that no repair can copy that. And notes."""
+    checkpoint = open_checkpoint(base, download=download)
+    store, folder = checkpoint.store, checkpoint.store.folder
+    require_own_files(folder, [CONFIG, *checkpoint.manifest.shards])
+    if folder is None or is_hub_id(base):
+        return open_sound(checkpoint), []
+    own = {name: store for name in store.tree if is_own_file(folder, name)}
+    notes = [
+        f"The base's {name} is a link that leads out of its folder, and was not followed."
+        for name in model_files(checkpoint)
+        if name not in own
+    ]
+    return open_sound(read_checkpoint(JoinedStore(store.label, own, folder))), notes
