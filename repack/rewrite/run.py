@@ -83,7 +83,7 @@ def _require_pass(written: Model, plan: Plan, workers: Workers) -> tuple[Finding
     for subject in others:
         new = [f for f in check_headers(subject).findings if f not in outcome.findings]
         outcome = replace(outcome, findings=(*outcome.findings, *new))
-    if outcome.verdict() != "pass":
+    if outcome.errors or outcome.gaps:
         reasons = [*map(explain_finding, outcome.errors[:3]), *outcome.gaps.values()]
         raise FixRefusedError("\n".join(["The rewritten checkpoint would still fail.", *reasons]))
     return outcome.findings
