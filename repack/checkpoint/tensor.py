@@ -65,6 +65,9 @@ class Values(Protocol):
 class TensorFile:
     """A safetensors file, mapped on first use. It pickles as its path."""
 
+    is_whole = True
+    """False if only some tensors were fetched. The rest of `data` then reads as zeros."""
+
     def __init__(self, name: str, path: Path | None) -> None:
         self.name = name
         self.path = path
@@ -81,6 +84,9 @@ class TensorFile:
         except OSError as error:
             raise CheckpointError(f"{self.path}: {error.strerror}") from None
 
+    def has(self, offset: int, nbytes: int) -> bool:
+        return True
+
     def read(self, offset: int, nbytes: int) -> NDArray[np.uint8]:
         stored = self.data[offset : offset + nbytes]
         if len(stored) < nbytes:
@@ -95,6 +101,11 @@ class Tensor(msgspec.Struct, frozen=True, gc=False):
     file: TensorFile
     offset: int
     nbytes: int
+
+    @property
+    def is_fetched(self) -> bool:
+        """False for a matrix of a repo that is read by ranges, which `raw` would download."""
+        return self.file.has(self.offset, self.nbytes)
 
     def raw(self) -> NDArray[np.uint8]:
         """The stored bytes, as a read-only view."""

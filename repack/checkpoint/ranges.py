@@ -1,0 +1,120 @@
+"""The scales of a Hub repo that is too large to download, fetched by range requests."""
+
+import threading
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from repack.checkpoint.checkpoint import REMOTE_REQUESTS, Checkpoint
+from repack.checkpoint.store import Store
+from repack.checkpoint.tensor import Tensor, TensorFile
+from repack.errors import CheckpointError
+
+REQUEST_BYTES = 32 << 20
+USUAL_REQUESTS = 2_000
+"""The Hub allows some thousands in five minutes. Past this, neighbours are fetched together."""
+
+
+@dataclass
+class Allowance:
+    """How many bytes may still be fetched, beyond the scales."""
+
+    nbytes: float
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def spend(self, nbytes: int) -> bool:
+        with self._lock:
+            if nbytes > self.nbytes:
+                return False
+            self.nbytes -= nbytes
+            return True
+
+
+class RangedFile(TensorFile):
+    """A sparse local copy of a remote file. A tensor that is not in it yet comes on demand."""
+
+    is_whole = False
+
+    def __init__(self, name: str, path: Path, store: Store, allowance: Allowance) -> None:
+        super().__init__(name, path)
+        self.fetched: set[tuple[int, int]] = set()
+        self._store, self._allowance = store, allowance
+        with path.open("xb") as file:
+            file.truncate(store.tree[name])
+
+    def has(self, offset: int, nbytes: int) -> bool:
+        return (offset, nbytes) in self.fetched
+
+    def read(self, offset: int, nbytes: int) -> NDArray[np.uint8]:
+        if not self.has(offset, nbytes):
+            if not self._allowance.spend(nbytes):
+                raise CheckpointError(f"{self.name}: reading more would pass the download limit")
+            self.fetch(offset, offset + nbytes)
+            self.fetched.add((offset, nbytes))
+        return super().read(offset, nbytes)
+
+    def fetch(self, start: int, stop: int) -> None:
+        assert self.path
+        with self.path.open("r+b") as file:
+            file.seek(start)
+            for at in range(start, stop, REQUEST_BYTES):
+                file.write(self._store.read(self.name, at, min(REQUEST_BYTES, stop - at)))
+
+
+class _Range(NamedTuple):
+    file: str
+    start: int
+    stop: int
+
+
+def with_scales(checkpoint: Checkpoint, scratch: Path, limit: float) -> Checkpoint:
+    """`checkpoint`, with every scale, zero point and vector fetched into `scratch`.
+
+    Those come whatever their size. All else that is read counts against `limit`, in bytes.
+    """
+    wanted = [tensor for tensor in checkpoint.tensors.values() if _is_scale_or_vector(tensor)]
+    allowance = Allowance(limit)
+    files = {
+        name: RangedFile(name, scratch / f"{number}.part", checkpoint.store, allowance)
+        for number, name in enumerate(checkpoint.shards)
+    }
+    with ThreadPoolExecutor(REMOTE_REQUESTS) as pool:
+        ranges = _ranges(wanted, allowance)
+        list(pool.map(lambda each: files[each.file].fetch(each.start, each.stop), ranges))
+    for tensor in wanted:
+        files[tensor.file.name].fetched.add((tensor.offset, tensor.nbytes))
+    shards = {
+        file: {name: msgspec.structs.replace(t, file=files[file]) for name, t in shard.items()}
+        for file, shard in checkpoint.shards.items()
+    }
+    tensors = {name: tensor for shard in shards.values() for name, tensor in shard.items()}
+    return replace(checkpoint, shards=shards, tensors=tensors)
+
+
+def _is_scale_or_vector(tensor: Tensor) -> bool:
+    suffix = tensor.name.rpartition(".")[2]
+    is_vector = len(tensor.shape) < 2 and suffix != "compressed"  # a sparse matrix's values
+    return is_vector or "scale" in suffix or "zero" in suffix
+
+
+def _ranges(tensors: Iterable[Tensor], allowance: Allowance) -> list[_Range]:
+    """Ranges that cover the tensors. The smallest gaps are bridged, if there would be too many."""
+    spans = sorted(_Range(t.file.name, t.offset, t.offset + t.nbytes) for t in tensors)
+    neighbours = enumerate(pairwise(spans), 1)
+    gaps = sorted((b.start - a.stop, at) for at, (a, b) in neighbours if a.file == b.file)
+    joined: set[int] = set()
+    for gap, at in gaps:
+        if gap and (len(spans) - len(joined) <= USUAL_REQUESTS or not allowance.spend(gap)):
+            break
+        joined.add(at)
+    ranges: list[_Range] = []
+    for at, span in enumerate(spans):
+        ranges.append(ranges.pop()._replace(stop=span.stop) if at in joined else span)
+    return ranges
