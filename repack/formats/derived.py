@@ -15,6 +15,30 @@ class Transposed(Tensor, frozen=True, gc=False):
         return as_stored(self).array().T
 
 
+class Rows(Tensor, frozen=True, gc=False):
+    """Some rows of a matrix. Their bytes need not be adjacent, so only `array` reads them."""
+
+    whole: Tensor
+    first: int
+
+    def array(self) -> Array:
+        return self.whole.array()[self.first : self.first + self.shape[0]]
+
+
+def halves(tensor: Tensor) -> list[Tensor]:
+    """A matrix's upper and lower rows."""
+    rows, nbytes = tensor.shape[0] // 2, tensor.nbytes // 2
+    fields = (
+        tensor.name,
+        tensor.dtype,
+        (rows, *tensor.shape[1:]),
+        tensor.file,
+        tensor.offset,
+        nbytes,
+    )
+    return [Rows(*fields, tensor, first) for first in (0, rows)]
+
+
 def as_stored(tensor: Tensor) -> Tensor:
     """The tensor with the shape that its bytes have."""
     if not isinstance(tensor, Transposed):

@@ -9,9 +9,9 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from repack.caching import cached_property
-from repack.checkpoint.tensor import FLOAT_DTYPES, Array, Shape, Tensor, Values
+from repack.checkpoint.tensor import FLOAT_DTYPES, NUMPY_DTYPES, Array, Shape, Tensor, Values
 from repack.errors import CheckpointError
-from repack.formats.derived import Reshaped, Transposed, reciprocal
+from repack.formats.derived import Transposed, reciprocal
 from repack.formats.spec import Encoding, Matrix, Quirk, Scheme, WeightSpec, ceil_div
 from repack.formats.weight import Weight
 
@@ -111,12 +111,14 @@ class Format(Weight):
         }
 
     @classmethod
-    def encode_companions(cls, weight: Weight) -> dict[str, Values]:
-        """The tensors of `companion_layout`, by suffix."""
-        return {
-            suffix: Reshaped(cls._convert(role, weight.companions[role]), cls.scalar_shape)
-            for role, suffix in companion_suffixes(weight.spec.encoding).items()
-        }
+    def encode_companions(cls, weight: Weight) -> Pieces:
+        """The tensors of `companion_layout`. Scales widen to float32, if they were narrower."""
+        encoding, pieces = weight.spec.encoding, Pieces()
+        layout = companion_layout(encoding)
+        for role, suffix in companion_suffixes(encoding).items():
+            values = cls._convert(role, weight.companions[role]).array()
+            pieces[suffix] = [values.astype(NUMPY_DTYPES[layout[suffix].dtype])]
+        return pieces
 
     @classmethod
     def _convert(cls, role: str, values: Values) -> Values:

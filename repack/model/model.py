@@ -181,7 +181,7 @@ def _read_modules(model: Model) -> None:
     readings: dict[Hashable, Reading] = {}
 
     def read(name: str, slot: Slot | None, parts: Parts, stack: Stack | None = None) -> Module:
-        module_class = classes[slot.role] if slot else _guess_class(name)
+        module_class = classes[slot.role] if slot else class_of(name)
         names = _stack_spellings(model, stack, name) if stack else spellings(name)
         declared = method.settle(method.encoding_of(names, module_class), parts)
         if declared.sparsity:  # made anew for each module, so share it
@@ -189,7 +189,7 @@ def _read_modules(model: Model) -> None:
         expected: Matrix | None = shapes[slot.role] if slot else None
         key = id(declared), expected, *[(k, t.dtype, t.shape) for k, t in parts.items()]
         if (reading := readings.get(key)) is None:
-            reading = readings[key] = read_parts(parts, declared, expected)
+            reading = readings[key] = _read_parts(method, parts, declared, expected)
         return Module(name, slot, declared, parts, reading, stack)
 
     model.modules = {
@@ -204,7 +204,19 @@ def _read_modules(model: Model) -> None:
         for expert in range(stack.size):
             name = f"{stack.name}.{expert}"
             model.modules[name] = read(name, matrices.get(name), stack.parts(expert), stack)
-    doubt_lone_relabellings(model.modules.values())
+    doubt_lone_relabellings(model.modules.values(), method.overruled)
+
+
+def _read_parts(
+    method: Method, parts: Parts, declared: Encoding, expected: Matrix | None
+) -> Reading:
+    """Tensors that do not fit their label may fit one that a later group overruled."""
+    reading = read_parts(parts, declared, expected)
+    for label in (declared, *method.overruled) if method.overruled and declared.weights else ():
+        other = read_parts(parts, label, expected)
+        if other.spec and other.spec.encoding == label and not other.flaws:
+            return other
+    return reading
 
 
 def _stack_spellings(model: Model, stack: Stack, module: str) -> list[str]:
@@ -232,7 +244,8 @@ def _correctly_named(model: Model) -> Mapping[str, Tensor]:
     return {model.renamed.get(name, name): tensor for name, tensor in tensors.items()}
 
 
-def _guess_class(name: str) -> ModuleClass:
+def class_of(name: str) -> ModuleClass:
+    """What a module is to a quantizer, going by its name alone."""
     last = name.rpartition(".")[2]
     if "embed" in last or last in ("wte", "wpe"):
         return "Embedding"

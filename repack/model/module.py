@@ -1,7 +1,7 @@
 """A module: what the config declares for it, beside what its tensors hold."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from repack.checkpoint.tensor import DTYPE_BITS, FLOAT_DTYPES, Tensor, Values
@@ -92,11 +92,11 @@ def sort_tensors(
     return dict(groups), others
 
 
-def doubt_lone_relabellings(modules: Iterable[Module]) -> None:
+def doubt_lone_relabellings(modules: Iterable[Module], stated: Collection[Encoding]) -> None:
     """Mark as misshapen the modules that only fit a coarser scheme than their fellows.
 
     Half of a scale tensor looks like groups of twice the size. That reading is believed only if
-    it fits every module that the config treats alike.
+    it fits every module that the config treats alike, or is `stated` somewhere in the config.
     """
     kinds: dict[tuple[int, int], list[Module]] = defaultdict(list)
     for module in modules:
@@ -106,6 +106,8 @@ def doubt_lone_relabellings(modules: Iterable[Module]) -> None:
         declared, spec = members[0].declared, members[0].spec
         assert spec and declared.weights
         if spec.encoding.format != declared.format or not _is_coarser(spec, declared.weights):
+            continue
+        if spec.encoding in stated:
             continue
         fellows = (m[0].spec for m in kinds.values() if m[0].declared == declared)
         if all(fellow and _fits(spec.scheme, fellow) for fellow in fellows):

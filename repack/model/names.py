@@ -10,8 +10,12 @@ _LEFTOVERS = re.compile(r"(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_
 _TEXT_STEMS = ("layers.", "embed_tokens.", "norm.")
 _FLAT_TOWER = re.compile(r"(?<![^.])vision_tower\.(?!vision_model\.)")
 
-KV_SUFFIXES = tuple(
-    f".{owner}_{part}" for owner in ("q", "k", "v", "kv") for part in ("scale", "zero_point")
+_PROJECTION_KV_SCALE = re.compile(r"\.([kv])_proj\.(?:\1|output)_scale$")
+
+KV_SUFFIXES = (
+    *(f".{owner}_{part}" for owner in ("q", "k", "v", "kv") for part in ("scale", "zero_point")),
+    ".prob_output_scale",
+    *(f".{owner}_proj.output_scale" for owner in "qkv"),
 )
 NESTED_TOWER = "vision_tower.vision_model."
 
@@ -72,6 +76,11 @@ _MULTIMODAL = (
 def flat_spelling(name: str) -> str:
     """A name as transformers 5 has it."""
     return name.replace(NESTED_TOWER, "vision_tower.")
+
+
+def plain_kv_name(name: str) -> str:
+    """A KV-cache scale as compressed-tensors names it. Others hang it on the projection."""
+    return _PROJECTION_KV_SCALE.sub(r".\1_scale", name) if name.endswith("_scale") else name
 
 
 def is_mangled(name: str) -> bool:

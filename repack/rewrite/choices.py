@@ -36,6 +36,7 @@ class Choices:
 
     channel_scales: bool = False
     ordered: bool = False
+    matches_fused: bool = False
     dense: frozenset[str] = frozenset()
     """The kinds of module to store as floats."""
 
@@ -73,6 +74,8 @@ def meet(need: needs.Need, choices: Choices, survey: Survey, target: Target) -> 
             return [replace(choices, group_size=gcd(size, choices.group_size))]
         case needs.ChannelScales():
             return [replace(choices, channel_scales=True)]
+        case needs.MatchFusedParts():
+            return [replace(choices, matches_fused=True)]
         case needs.OrderColumns():
             return [replace(choices, ordered=True)]
         case needs.Densify(modules):

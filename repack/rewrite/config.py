@@ -81,6 +81,7 @@ def _linears(survey: Survey, encodings: Mapping[str, Encoding]) -> dict[str, Enc
     linears: dict[str, Encoding] = {}
     for name, encoding in {**encodings, naming.head: encodings.get(naming.head, DENSE)}.items():
         if encoding.weights or name != f"{naming.text}embed_tokens":
-            spellings = naming.spellings(name)
+            listed = survey.modules[name].listed_names if name in survey.modules else [name]
+            spellings = [spelling for each in listed for spelling in naming.spellings(each)]
             linears |= dict.fromkeys([*spellings, *map(flat_spelling, spellings)], encoding)
     return linears

@@ -17,6 +17,7 @@ from repack.model.module import Module
 from repack.rewrite.choices import Choices
 from repack.rewrite.config import changed_sizes, needs_new_labels, output_config
 from repack.rewrite.pipeline import module_job
+from repack.rewrite.stacking import can_stack
 from repack.rewrite.survey import Survey, stored_bytes
 
 
@@ -70,6 +71,12 @@ def make_draft(survey: Survey, choices: Choices, targets: Sequence[Target]) -> D
         specs[kind] = spec = job.weight().spec
         if spec != module.spec and (objection := FORMATS[spec.encoding.format].objection(spec)):
             raise UnsupportedError(objection)
+        if module.stack and module.spec and not can_stack(module.spec, spec):
+            raise UnsupportedError(f"Loaders read {spec.encoding.format} experts only one by one")
+        if survey.model.method.rotations and (job.padding or job.down):
+            raise UnsupportedError("Rotations at run time fix the size and order of the channels")
+    if survey.model.method.rotations and choices.method != survey.model.method.name:
+        raise UnsupportedError("No other format applies the rotations that the weights need")
 
     source, architecture = survey.model, survey.architecture
     encodings = {kind: spec.encoding for kind, spec in specs.items()}

@@ -5,13 +5,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from repack import wording
-from repack.errors import CheckpointError, FixRefusedError
+from repack.errors import CheckpointError, FixRefusedError, UnsupportedError
 from repack.formats.methods.compressed_tensors import CompressedTensors
 from repack.formats.methods.detect import METHODS
+from repack.formats.methods.gptq import V1_ZERO_QUIRKS
 from repack.model import needs
+from repack.model.unstacking import unstacked
 from repack.rewrite.choices import Choices, meet
 from repack.rewrite.draft import Draft
-from repack.rewrite.pipeline import GPTQ_V1_LABELS, ModuleJob, module_job
+from repack.rewrite.pipeline import ModuleJob, module_job
 from repack.rewrite.repair import Repaired
 from repack.rewrite.request import Request
 from repack.rewrite.search import Search
@@ -82,10 +84,20 @@ def make_plan(source: Repaired, request: Request, survey: Survey | None = None) 
     search = Search(survey, request.targets, method_is_fixed=request.format is not None)
     if draft := search.run(start):
         return Plan(source, draft, request)
+    if source.model.stacks and request.format != "dense":
+        try:
+            return make_plan(_with_experts_apart(source), request)
+        except UnsupportedError as reason:
+            search.dead_ends[f"{reason}."] = None
     errors = search.closest.errors if search.closest else []
     reasons = [f"{problem.code}: {problem.message}" for problem, _ in errors[:3]]
     ways_out = list(_ways_out(source, survey, request))
     raise NoPlanError(list(dict.fromkeys(reasons)), list(search.dead_ends), ways_out)
+
+
+def _with_experts_apart(source: Repaired) -> Repaired:
+    step = Step("exact", "Store the stacked experts one by one")
+    return replace(source, model=unstacked(source.model), steps=[*source.steps, step])
 
 
 def require_consent(plan: Plan, allow_lossy: bool) -> None:
@@ -194,4 +206,4 @@ def _is_outdated(survey: Survey, kind: str) -> bool:
     assert spec
     encoding = spec.encoding
     is_unpacked = encoding.format == "int-quantized" and spec.scheme.bits < 8
-    return bool(is_unpacked or encoding.sparsity or encoding.quirks - GPTQ_V1_LABELS)
+    return bool(is_unpacked or encoding.sparsity or encoding.quirks - V1_ZERO_QUIRKS)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 from repack import wording
+from repack.formats.reading import FORMATS
 from repack.formats.spec import Quirk, WeightSpec
 from repack.rewrite.draft import Draft
 from repack.rewrite.transforms.tower import tower_width
@@ -74,8 +75,25 @@ def _layouts(draft: Draft) -> Iterator[str]:
         return None
 
     def reciprocal(before: WeightSpec, after: WeightSpec) -> str | None:
-        inverts = Quirk.DIVIDING_SCALES in before.encoding.quirks and after.encoding.weights
-        return "Replace the scales of {}, which divide, by float32 reciprocals" if inverts else None
+        if not after.encoding.weights:
+            return None
+        if Quirk.DIVIDING_SCALES in before.encoding.quirks:
+            return "Replace the scales of {}, which divide, by float32 reciprocals"
+        old, new = (FORMATS[spec.encoding.format] for spec in (before, after))
+        if old.global_scales_multiply != new.global_scales_multiply:
+            return (
+                "Replace the global scales of {} by float32 reciprocals. That rounds them once, "
+                "which moves weights by about 1 part in 10 million"
+            )
+        return None
+
+    def widening(before: WeightSpec, after: WeightSpec) -> str | None:
+        old, new = before.encoding.weights, after.encoding.weights
+        if draft.choices.matches_fused and old and new and old.bits != new.bits:
+            return (
+                f"Widen the codes of {{}} from {old.bits} to {new.bits} bits, to suit their layer"
+            )
+        return None
 
     def regrouping(before: WeightSpec, after: WeightSpec) -> str | None:
         old, new = before.encoding.weights, after.encoding.weights
@@ -85,7 +103,7 @@ def _layouts(draft: Draft) -> Iterator[str]:
             return None
         return f"Repeat the scales of {{}}, from {old.granularity} to {new.granularity}"
 
-    for describe in (conversion, reciprocal, regrouping):
+    for describe in (conversion, reciprocal, widening, regrouping):
         yield from _by_change(draft, describe)
     survey, choices = draft.survey, draft.choices
     if choices.orders_columns:

@@ -14,11 +14,12 @@ from repack.checkpoint.tensor import FLOAT_DTYPES
 from repack.checkpoint.writer import Entry
 from repack.errors import CheckpointError
 from repack.formats.reading import Reading, full_layout
-from repack.formats.spec import WeightSpec
+from repack.formats.spec import Scheme, WeightSpec
 from repack.model.architecture import Architecture
 from repack.model.model import Model
 from repack.model.module import Module
 from repack.model.names import KV_SUFFIXES
+from repack.rewrite.conversion import common_scheme
 from repack.rewrite.transforms.fold import can_sort
 
 
@@ -103,6 +104,20 @@ class Survey:
             if stuck
             else frozenset()
         )
+
+    @cached_property
+    def shared_schemes(self) -> dict[str, Scheme]:
+        """For each module that differs from those it is fused to, a scheme that holds all."""
+        units: dict[Hashable, list[Module]] = defaultdict(list)
+        for module in self.modules.values():
+            units[_fused_unit(module)].append(module)
+        return {
+            module.name: scheme
+            for unit in units.values()
+            if (scheme := common_scheme([m.spec.encoding for m in unit if m.spec]))
+            for module in unit
+            if module.spec and module.spec.scheme != scheme
+        }
 
     def strangers(self, block: str) -> list[str]:
         """Tensors of unknown meaning in such a block, which could depend on its widths."""

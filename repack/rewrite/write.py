@@ -1,29 +1,19 @@
 """Streams a plan's tensors into shards."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Iterator
 from pathlib import Path
 
 from repack.checkpoint.tensor import Values
-from repack.checkpoint.writer import Entry, Place, create_shards, write_tensor
-from repack.errors import FixRefusedError, UnsupportedError
-from repack.formats.format import Format, companion_layout
+from repack.formats.derived import Reshaped
+from repack.formats.format import Format
 from repack.formats.reading import FORMATS
 from repack.formats.spec import Encoding, WeightSpec
-from repack.model.names import KV_SUFFIXES
-from repack.rewrite.pipeline import ModuleJob
+from repack.model.model import Model
+from repack.model.module import Module
+from repack.model.names import KV_SUFFIXES, plain_kv_name
 from repack.rewrite.plan import Plan
+from repack.rewrite.tasks import Task, encoding_task, task_bytes, write_tasks
 from repack.workers import Workers
-
-
-@dataclass(frozen=True)
-class _Task:
-    """Tensors that stay in one shard: some are copied, and a module's may be encoded anew."""
-
-    copies: Mapping[str, Values]
-    entries: Mapping[str, Entry]
-    job: ModuleJob | None = None
 
 
 class Output:
@@ -34,21 +24,16 @@ class Output:
 
     @property
     def nbytes(self) -> int:
-        return sum(entry.nbytes for task in self._tasks for entry in task.entries.values())
+        return task_bytes(self._tasks)
 
     def write(self, folder: Path, shard_bytes: int, workers: Workers) -> None:
-        places = create_shards(folder, (task.entries for task in self._tasks), shard_bytes)
-        work = [(task, {name: places[name] for name in task.entries}) for task in self._tasks]
-        # A file takes one writer at a time, so neighbouring tasks should be in different files.
-        work.sort(key=lambda item: max((place.offset for place in item[1].values()), default=0))
-        workers.run("Writing", _write, work, lambda item: sum(p.nbytes for p in item[1].values()))
+        write_tasks(self._tasks, folder, shard_bytes, workers)
 
-    def _make_tasks(self) -> Iterator[_Task]:
+    def _make_tasks(self) -> Iterator[Task]:
         draft = self._plan.draft
         model = draft.survey.model
         tensors = dict(model.tensors)
         resaved = {name for finding in self._plan.resaves for name in finding.modules}
-        layout_of = cache(_layout)
         is_changed: dict[str, bool] = {}
         for kind, job in self._plan.jobs():
             module, spec = job.module, draft.specs[kind]
@@ -58,43 +43,29 @@ class Output:
             copies: dict[str, Values] = {}
             if (bias := tensors.pop(f"{module.name}.bias", None)) is not None:
                 copies[f"{module.name}.bias"] = job.bias(bias)
-            if is_changed[kind] or (module.name in resaved and _can_be_written(spec)):
-                companions = companion_layout(spec.encoding)
-                copies |= {f"{module.name}.{suffix}": module.parts[suffix] for suffix in companions}
-                encoded = {f"{module.name}.{suffix}": entry for suffix, entry in layout_of(spec)}
-                yield _Task(copies, encoded | _entries(copies), job)
+            is_resaved = module.name in resaved and not module.stack and _can_be_written(spec)
+            if is_changed[kind] or is_resaved:
+                yield encoding_task(job, spec, copies)
             else:
-                copies |= {model.renamed.get(t.name, t.name): t for t in module.parts.values()}
-                yield _Task(copies, _entries(copies))
+                yield Task(copies | _stored_tensors(model, module))
 
+        renames_kv_scales = model.method.kv_scheme and draft.choices.method != model.method.name
         for name, tensor in tensors.items():
-            if not (draft.choices.drops_kv_scheme and name.endswith(KV_SUFFIXES)):
-                yield _Task({name: tensor}, _entries({name: tensor}))
+            if draft.choices.drops_kv_scheme and name.endswith(KV_SUFFIXES):
+                continue
+            if renames_kv_scales and (plain := plain_kv_name(name)) != name:
+                name, tensor = plain, Reshaped(tensor, tensor.shape or (1,))
+            yield Task({name: tensor})
+
+
+def _stored_tensors(model: Model, module: Module) -> dict[str, Values]:
+    """A module's tensors, by their right names. The first expert of a stack brings all of it."""
+    if (stack := module.stack) is None:
+        return {model.renamed.get(part.name, part.name): part for part in module.parts.values()}
+    if module.expert:
+        return {}
+    return {stack.name + stack.tails[suffix]: tensor for suffix, tensor in stack.tensors.items()}
 
 
 def _can_be_written(spec: WeightSpec) -> bool:
     return not spec.encoding.quirks and not FORMATS[spec.encoding.format].objection(spec)
-
-
-def _layout(spec: WeightSpec) -> list[tuple[str, Entry]]:
-    layout = FORMATS[spec.encoding.format].layout(spec)
-    return [(suffix, Entry(part.dtype, part.shape or ())) for suffix, part in layout.items()]
-
-
-def _entries(tensors: Mapping[str, Values]) -> dict[str, Entry]:
-    return {name: Entry(tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
-
-
-def _write(item: tuple[_Task, Mapping[str, Place]]) -> None:
-    task, places = item
-    for name, tensor in task.copies.items():
-        write_tensor(places[name], [tensor.array()])
-    if task.job is None:
-        return
-    name, weight = task.job.module.name, task.job.weight()
-    try:
-        pieces = FORMATS[weight.spec.encoding.format].encode(weight, weight.spec)
-    except UnsupportedError as error:
-        raise FixRefusedError(f"{name}: {error}. Use --format compressed-tensors.") from None
-    for suffix, tensor_pieces in pieces.items():
-        write_tensor(places[f"{name}.{suffix}"], tensor_pieces)

@@ -91,7 +91,8 @@ def test_mixtral_experts_may_have_the_usual_names(tmp_path):
 def test_mistrals_names_for_fp8_scales_are_not_damage(tmp_path):
     folder = write_checkpoint(tmp_path / "m", wrapper_config("mistral3"), "fp8")
     rename(folder, {"weight_scale": "weight_scale_inv", "input_scale": "activation_scale"})
-    assert faults(folder, skip=("missing-vision-tower",)) == []
+    formats = {module.spec.encoding.format for module in repack.load(folder).modules.values()}
+    assert formats == {"dense", "mistral-fp8"}
 
 
 def test_deepseeks_draft_layer_keeps_its_projection_in_floats(tmp_path):

@@ -134,15 +134,16 @@ class CompressedTensors(Method):
         self._settings = settings = parse_settings(raw, _Settings)
         groups = (settings.config_groups or {}).values()
         self._uncompressed: dict[Encoding, Encoding] = {}
-        self._encodings = {
-            target: encoding
-            for group in groups
-            for encoding in [self._read_group(group)]
-            for target in group.targets
-        }
-        self.contested_targets = _contested_targets(settings)
-        """Targets that several groups list with different schemes. The last group wins."""
-
+        self._encodings: dict[str, Encoding] = {}
+        for group in groups:
+            encoding = self._read_group(group)
+            for target in group.targets:
+                earlier = self._encodings.get(target, encoding)
+                if earlier != encoding and earlier.weights and encoding.weights:
+                    self.contested_targets.append(target)
+                    self.overruled.append(earlier)
+                self._encodings[target] = encoding
+        self.overruled = list(dict.fromkeys(self.overruled))
         self._targets = _Targets(list(self._encodings))
         self._ignore = _Targets(settings.ignore)
         self.kv_scheme = _read_scheme(settings.kv_cache_scheme)
@@ -168,10 +169,9 @@ class CompressedTensors(Method):
                     continue
                 if use.location not in ("input", "output"):
                     self.unsupported = f"a rotation at {use.location!r:.40}"
-                is_shared = not group.randomize
-                rotation = Rotation(
-                    name, use.location, group.type, group.head_dim, use.inverse, is_shared
-                )
+                elif group.randomize or group.type not in ("hadamard", "random-hadamard"):
+                    self.unsupported = "rotations at run time that are no plain Hadamard matrix"
+                rotation = Rotation(name, use.location, group.type, group.head_dim, use.inverse)
                 self.rotations.append(rotation)
                 self._rotated.append((rotation, _Targets(use.targets), _Targets(use.ignore)))
 
@@ -314,14 +314,6 @@ def _entries(linears: Mapping[str, Encoding], wanted: Set[Encoding]) -> list[str
 
 def _expert_pattern(layer: str) -> str:
     return f"re:{re.escape(layer)}{_EXPERT_TAIL}$"
-
-
-def _contested_targets(settings: _Settings) -> list[str]:
-    schemes: dict[str, set[Scheme | None]] = defaultdict(set)
-    for group in (settings.config_groups or {}).values():
-        for target in group.targets if group.weights else ():
-            schemes[target].add(_read_scheme(group.weights))
-    return [target for target, found in schemes.items() if len(found) > 1]
 
 
 def _microscaled(scheme: Scheme) -> Scheme:

@@ -63,9 +63,6 @@ class GptqMethod(Method):
         super().__init__(raw, origin)
         self._settings = settings = parse_settings(raw, _Settings)
         self._stated_format = _stated_format(settings)
-        self.side_format: str | None = None
-        """The layout that the side file states, if config.json states another or none."""
-
         self._read()
 
     def read_context(self, checkpoint: Checkpoint) -> None:

@@ -35,7 +35,11 @@ class KeyNames(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """A Hadamard or random matrix that multiplies a module's inputs or outputs as it runs."""
+    """A matrix of ±1 that multiplies a module's inputs or outputs as it runs.
+
+    It is divided by the root of its size. Modules share one matrix for each name and size, and
+    only the first of them stores it.
+    """
 
     name: str
     location: str
@@ -46,8 +50,6 @@ class Rotation(NamedTuple):
     """The side of the block that repeats along the diagonal. None is the module's whole side."""
 
     inverse: bool
-    is_shared: bool
-    """All modules use one matrix for each size, and only the first of them stores it."""
 
     @property
     def suffix(self) -> str:
@@ -102,9 +104,6 @@ class Method:
     has_channel_scales: ClassVar[bool] = True
     """Its config can state a scale for each output."""
 
-    kv_scale_name: ClassVar[str] = "{0}_scale"
-    """The name of a KV-cache scale within its attention block, given `k` or `v`."""
-
     def __init_subclass__(cls) -> None:
         Method.all.append(cls)
 
@@ -116,6 +115,15 @@ class Method:
         self.kv_scheme: Scheme | None = None
         self.attention_groups: Json = {}
         """Config groups that quantize activations and no weights, such as attention's queries."""
+
+        self.contested_targets: list[str] = []
+        """Targets that the config lists with several schemes. Loaders keep the last."""
+
+        self.overruled: list[Encoding] = []
+        """The schemes that lose those targets."""
+
+        self.side_format: str | None = None
+        """The layout that the side file states, if config.json states another or none."""
 
         self.is_rotated = False
         """The weights are in another basis than the base model's, and cannot be compared to its."""

@@ -70,7 +70,6 @@ class ModeloptMethod(Method):
     ignore_keys = ("ignore", "exclude_modules")
     lasting_keys = ("producer",)
     key_names = KeyNames("quant_algo", "group_size", "quant_algo", "quant_algo")
-    kv_scale_name = "{0}_proj.{0}_scale"
 
     def __init__(self, raw: Json, origin: str = KEY) -> None:
         super().__init__(raw, origin)

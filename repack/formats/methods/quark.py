@@ -74,7 +74,6 @@ class QuarkMethod(Method):
     ignore_keys = ("exclude",)
     lasting_keys = ("version", "quant_mode", "algo_config")
     key_names = KeyNames("dtype", "group_size", "qscheme", "qscheme")
-    kv_scale_name = "{0}_proj.output_scale"
 
     def __init__(self, raw: Json, origin: str = KEY) -> None:
         super().__init__(raw, origin)

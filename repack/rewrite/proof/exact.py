@@ -6,6 +6,7 @@ import numpy as np
 
 from repack.checkpoint.tensor import Array
 from repack.formats.bits import RUN, WORD_BITS, compact, constant_row
+from repack.formats.format import zero_point_grid
 from repack.formats.weight import Weight
 from repack.rewrite.proof.pairing import Pairing, Range, matching_tiles
 
@@ -74,6 +75,8 @@ def is_zero(weight: Weight, rows: slice, columns: slice) -> bool:
 
 def _number_type(weight: Weight) -> tuple[str, int]:
     scheme = weight.spec.encoding.weights
+    if scheme and scheme.type == "int":
+        return scheme.type, 0  # integers of any width compare by their values
     return scheme.type if scheme else weight.spec.dtype, weight.bits
 
 
@@ -85,12 +88,19 @@ def _same(first: Array, second: Array) -> bool:
 
 def _comparable_codes(a: Weight, b: Weight, here: Range, there: Range) -> tuple[Array, Array]:
     """Two matching ranges, in the cheapest form that their alignment allows."""
+    if a.bits != b.bits:
+        return _signed(a, a.codes(*here)), _signed(b, b.codes(*there))
     if not (_is_whole_words(here[1], a.bits) and _is_whole_words(there[1], b.bits)):
         return a.codes(*here), b.codes(*there)
     in_eights = here[0].start % 8 == here[0].stop % 8 == there[0].start % 8 == 0
     if a.has_output_words and b.has_output_words and in_eights:
         return a.output_words(*here), b.output_words(*there)
     return a.words(*here), b.words(*there)
+
+
+def _signed(weight: Weight, codes: Array) -> Array:
+    """Integer codes less their midpoint, in two's complement."""
+    return codes - np.uint8(weight.spec.midpoint)
 
 
 def _is_whole_words(columns: slice, bits: int) -> bool:
@@ -109,10 +119,9 @@ def _same_grids(a: Weight, b: Weight, rows: Pairing, columns: Pairing) -> bool:
     def agree(grid_a: Array, grid_b: Array) -> bool:
         return _same(grid_a[row_tiles[0]][:, groups[0]], grid_b[row_tiles[1]][:, groups[1]])
 
-    zeros = [w.zero_points for w in (a, b)]
-    if any(grid is not None for grid in zeros):
-        midpoints = (np.broadcast_to(np.uint8(w.spec.midpoint), w.spec.grid) for w in (a, b))
-        if not agree(*(m if z is None else z for z, m in zip(zeros, midpoints, strict=True))):
+    if a.zero_points is not None or b.zero_points is not None:
+        zeros_a, zeros_b = (_signed(weight, zero_point_grid(weight)) for weight in (a, b))
+        if not agree(zeros_a, zeros_b):
             return False
     if a.spec.dtype == b.spec.dtype and _read_scales_alike(a, b):
         return agree(_bits_of(a.scales), _bits_of(b.scales))

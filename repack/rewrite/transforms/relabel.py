@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from repack.caching import cached_property
-from repack.checkpoint.tensor import Array
+from repack.checkpoint.tensor import NUMPY_DTYPES, Array
+from repack.formats.reading import FORMATS
 from repack.formats.spec import Encoding, Quirk
 from repack.formats.weight import Weight
 from repack.rewrite.transforms.view import View
@@ -13,11 +12,13 @@ from repack.rewrite.transforms.view import View
 
 class Relabelled(View):
     def __init__(self, source: Weight, encoding: Encoding) -> None:
-        self.inverts = Quirk.DIVIDING_SCALES in source.spec.encoding.quirks
-        dtype = "F32" if self.inverts else source.spec.dtype
+        self._inverts = Quirk.DIVIDING_SCALES in source.spec.encoding.quirks
+        dtype = "F32" if self._inverts else source.spec.dtype
+        if encoding.weights:
+            dtype = FORMATS[encoding.format].dtype_for_scales(dtype)
         super().__init__(source, replace(source.spec, encoding=encoding, dtype=dtype))
 
     @cached_property
     def scales(self) -> Array:
-        scales = self.source.scales
-        return np.reciprocal(scales.astype(np.float32)) if self.inverts else scales
+        scales = self.source.factors if self._inverts else self.source.scales
+        return scales.astype(NUMPY_DTYPES[self.spec.dtype], copy=False)

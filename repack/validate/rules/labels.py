@@ -7,27 +7,21 @@ from contextlib import suppress
 
 from repack import wording
 from repack.checkpoint.tensor import FLOAT_DTYPES
-from repack.engines.problem import (
-    REFUSED,
-    SUSPICIOUS,
-    WRONG_NUMBERS,
-    Problem,
-)
+from repack.engines.problem import REFUSED, SUSPICIOUS, WRONG_NUMBERS, Problem
 from repack.errors import CheckpointError
 from repack.formats.methods.method import KEY
-from repack.formats.methods.patterns import Patterns
 from repack.formats.reading import FORMATS
 from repack.formats.spec import Scheme, WeightSpec
 from repack.model.architecture import FUSED_NAMES
 from repack.model.identify import text_config
 from repack.model.model import Model
 from repack.model.module import Module
-from repack.model.needs import DropTensors, Need, RecoverConfig, Relabel
-from repack.validate.edits import edit_quantization, edit_text_settings
+from repack.model.needs import Convert, DropTensors, Need, RecoverConfig, Relabel
+from repack.validate.edits import edit_text_settings
 from repack.validate.modules import comparable_kinds, is_draft, others, readers_of, strangers
+from repack.validate.settings import set_quantization
 from repack.validate.subject import Subject, header_rule
 
-_IGNORE_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert")
 _USUAL_PROJECTION = re.compile(r"\.layers\..*\.([qkvo]|qkv|gate|up|gate_up|down)_proj$")
 
 
@@ -105,7 +99,7 @@ def float_module_targeted(subject: Subject) -> Iterator[Problem]:
         f"config does not ignore it and so declares {first.declared.weights}. An engine that "
         "builds it quantized refuses the weight, or leaves its scale uninitialised.",
         names,
-        _ignoring(model, names),
+        _ignoring(model, modules),
     )
 
 
@@ -158,12 +152,34 @@ def scheme_mismatch(subject: Subject) -> Iterator[Problem]:
             for suffix, tensor in sorted(first.parts.items())
             if len(tensor.shape) == 2
         )
+        message = f"{cause}: {first.name} has {wording.listing(shapes)}."
+        if first.spec and first.spec.encoding in model.method.overruled:
+            targets = wording.listing(dict.fromkeys(model.method.contested_targets))
+            message += f" Several config groups target {targets}, and loaders keep only the last."
         yield Problem(
             REFUSED,
-            f"{cause}: {first.name} has {wording.listing(shapes)}.",
+            message,
             names,
             _relabelling(model, modules),
             readers=readers_of(model, names),
+        )
+
+
+@header_rule(remedy="Pack the weights, or save the model again with save_compressed=True.")
+def saved_uncompressed(subject: Subject) -> Iterator[Problem]:
+    """The weights are floats beside their scales, as `save_compressed=False` leaves them.
+
+    The config's format is then `dense`. transformers rounds such weights as it runs, and engines
+    have no kernel for them. Packing gives the codes that a compressed save would have held.
+    """
+    modules = _select(subject.model, lambda module: module.declared.format == "uncompressed")
+    if names := [module.name for module in modules]:
+        yield Problem(
+            REFUSED,
+            f"The config's format is dense, and {names[0]} holds floats beside its scales"
+            f"{others(names)}. Engines load only compressed weights.",
+            names,
+            (Convert("compressed-tensors"),),
         )
 
 
@@ -199,19 +215,17 @@ def _mismatch(model: Model, module: Module) -> str | None:
         )
     if not stored.weights or not declared.weights or not module.reading.decodable:
         return None
-    if model.method.name == "fp8" and stored.weights.strategy == "channel":
+    if not model.method.has_channel_scales and stored.weights.strategy == "channel":
         return None  # the engine rules have more to say about this one
     return _scheme_difference(model, spec, declared.weights)
 
 
 def _scheme_difference(model: Model, spec: WeightSpec, declared: Scheme) -> str | None:
-    stored = spec.scheme
+    stored, keys = spec.scheme, model.method.key_names
     if (stored.type, stored.bits) != (declared.type, declared.bits):
-        key = "num_bits" if model.method.name == "compressed-tensors" else "bits"
-        return f"The config's {key} says {declared}, and the codes say {stored}"
+        return f"The config's {keys.bits} says {declared}, and the codes say {stored}"
     if stored.grid(spec.shape) != declared.grid(spec.shape):
-        block = "weight_block_size" if model.method.name == "fp8" else "block_structure"
-        key = {"group": "group_size", "block": block}.get(declared.strategy, "strategy")
+        key = {"group": keys.group_size, "block": keys.block}.get(declared.strategy, keys.strategy)
         return f"The config's {key} says {declared}, and the scales say {stored}"
     if declared.symmetric and not stored.symmetric:
         return "The config says symmetric, and there is a weight_zero_point"
@@ -249,49 +263,26 @@ def _is_certain(model: Model, module: Module) -> bool:
     """Whether engines are sure to build the module as the config declares it by this name."""
     if is_draft(model, module.name):
         return False
+    if module.stack:
+        return True
     if module.slot is None:
         is_usual = _USUAL_PROJECTION.search(module.name) and "vis" not in module.name
         return model.architecture is None and bool(is_usual)
     if fused := FUSED_NAMES.get(module.slot.fused_role):  # vLLM honours the fused name too
         name = f"{module.name.rpartition('.')[0]}.{fused}"
-        lists = (model.method.raw.get(key) for key in _IGNORE_KEYS)
-        return not any(isinstance(ignored, list) and name in ignored for ignored in lists)
+        return not any(name in entries for entries in model.method.ignore_lists.values())
     return True
 
 
-def _ignoring(model: Model, names: list[str]) -> tuple[Need, ...]:
-    raw = model.method.raw
-    if model.method.name == "compressed-tensors":
-        keys = ["ignore"]
-    elif model.method.name == "fp8":
-        keys = [key for key in _IGNORE_KEYS[1:] if raw.get(key)] or list(_IGNORE_KEYS[1:])
-    else:
-        return (Relabel(),)
-    return tuple(
-        edit
-        for key in keys
-        for edit in edit_quantization(model, (key,), [*(raw.get(key) or ()), *names])
-    )
+def _ignoring(model: Model, modules: list[Module]) -> tuple[Need, ...]:
+    names = [name for module in modules for name in module.listed_names]
+    return set_quantization(model, model.method.ignoring(names)) or (Relabel(),)
 
 
 def _unignoring(model: Model, modules: list[Module]) -> tuple[Need, ...]:
     """Striking out the entries keeps the activation scheme, which tensors alone may not show."""
-    names = {spelling for module in modules for spelling in model.naming.spellings(module.name)}
-    edits: list[Need] = []
-    for key in _IGNORE_KEYS:
-        entries = model.method.raw.get(key)
-        if isinstance(entries, list):
-            kept = [entry for entry in entries if not _covers(str(entry), names)]
-            edits += edit_quantization(model, (key,), kept) if kept != entries else ()
-    is_plain = not any(module.reading.flaws for module in modules)
-    return tuple(edits) or (Relabel(),) * is_plain
-
-
-def _covers(entry: str, names: set[str]) -> bool:
-    if not entry.startswith("re:"):
-        return entry in names
-    try:
-        patterns = Patterns([entry.removeprefix("re:")])
-        return any(patterns.first_match(name) is not None for name in names)
-    except CheckpointError:
-        return False
+    listed = (name for module in modules for name in module.listed_names)
+    names = {spelling for name in listed for spelling in model.naming.spellings(name)}
+    if edits := set_quantization(model, model.method.unignoring(names)):
+        return edits
+    return () if any(module.reading.flaws for module in modules) else (Relabel(),)

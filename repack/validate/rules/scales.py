@@ -4,11 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from repack.engines.problem import (
-    VLLM,
-    WRONG_NUMBERS,
-    Problem,
-)
+from repack.engines.problem import VLLM, WRONG_NUMBERS, Problem
+from repack.model.needs import Densify
 from repack.validate.scan import damage
 from repack.validate.scan.survey import Survey, value_rule
 
@@ -93,7 +90,8 @@ value_rule.describe(
 def fused_global_scales(survey: Survey) -> Iterator[Problem]:
     """NVFP4 modules that engines fuse have different global scales.
 
-    The fused module keeps one of them, and so scales the other members' weights wrongly.
+    The fused module keeps one of them, and so scales the other members' weights wrongly. The only
+    cure is to store those modules as floats.
     """
     groups: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
     for name, scales in survey.scales.items():
@@ -102,6 +100,7 @@ def fused_global_scales(survey: Survey) -> Iterator[Problem]:
             groups[name.rpartition(".")[0], slot.fused_role][name] = scales.global_factor
     uneven = [group for group in groups.values() if _spread(group) > GLOBAL_SCALE_TOLERANCE]
     if uneven:
+        names = tuple(name for group in uneven for name in group)
         worst = max(uneven, key=_spread)
         low, high = min(worst, key=worst.__getitem__), max(worst, key=worst.__getitem__)
         yield Problem(
@@ -109,7 +108,8 @@ def fused_global_scales(survey: Survey) -> Iterator[Problem]:
             f"The global scale of {low} multiplies by {worst[low]:.6g}, and that of {high} by "
             f"{worst[high]:.6g}. vLLM fuses them under one, so "
             f"some weights are off by {_spread(worst):.2f}x.",
-            [name for group in uneven for name in group],
+            names,
+            (Densify(names),),
             readers=(VLLM,),
         )
 

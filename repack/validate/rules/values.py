@@ -20,7 +20,7 @@ from repack.validate.scan import damage
 from repack.validate.scan.survey import Survey, value_rule
 
 REQUANTIZE = "Download the checkpoint again. If it is the same, quantize the model again."
-COMPARED_ROWS = 64
+COMPARED_ROWS = 512  # spread over the vocabulary, from its first token to its last
 
 
 value_rule.describe(
@@ -79,9 +79,9 @@ value_rule.describe(
     """A tensor has 1 KiB or more of zero bytes in a row, as an interrupted download leaves.
 
     In packed integers a zero byte is the most negative code, so that is an error. So is a stretch
-    that runs from one tensor into the next. Others decode to zero, and are a warning. Padding is
-    not reported: columns that are zero in every row, channels or heads that the next module ignores
-    too, and the rows of reserved tokens.
+    that runs from one tensor into the next, or that stops in the middle of a row of floats. Others
+    may be dead channels, and are a warning. Padding is not reported: columns that are zero in every
+    row, channels or heads that the next module ignores too, and the rows of reserved tokens.
     """,
     "warning",
     remedy="Download or copy the file again, and compare its checksum.",
@@ -146,9 +146,13 @@ def tied_head_differs(survey: Survey) -> Iterator[Problem]:
         return
     if not (head.spec and embedding.spec and head.spec.shape == embedding.spec.shape):
         return
-    rows = slice(0, min(COMPARED_ROWS, head.spec.shape[0]))
+    last = head.spec.shape[0] - 1
+    sampled = np.unique(np.linspace(0, last, COMPARED_ROWS, dtype=int)).tolist()
     try:
-        stored, tied = head.weight().values(rows), embedding.weight().values(rows)
+        stored, tied = (
+            np.concatenate([weight.values(slice(row, row + 1)) for row in sampled])
+            for weight in (head.weight(), embedding.weight())
+        )
     except CheckpointError:
         return
     with np.errstate(all="ignore"):

@@ -3,19 +3,24 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from repack.checkpoint.checkpoint import CONFIG
 from repack.engines.problem import (
     EVERY_READER,
+    NOT_KNOWN,
     OTHER_LOADERS,
     TRANSFORMERS,
+    WRONG_NUMBERS,
     Problem,
     Reader,
 )
+from repack.formats.spec import Quirk
 from repack.model.model import Model
 from repack.model.needs import Reencode
-from repack.validate.edits import edit_quantization
+from repack.validate.modules import with_quirk
 from repack.validate.scan import damage
 from repack.validate.scan.survey import Survey, value_rule
-from repack.validate.subject import Subject
+from repack.validate.settings import set_quantization
+from repack.validate.subject import Subject, header_rule
 
 
 @value_rule("warning", remedy="Label the zero points with the version that they follow.")
@@ -27,14 +32,39 @@ def zero_point_version(survey: Survey) -> Iterator[Problem]:
     the target's kernel reads them.
     """
     model = survey.model
-    for kind, label in ((damage.V2_ZEROS, "gptq_v2"), (damage.V1_ZEROS, "gptq")):
+    for kind, version in ((damage.V2_ZEROS, 2), (damage.V1_ZEROS, 1)):
         if (problem := survey.take(kind)) is None:
             continue
         if _is_everywhere(model, problem, "qzeros"):
-            keys = ["checkpoint_format", *model.method.raw.keys() & {"format"}]
-            edits = (edit for key in keys for edit in edit_quantization(model, (key,), label))
+            edits = set_quantization(model, model.method.zero_version_setting(version))
             problem = replace(problem, needs=(*edits, Reencode()))
         yield replace(problem, readers=_readers_of_zero_points(survey.subject))
+
+
+@header_rule(remedy="State the version of the zero points in config.json.")
+def zero_point_version_unstated(subject: Subject) -> Iterator[Problem]:
+    """Only quantize_config.json says that the zero points follow GPTQ v2, or it disagrees.
+
+    Engines and transformers read config.json, and so take them for v1, which is one step off. If
+    the two files name different versions, asymmetric weights have two readings.
+    """
+    model, method = subject.model, subject.model.method
+    if method.side_format is None:
+        return
+    side_file = method.side_files[0]
+    if names := with_quirk(model, Quirk.V2_ZEROS):
+        yield Problem(
+            WRONG_NUMBERS,
+            f"Only {side_file} says that the zero points are GPTQ v2. A loader that reads "
+            f"{CONFIG} takes them for v1, and shifts every weight by one step.",
+            names,
+            set_quantization(model, method.zero_version_setting(2)),
+            readers=_readers_of_zero_points(subject),
+        )
+    unsure = with_quirk(model, Quirk.UNLABELLED)
+    if names := [n for n in unsure if (s := model.modules[n].spec) and not s.scheme.symmetric]:
+        message = f"{CONFIG} and {side_file} name different versions of GPTQ's zero points."
+        yield Problem(NOT_KNOWN, message, names)
 
 
 @value_rule(remedy="Say in the config that the weights are asymmetric.")
@@ -45,12 +75,14 @@ def zero_points_not_symmetric(survey: Survey) -> Iterator[Problem]:
     to get the model to load. If a few are, the tensor is damaged.
     """
     model = survey.model
-    key, value = ("zero_point", True) if model.method.name == "awq" else ("sym", False)
+    setting = model.method.asymmetric_setting
     if problem := survey.take(damage.ASYMMETRIC_ZEROS):
         if _is_everywhere(model, problem, "qzeros"):
-            problem = replace(problem, needs=edit_quantization(model, (key,), value))
-        message = f"The config has {key}: {str(not value).lower()}, so engines ignore them."
-        yield replace(problem, message=message)
+            problem = replace(problem, needs=set_quantization(model, setting))
+        for key, value in setting.items():
+            message = f"The config has {key}: {str(not value).lower()}, so engines ignore them."
+            problem = replace(problem, message=message)
+        yield problem
 
 
 @value_rule(remedy="Quantize again, symmetric or to a format that can store a zero point of 0.")
@@ -87,8 +119,7 @@ def act_order_label(survey: Survey) -> Iterator[Problem]:
     model = survey.model
     undeclared, unused = survey.take(damage.UNDECLARED_ORDER), survey.take(damage.UNUSED_ORDER)
     if undeclared:
-        needs = edit_quantization(model, ("desc_act",), True) if model.method.name == "gptq" else ()
-        yield replace(undeclared, needs=needs)
+        yield replace(undeclared, needs=set_quantization(model, model.method.act_order_setting))
     elif unused and _is_everywhere(model, unused, "g_idx", "weight_g_idx"):
         yield unused
 

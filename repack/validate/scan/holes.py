@@ -152,6 +152,8 @@ def _classify(
     if not is_codes or span.stop - span.start == tensor.nbytes:
         return None  # zero points of empty groups; or an empty module, which is reported as such
 
+    if not is_transposed and _cuts_a_float_row(weight, span, width):
+        return damage.HOLE
     first, last = ceil_div(span.start, width), span.stop // width
     overhang = max(first * width - span.start, span.stop - last * width)
     if last <= first or overhang > min(CHANCE_ZEROS, width // 8):
@@ -160,6 +162,15 @@ def _classify(
     if is_transposed or _was_empty(weight, empty) or is_padding(model, module, empty):
         return None
     return damage.ZERO_STRETCH
+
+
+def _cuts_a_float_row(weight: Format, span: slice, width: int) -> bool:
+    """Dead channels are whole rows, and padding ends rows. Floats do not round to long zeros."""
+    encoding = weight.spec.encoding
+    is_float = encoding.weights is None or (encoding.weights.type, weight.bits) == ("float", 8)
+    ends_inside = 4 * CHANCE_ZEROS < span.stop % width < width - 4 * CHANCE_ZEROS
+    is_long = span.stop - span.start >= LEAST_SPARSE_STRETCH
+    return is_float and is_long and ends_inside and not encoding.sparsity
 
 
 def _was_empty(weight: Format, rows: slice) -> bool:

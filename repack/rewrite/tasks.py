@@ -1,0 +1,91 @@
+"""Turns modules and tensors into writes that can run in any order, on any worker."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+from repack.checkpoint.tensor import Values
+from repack.checkpoint.writer import Entry, Place, create_shards, write_tensor
+from repack.errors import FixRefusedError, UnsupportedError
+from repack.formats.reading import FORMATS, full_layout
+from repack.formats.spec import WeightSpec
+from repack.rewrite.pipeline import ModuleJob
+from repack.rewrite.stacking import Destination, stacked_destination
+from repack.workers import Workers
+
+
+@dataclass(frozen=True)
+class Task:
+    """Tensors that stay in one shard: some are copied, and a module's may be encoded anew."""
+
+    copies: Mapping[str, Values]
+    job: ModuleJob | None = None
+    destinations: Mapping[str, Destination] = field(default_factory=dict)
+    """Where each part of the job's module goes, by suffix."""
+
+    @property
+    def entries(self) -> dict[str, Entry]:
+        encoded = {each.name: each.entry for each in self.destinations.values()}
+        return encoded | {name: Entry(t.dtype, t.shape) for name, t in self.copies.items()}
+
+
+def encoding_task(job: ModuleJob, spec: WeightSpec, copies: Mapping[str, Values]) -> Task:
+    """Writes the job's module, which comes out as `spec`, and `copies` beside it."""
+    module, destinations = job.module, {}
+    for suffix, entry in _layout(spec):
+        if module.stack is None:
+            destinations[suffix] = Destination(f"{module.name}.{suffix}", entry)
+        elif destination := stacked_destination(module.stack, module.expert, suffix, entry):
+            destinations[suffix] = destination
+    return Task(copies, job, destinations)
+
+
+def task_bytes(tasks: Sequence[Task]) -> int:
+    return sum(entry.nbytes for group in _groups(tasks) for entry in group.values())
+
+
+def write_tasks(tasks: Sequence[Task], folder: Path, shard_bytes: int, workers: Workers) -> None:
+    places = create_shards(folder, _groups(tasks), shard_bytes)
+    work = [(task, _places(task, places)) for task in tasks]
+    # A file takes one writer at a time, so neighbouring tasks should be in different files.
+    work.sort(key=lambda item: max((place.offset for place in item[1].values()), default=0))
+    workers.run("Writing", _write, work, lambda item: sum(p.nbytes for p in item[1].values()))
+
+
+def _groups(tasks: Sequence[Task]) -> Iterator[dict[str, Entry]]:
+    """The tensors of each task. A stack counts with its first expert."""
+    seen: dict[str, Entry] = {}
+    for task in tasks:
+        entries = task.entries
+        for name in entries.keys() & seen.keys():
+            if entries.pop(name) != seen[name]:
+                raise FixRefusedError(f"The experts of {name} would no longer be alike.")
+        seen |= entries
+        yield entries
+
+
+def _places(task: Task, places: Mapping[str, Place]) -> dict[str, Place]:
+    encoded = {each.name: each.place(places[each.name]) for each in task.destinations.values()}
+    return encoded | {name: places[name] for name in task.copies}
+
+
+@cache
+def _layout(spec: WeightSpec) -> list[tuple[str, Entry]]:
+    return [(suffix, Entry(p.dtype, p.shape or ())) for suffix, p in full_layout(spec).items()]
+
+
+def _write(item: tuple[Task, Mapping[str, Place]]) -> None:
+    task, places = item
+    for name, tensor in task.copies.items():
+        write_tensor(places[name], [tensor.array()])
+    if task.job is None:
+        return
+    name, weight = task.job.module.name, task.job.weight()
+    format = FORMATS[weight.spec.encoding.format]
+    try:
+        pieces = format.encode(weight, weight.spec) | format.encode_companions(weight)
+    except UnsupportedError as error:
+        raise FixRefusedError(f"{name}: {error}. Use --format compressed-tensors.") from None
+    for suffix, destination in task.destinations.items():
+        write_tensor(places[destination.name], destination.arranged(pieces[suffix]))

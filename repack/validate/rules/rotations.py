@@ -1,0 +1,54 @@
+"""Rotations that are applied at run time, and the matrices that they need."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from repack.engines.problem import OTHER_LOADERS, TRANSFORMERS, WRONG_NUMBERS, Problem
+from repack.model.rotations import find_rotations
+from repack.validate.modules import comparable_kinds, is_partial, others
+from repack.validate.scan.survey import Survey, value_rule
+from repack.validate.subject import Subject, header_rule
+
+REMEDY = "Take the matrices from a good copy, or quantize the model again."
+TOLERANCE = 1e-3
+
+
+@header_rule(remedy=REMEDY)
+def rotation_missing(subject: Subject) -> Iterator[Problem]:
+    """The config rotates a module's inputs or outputs as it runs, and the matrix is not stored.
+
+    vLLM loads such a model without a word, and multiplies by uninitialised memory. A plain
+    `hadamard` matrix it computes itself, so that is only a warning.
+    """
+    model = subject.model
+    if not comparable_kinds(model) or is_partial(model.checkpoint):
+        return
+    lacking = [each for each in find_rotations(model) if each.matrix is None]
+    if random := [each for each in lacking if each.rotation.type != "hadamard"]:
+        lacking = random
+    if lacking:
+        (module, rotation, size, _), names = lacking[0], [each.module for each in lacking]
+        problem = Problem(
+            WRONG_NUMBERS,
+            f"The config rotates the {rotation.location}s of {module}{others(names)}, and no "
+            f"{rotation.suffix} of [{size}, {size}] is stored.",
+            list(dict.fromkeys(names)),
+        )
+        yield problem if random else replace(problem, readers=(TRANSFORMERS, OTHER_LOADERS))
+
+
+@value_rule(remedy=REMEDY)
+def rotation_damaged(survey: Survey) -> Iterator[Problem]:
+    """A stored rotation is not a Hadamard matrix, so it does not undo the one in the weights."""
+    model = survey.model
+    for name, tensor in model.tensors.items():
+        shape = tensor.shape
+        if not model.method.is_rotation_matrix(name) or len(shape) != 2 or shape[0] != shape[1]:
+            continue
+        matrix, trial = tensor.array(), np.random.default_rng(0).standard_normal(shape[0])
+        with np.errstate(all="ignore"):
+            is_undone = np.allclose(matrix @ (trial @ matrix), shape[0] * trial, atol=TOLERANCE)
+        if not is_undone:
+            yield Problem(WRONG_NUMBERS, f"{name} times its transpose is not the identity.", [name])
