@@ -72,7 +72,7 @@ def check(
         raise UsageError("--text, --tokens and --endpoint need --depth probe")
     depth = depth or ("headers" if is_hub_id(source) and not wants_probe else None)
     model = open_model(source, revision, download=depth != "headers")
-    depth = depth or ("headers" if model.checkpoint.config_only else "probe")
+    depth = depth or ("headers" if model.checkpoint.config_only and not wants_probe else "probe")
     base_model = None if base is None else open_sound(base, download=depth != "headers")
     subject = Subject(model, target, base_model)
 
@@ -93,6 +93,10 @@ def check(
             before_probe(report, estimate)
 
     outcome = check_forward_pass(subject, outcome, options, progress, announce)
+    if endpoint:
+        from repack.validate.probe.served import check_endpoint
+
+        outcome = check_endpoint(subject, outcome, endpoint, progress)
     return replace(report, outcome=outcome)
 
 
@@ -160,15 +164,18 @@ def inspect(
 def diff(
     a: Source, b: Source, *, scheduler: str | None = None, progress: Progress = no_progress
 ) -> "Diff":
-    """Compare every tensor of two checkpoints, across formats and padding."""
+    """Compare the tensors, across formats and padding, and the configs and tokenizers."""
     from repack.report.diff import Diff
+    from repack.rewrite.proof.as_read import differences_as_read
     from repack.rewrite.proof.comparison import compare
 
     first, second = open_decodable(a), open_decodable(b)
     with start_workers(scheduler, progress) as workers:
         for folder in filter(None, (model.checkpoint.store.folder for model in (first, second))):
             workers.require_visible(folder)
-        return Diff(first.label, second.label, compare(first, second, workers))
+        comparison = compare(first, second, workers)
+    settings = differences_as_read(first, second)
+    return Diff(first.label, second.label, replace(comparison, settings=settings))
 
 
 def evaluate(

@@ -49,10 +49,15 @@ class Diff(Result):
 
     def document(self) -> Document:
         compared, settings = self.comparison.compared, self.comparison.settings
-        verdict = Toned(f"SAME: all {compared:,} modules and tensors hold the same values.", "good")
+        verdict = Toned(
+            f"SAME: all {compared:,} modules and tensors hold the same values, and the configs, "
+            "tokenizers and chat templates agree.",
+            "good",
+        )
         if not self.same:
             tally = f"{len(self.differences):,} of {compared:,} modules and tensors"
-            tally += f", and {wording.count(len(settings), 'setting')}" * bool(settings)
+            if settings:
+                tally += f", and {wording.count(len(settings), 'setting')}"
             verdict = Toned(f"DIFFERENT: {tally}.", "bad")
         by_reason = defaultdict(list)
         for name, difference in self.differences.items():
@@ -79,7 +84,7 @@ def error_table(comparison: Comparison, title: str) -> Table:
         mean = sum(errors[name] for name in names) / len(names)
         cells = str(len(names)), f"{mean:.3%}", f"{errors[worst]:.3%}", worst
         rows.append([Toned(cell) for cell in cells])
-    key = ["--json gives every module."] * (len(errors) > len(rows))
+    key = ["--json gives every module."] if len(errors) > len(rows) else []
     return Table(title, ["Modules", "Mean", "Worst", "Worst module"], rows, key)
 
 

@@ -1,7 +1,15 @@
 """`diff` never says that two checkpoints are the same if they compute otherwise."""
 
+import json
+import shutil
+import subprocess
+import sys
+from copy import deepcopy
+
 import numpy as np
 import pytest
+import torch
+import transformers
 
 import repack
 from tests.support.editing import copy_checkpoint, edit_json, edit_tensors
@@ -24,7 +32,9 @@ def edited_pair(tmp_path, first, second):
     ("first", "second", "setting"),
     [
         ({}, {"sliding_window": 16}, "sliding_window"),
-        ({"final_logit_softcapping": None}, {}, "final_logit_softcapping"),
+        ({"final_logit_softcapping": 30.0}, {}, "final_logit_softcapping"),
+        ({}, {"architectures": ["GemmaForCausalLM"]}, "architectures"),
+        ({}, {"intermediate_size": 64}, "intermediate_size"),
         ({}, {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({}, {"tie_word_embeddings": True}, "tie_word_embeddings"),
         ({"audio_config": {"eps": 1}}, {"audio_config": {"eps": 2}}, "audio_config.eps"),
@@ -85,3 +95,101 @@ def test_a_tied_head_is_found_under_any_wrapper(tmp_path):
     save_with_transformers(tmp_path / "untied", wrapper_config("idefics3"))
     differences = repack.diff(tmp_path / "tied", tmp_path / "untied").differences
     assert differences["lm_head"].reason == "values differ"
+
+
+def logits(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    with torch.no_grad():
+        return model(torch.arange(3, 43)[None]).logits
+
+
+ROPE = {"rope_type": "default", "rope_theta": 1e4}
+BOTH_THETAS = {"rope_theta": 1e4, "rope_parameters": ROPE}
+GONE = object()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "first", "second"),
+    [
+        ("llama", BOTH_THETAS, {"rope_parameters": ROPE | {"rope_theta": 10.0}}),
+        ("llama", {"rope_parameters": ROPE}, {"rope_parameters": GONE, "rope_theta": 1e4}),
+        ("llama", {"rope_parameters": ROPE}, {"rope_parameters": GONE}),
+        ("llama", {"attention_bias": True}, {"attention_bias": False}),
+        ("llama", {}, {"num_hidden_layers": 1}),
+        ("llama", {"rms_norm_eps": 1e-6}, {"rms_norm_eps": GONE, "hidden_act": GONE}),
+        ("gemma2", {"layer_types": ["full_attention"] * 2}, {"layer_types": GONE}),
+        ("gemma2", {}, {"layer_types": GONE}),
+        ("gemma2", {"final_logit_softcapping": None}, {"final_logit_softcapping": GONE}),
+        (
+            "glm4",
+            {"partial_rotary_factor": 1.0},
+            {"partial_rotary_factor": GONE, "rope_parameters": GONE},
+        ),
+    ],
+)
+def test_it_is_the_same_just_when_transformers_logits_are(model_type, first, second, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64, "pad_token_id": 0}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+    sizes |= {"num_hidden_layers": 2} | ({"sliding_window": 8} if model_type == "gemma2" else {})
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **sizes | deepcopy(first))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.5)
+    a, b = tmp_path / "a", tmp_path / "b"
+    model.save_pretrained(a)
+    with edit_json(a / "config.json") as stated:
+        stated |= first
+    shutil.copytree(a, b)
+    changed = {key: value for key, value in (stated | second).items() if value is not GONE}
+    (b / "config.json").write_text(json.dumps(changed))
+    assert repack.diff(a, b).same == torch.equal(logits(a), logits(b))
+
+
+def reverse_vocabulary(tokenizer):
+    vocabulary = tokenizer["model"]["vocab"]
+    tokens = list(vocabulary)[8:]
+    vocabulary |= dict(zip(tokens, map(vocabulary.get, reversed(tokens)), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "setting"),
+    [
+        ("tokenizer.json", reverse_vocabulary, "tokenizer.vocabulary"),
+        ("tokenizer.json", lambda t: t.update(normalizer={"type": "Lowercase"}), "normalizer"),
+        ("tokenizer_config.json", lambda c: c.update(eos_token="a"), "tokenizer.eos_token"),
+        ("tokenizer_config.json", lambda c: c.update(chat_template="{{ 1 }}"), "chat_template"),
+        ("generation_config.json", lambda c: c.update(eos_token_id=[9]), "eos_token_id"),
+        ("generation_config.json", lambda c: c.update(temperature=9.0), "temperature"),
+        ("tokenizer.json", lambda _: None, None),
+        ("tokenizer_config.json", lambda c: c.update(model_max_length=99), None),
+    ],
+)
+def test_tokenizers_templates_and_generation_settings_are_compared(file, change, setting, tmp_path):
+    a, b = edited_pair(tmp_path, {}, {})
+    with edit_json(b / file) as content:
+        change(content)
+    result = repack.diff(a, b)
+    assert result.same == (setting is None)
+    assert (setting or "") in " ".join(result.to_dict()["settings"])
+
+
+def test_a_template_is_the_same_in_either_file_and_remote_code_is_compared_unrun(tmp_path):
+    remote = {"model_type": "new", "auto_map": {"AutoConfig": "code.Config"}}
+    a, b = edited_pair(tmp_path, {}, {})
+    (a / "chat_template.jinja").write_text("{{ messages }}")
+    with edit_json(b / "tokenizer_config.json") as config:
+        config["chat_template"] = "{{ messages }}"
+    assert repack.diff(a, b).same
+    a, b = edited_pair(tmp_path / "remote", remote, remote | {"rms_norm_eps": 0.5})
+    for folder in (a, b):
+        (folder / "code.py").write_text(f"raise SystemExit({folder.name!r})")
+    assert set(repack.diff(a, b).to_dict()["settings"]) == {"rms_norm_eps", "code.py"}
+
+
+def test_neither_a_fix_nor_its_diff_imports_transformers(tmp_path):
+    code = "import repack, sys; a, b = sys.argv[1:]; repack.fix(a, b, tp=2, gpu='a100')\n"
+    code += "assert repack.diff(a, b).same and 'transformers' not in sys.modules"
+    subprocess.run(
+        [sys.executable, "-c", code, CHECKPOINTS / SYMMETRIC, tmp_path / "out"], check=True
+    )

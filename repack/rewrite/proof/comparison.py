@@ -2,16 +2,19 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from repack.checkpoint.tensor import NUMPY_DTYPES, Values
+from repack.errors import UnsupportedError
 from repack.formats.weight import Weight, strips
 from repack.model.geometry import Geometry
 from repack.model.model import Model
 from repack.model.module import Module
-from repack.model.names import split_wrappers
+from repack.model.names import plain_kv_name, split_wrappers
+from repack.model.unstacking import unstacked
 from repack.rewrite.proof.alignment import Alignment, side_by_side
 from repack.rewrite.proof.exact import are_identical
 from repack.rewrite.proof.measure import Difference, Tally, measure
@@ -54,6 +57,9 @@ class _Block:
 
 
 def compare(a: Model, b: Model, workers: Workers, label: str = "Comparing") -> Comparison:
+    if bool(a.stacks) != bool(b.stacks):
+        with suppress(UnsupportedError):  # each stack is then only on one side
+            a, b = (unstacked(model) if model.stacks else model for model in (a, b))
     geometries = None
     if a.architecture and b.architecture:
         geometries = a.architecture.geometry, b.architecture.geometry
@@ -88,7 +94,7 @@ def compare(a: Model, b: Model, workers: Workers, label: str = "Comparing") -> C
 
 def _by_stem(names: Collection[str]) -> dict[str, str]:
     """Each name, by what is left without the prefixes that differ between ways of saving."""
-    stems = {name: split_wrappers(name)[1] for name in names}
+    stems = {name: plain_kv_name(split_wrappers(name)[1]) for name in names}
     uses = Counter(stems.values())
     return {stem if uses[stem] == 1 else name: name for name, stem in stems.items()}
 

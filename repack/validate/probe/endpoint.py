@@ -1,18 +1,18 @@
 """Asks a running OpenAI-compatible server for samples, with prompts from one token to hundreds."""
 
-import http.client
 import os
-import urllib.error
-import urllib.request
+from pathlib import PurePath
 from typing import TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from repack.checkpoint.json_file import Json
+from repack.checkpoint.source import is_hub_id
 from repack.errors import UnsupportedError
 from repack.validate.probe import text
-from repack.validate.probe.result import Sample
+from repack.validate.probe.result import ProbeResult, Sample
 from repack.validate.probe.text import Prompt
 from repack.workers import Progress
 
@@ -45,6 +45,8 @@ class _Completion(msgspec.Struct):
 
 class _Listed(msgspec.Struct):
     id: str
+    root: str | None = None
+    """The folder or the repo that vLLM loaded, whatever name it serves it under."""
 
 
 class _Models(msgspec.Struct):
@@ -55,20 +57,45 @@ class _RefusedError(UnsupportedError):
     pass
 
 
-def sample_endpoint(url: str, label: str, progress: Progress) -> tuple[list[Sample], list[str]]:
-    """The samples, and notes on what the server would not do. `label` names the checkpoint."""
-    server = _Server(url)
-    name, prompts = server.choose_model(label), _prompts()
+def sample_endpoint(url: str, label: str, progress: Progress) -> ProbeResult:
+    """The samples, with notes on what the server would not do. `label` names the checkpoint."""
+    server, prompts = _Server(url), _prompts()
+    listed = server.models()
+    served = max(listed, key=lambda each: _likeness(each, label), default=_Listed(label))
     samples, refusals = [], {}
     for done, prompt in enumerate(prompts, 1):
         try:
-            samples.append(server.complete(name, prompt))
+            samples.append(server.complete(served.id, prompt))
         except _RefusedError as error:
             refusals[prompt.is_chat] = error
         progress("Asking the server", done, len(prompts))
     if not samples:
         raise next(iter(refusals.values()))
-    return samples, [f"Some prompts were left out. {error}" for error in refusals.values()]
+    notes = [f"Some prompts were left out. {error}" for error in refusals.values()]
+    if served.root and served.root != label:
+        notes.append(f"The server's {served.id!r:.100} was loaded from {served.root!r:.200}.")
+    is_other = _likeness(served, label) < (1 if len(listed) > 1 else 0)
+    other = (served.root or served.id) if is_other else None
+    return ProbeResult(endpoint_samples=samples, notes=notes, other_served_model=other)
+
+
+def _likeness(served: _Listed, label: str) -> int:
+    """Above 0 if it may be the checkpoint, below if it is another, and 0 if nothing tells."""
+    if served.root and os.path.exists(served.root) and os.path.exists(label):  # noqa: PTH110
+        return 4 if os.path.samefile(served.root, label) else -1  # noqa: PTH121
+    stem = PurePath(os.path.abspath(label)).name  # noqa: PTH100 (keeps a link's name)
+    if served.root and (served.root == label or _names(served.root, stem)):
+        return 3
+    if served.root and is_hub_id(label) and is_hub_id(served.root) and "/" in served.root:
+        return -1
+    if served.id == label or _names(served.id, stem):  # as when a container mounts it as /model
+        return 2 if served.id == label else 1
+    return -1 if served.root else 0
+
+
+def _names(path: str, stem: str) -> bool:
+    """Whether a folder, a repo or a snapshot in the Hub's cache has this name."""
+    return PurePath(path).name == stem or f"--{stem}/snapshots/" in path
 
 
 def _prompts() -> list[Prompt]:
@@ -91,17 +118,11 @@ class _Server:
         host = parts.netloc.rpartition("@")[2]  # a password must not reach a report
         self._root = f"{parts.scheme}://{host}{path.removesuffix('/models') or '/v1'}"
 
-    def choose_model(self, label: str) -> str:
-        """The served name that is the checkpoint's, or the only one. Failing that, the label."""
+    def models(self) -> list[_Listed]:
         try:
-            names = [model.id for model in self._call("models", None, _Models).data]
+            return self._call("models", None, _Models).data
         except _RefusedError:
-            return label
-        stem = os.path.abspath(label).rpartition(os.sep)[2]  # noqa: PTH100 (keeps a link's name)
-        alike = [name for name in names if name.rstrip("/").rpartition("/")[2] == stem]
-        if label in names or not (alike or len(names) == 1):
-            return label
-        return (alike or names)[0]
+            return []
 
     def complete(self, model: str, prompt: Prompt) -> Sample:
         body: Json = {"model": model, "max_tokens": text.SAMPLE_TOKENS, "stream": False}
@@ -120,24 +141,31 @@ class _Server:
         return Sample(prompt.text, output[:OUTPUT_CHARACTERS], _has_ended(choice, output))
 
     def _call(self, route: str, body: Json | None, reply: type[Reply]) -> Reply:
-        data = msgspec.json.encode(body) if body else None
-        headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"{self._root}/{route}", data, headers)
+        headers = {"Accept-Encoding": "identity"}
         if key := os.environ.get(KEY_VARIABLE, "").strip():
-            request.add_unredirected_header("Authorization", f"Bearer {key}")
+            headers["Authorization"] = f"Bearer {key}"
         try:
-            with urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS) as response:
-                return msgspec.json.decode(response.read(REPLY_BYTES), type=reply)
-        except urllib.error.HTTPError as error:
-            with error:
-                cause = f"HTTP {error.code} {error.read(200).decode(errors='replace')!r}"
-            if error.code in (401, 403):
+            with httpx.stream(
+                "POST" if body else "GET",
+                f"{self._root}/{route}",
+                json=body,
+                headers=headers,
+                timeout=TIMEOUT_SECONDS,
+            ) as response:
+                status, content = response.status_code, next(response.iter_raw(REPLY_BYTES), b"")
+        except (httpx.LocalProtocolError, UnicodeError):  # their text quotes the key
+            raise self._failure(route, f"the URL or {KEY_VARIABLE} cannot be sent") from None
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise self._failure(route, str(error)) from None
+        if status != 200:
+            cause = f"HTTP {status} {content[:200].decode(errors='replace')!r}"
+            if status in (401, 403):
                 cause += f". Put the server's key in {KEY_VARIABLE}"
-            raise self._failure(route, cause, is_refusal=error.code in REFUSALS) from None
-        except msgspec.DecodeError as error:
+            raise self._failure(route, cause, is_refusal=status in REFUSALS)
+        try:
+            return msgspec.json.decode(content, type=reply)
+        except (ValueError, RecursionError) as error:
             raise self._failure(route, f"not an OpenAI-compatible reply: {error}") from None
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            raise self._failure(route, str(getattr(error, "reason", error))) from None
 
     def _failure(self, route: str, cause: str, is_refusal: bool = False) -> UnsupportedError:
         kind = _RefusedError if is_refusal else UnsupportedError

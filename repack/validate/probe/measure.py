@@ -67,7 +67,9 @@ class _Probe:
             self._require_same_tokens(base)
         peaks.is_recording = True
         if user_text is None:
-            self._summarize(*self._score_own_text(budget))
+            # However slow the device, a wrong RoPE setting must not pass by default.
+            least_long = LONG_INPUT_TOKENS if tokens is None else 0
+            self._summarize(*self._score_own_text(budget, least_long))
             if result.long_input is None and self._length > LONG_INPUT_TOKENS:
                 result.notes.append("Long inputs were not checked. A larger --tokens checks them.")
         else:
@@ -82,9 +84,11 @@ class _Probe:
             result.notes.append(f"No sample was generated, so looping was not checked: {error}.")
         return result
 
-    def _score_own_text(self, budget: int) -> tuple[list[Window], list[Predictions]]:
+    def _score_own_text(
+        self, budget: int, least_long: int = 0
+    ) -> tuple[list[Window], list[Predictions]]:
         result = self._result
-        named = windows.own_windows(self._tokenizer, budget, self._length, result.notes)
+        named = windows.own_windows(self._tokenizer, budget, self._length, result.notes, least_long)
         if not named:
             raise CheckpointError(f"the tokenizer of {self._runtime.model.label} drops all text")
         repeated = windows.repeated_window(self._tokenizer)

@@ -118,6 +118,9 @@ class ProbeResult:
     guesses: Guesses | None = None
     samples: list[Sample] = field(default_factory=list)
     endpoint_samples: list[Sample] = field(default_factory=list)
+    other_served_model: str | None = None
+    """What the endpoint says that it runs, if that is not the checkpoint."""
+
     peaks: dict[str, float] = field(default_factory=dict)
     """The largest finite magnitude that entered or left each module, in the order they ran."""
 

@@ -8,6 +8,7 @@ from repack.runtime.scoring import Window
 from repack.runtime.tokenizer import Tokenizer
 from repack.validate.probe.text import (
     CHAT_PASSAGE,
+    LONG_PASSAGE,
     UNLIKELY_SENTENCE,
     USUAL_BITS_PER_BYTE,
     read_passage,
@@ -31,9 +32,12 @@ def window_length(runtimes: Sequence[Runtime]) -> int:
 
 
 def own_windows(
-    tokenizer: Tokenizer, budget: int, length: int, notes: list[str]
+    tokenizer: Tokenizer, budget: int, length: int, notes: list[str], least_long: int = 0
 ) -> dict[str, Window]:
-    """The start of each passage. A budget that cannot cover them all leaves out the last."""
+    """The start of each passage. A budget that cannot cover them all leaves out the last.
+
+    The long passage gets `least_long` tokens, if need be on top of the budget.
+    """
     whole: dict[str, Window] = {}
     for name in USUAL_BITS_PER_BYTE:
         text, context = read_passage(name), tokenizer.prefix
@@ -44,8 +48,9 @@ def own_windows(
         if window.scored and len(whole) < max(1, budget // PASSAGE_TOKENS):
             whole[name] = window
     shares = share_out(budget, [len(window.scored) for window in whole.values()])
+    least = {LONG_PASSAGE: least_long}
     return {
-        name: Window(window.ids[: window.start + share], window.start)
+        name: Window(window.ids[: window.start + max(share, least.get(name, 0))], window.start)
         for (name, window), share in zip(whole.items(), shares, strict=True)
     }
 

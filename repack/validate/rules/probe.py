@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+from repack.engines.gpus import find_gpu
+from repack.engines.predict import predict
 from repack.engines.problem import (
+    NOT_KNOWN,
     SUSPICIOUS,
     WRONG_NUMBERS,
     Consequence,
@@ -28,6 +31,7 @@ from repack.validate.rule import RuleSet, judge
 from repack.validate.subject import Subject
 
 THIN_HEADROOM = 2
+LACKS_BFLOAT16 = "T4"
 LONG_INPUT_DECAY = 1.4
 UNAIDED_REPEAT_COST = 0.6
 FOREIGN_EXCESS = 3.0
@@ -66,9 +70,21 @@ class Probed:
         return f"Its first guesses read {quote(guesses.opening)}." if guesses else ""
 
     def peaks_over(self, limit: float) -> dict[str, float]:
-        if self.subject.prediction.dtype != "float16" or not self.is_lucid:
-            return {}
-        return {module: peak for module, peak in self.result.peaks.items() if peak > limit}
+        peaks = self.result.peaks if self.is_lucid else {}
+        return {module: peak for module, peak in peaks.items() if peak > limit}
+
+    @property
+    def runs_in_float16(self) -> bool:
+        return self.subject.prediction.dtype == "float16"
+
+    @property
+    def may_run_in_float16(self) -> bool:
+        """Whether no GPU is named, and one without bfloat16 would run it in float16."""
+        model, target = self.subject.model, self.subject.target
+        if target.gpu:
+            return False
+        prediction = predict(model, replace(target, gpu=find_gpu(LACKS_BFLOAT16)))
+        return prediction.runs and prediction.dtype == "float16"
 
 
 probe_rule = RuleSet[Probed]("probe")
@@ -203,14 +219,22 @@ def float16_overflow(probed: Probed) -> Iterator[Problem]:
     """An activation is too large for float16, which the target will run in.
 
     Float16 ends at 65,504, and bfloat16 has the range of float32. Past the end a value becomes
-    infinite, then NaN, and the output is `!!!!` or empty.
+    infinite, then NaN, and the output is `!!!!` or empty. With no GPU named, it is a warning
+    if only the GPUs without bfloat16 would use float16.
     """
-    if over := probed.peaks_over(FLOAT16_MAX):
-        first = next(iter(over))
+    if not (over := probed.peaks_over(FLOAT16_MAX)):
+        return
+    first = next(iter(over))
+    reach = (
+        f"Activations reach {over[first]:,.0f} in {first}, and float16 ends at {FLOAT16_MAX:,.0f}."
+    )
+    if probed.runs_in_float16:
+        yield Problem(WRONG_NUMBERS, f"{reach} The target will run in float16.", list(over))
+    elif probed.may_run_in_float16:
         yield Problem(
-            WRONG_NUMBERS,
-            f"Activations reach {over[first]:,.0f} in {first}, and float16 ends at "
-            f"{FLOAT16_MAX:,.0f}. The target will run in float16.",
+            SUSPICIOUS,
+            f"{reach} On a GPU without bfloat16, such as a {LACKS_BFLOAT16}, vLLM changes to "
+            "float16 and the output is garbage. Name the GPU with --gpu.",
             list(over),
         )
 
@@ -222,7 +246,7 @@ def float16_headroom(probed: Probed) -> Iterator[Problem]:
     The probe's text fits, but other prompts may overflow.
     """
     near = probed.peaks_over(FLOAT16_MAX / THIN_HEADROOM)
-    if near and (peak := max(near.values())) <= FLOAT16_MAX:
+    if probed.runs_in_float16 and near and (peak := max(near.values())) <= FLOAT16_MAX:
         yield Problem(
             SUSPICIOUS,
             f"Activations reach {peak:,.0f}, which is {peak / FLOAT16_MAX:.0%} of the range of "
@@ -282,6 +306,22 @@ def endpoint_degenerate(probed: Probed) -> Iterator[Problem]:
         )
     elif problem := _loops(samples):
         yield problem
+
+
+@probe_rule(
+    "warning",
+    remedy="Serve this checkpoint there. If it is the same one under another path, give it the "
+    "folder's name with --served-model-name.",
+    blame="target",
+)
+def endpoint_other_model(probed: Probed) -> Iterator[Problem]:
+    """The server does not say that it runs this checkpoint, so its samples do not clear it.
+
+    vLLM lists the folder or the repo that it loaded as each model's `root`.
+    """
+    if other := probed.result.other_served_model:
+        label = probed.subject.model.label
+        yield Problem(NOT_KNOWN, f"The server runs {other!r:.200}, and this check is of {label}.")
 
 
 def _loops(samples: list[Sample]) -> Problem | None:

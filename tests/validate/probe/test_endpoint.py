@@ -12,13 +12,14 @@ from repack.validate.probe.endpoint import KEY_VARIABLE, sample_endpoint
 from repack.validate.probe.loops import is_looping, is_stuck
 from repack.validate.probe.result import Sample
 from repack.workers import no_progress
+from tests.support.editing import edit_json
 
 SENSE = " a city on the Seine, and home to about two million people."
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.answer(200, {"data": [{"id": name} for name in self.server.models]})
+        self.answer(200, {"data": [m if "root" in m else {"id": m} for m in self.server.models]})
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -80,11 +81,11 @@ def test_a_server_that_always_stops_at_once_fails(coder, server):
 
 def test_a_looping_server_fails_even_if_the_checkpoint_cannot_run(coder_copy, server):
     (coder_copy / "tokenizer.json").unlink()
-    assert check(coder_copy, server).verdict == "incomplete"
+    assert check(coder_copy, server).outcome.gaps.keys() == {"probe"}
     server.reply = lambda prompt: "Well," + " round and round" * 8
     report = check(coder_copy, server)
     assert report.verdict == "fail"
-    assert "8 of 8 samples loop" in report.findings[0].message
+    assert "8 of 8 samples loop" in repr(report.findings)
 
 
 @pytest.mark.parametrize("path", ["", "/", "/v1", "/v1/", "/v1/chat/completions", "/v1/models"])
@@ -98,8 +99,9 @@ def test_any_usual_url_the_served_name_and_the_key(path, server, monkeypatch):
 
 def test_a_missing_route_is_noted(server):
     server.refused = {"/v1/completions": 404}
-    samples, [note] = sample_endpoint(server.url, "mine", no_progress)
-    assert len(samples) == 3
+    result = sample_endpoint(server.url, "mine", no_progress)
+    [note] = result.notes
+    assert len(result.endpoint_samples) == 3
     assert "/v1/completions: HTTP 404" in note
 
 
@@ -133,3 +135,41 @@ def test_a_reply_of_another_shape_is_explained(reply, server):
 )
 def test_what_counts_as_stuck(output, loops, stuck):
     assert (is_looping(Sample("", output)), is_stuck(Sample("", output))) == (loops, stuck)
+
+
+@pytest.mark.parametrize("source", ["", "config.json"])
+def test_the_server_is_asked_even_if_the_weights_cannot_be_read(coder_copy, server, source):
+    with edit_json(coder_copy / "config.json") as config:
+        config["quantization_config"] = {"quant_method": "hqq"}
+    report = check(coder_copy / source, server)
+    assert (report.verdict, len(report.probe.endpoint_samples)) == ("incomplete", 8)
+    server.reply = lambda prompt: "!" * 32
+    assert [error.code for error in check(coder_copy / source, server).outcome.errors] == [
+        "endpoint-degenerate"
+    ]
+
+
+def test_the_root_chooses_the_model_and_another_root_clears_nothing(coder, server, tmp_path):
+    other = {"id": coder.name, "root": str(tmp_path)}
+    server.models = [other, {"id": "production", "root": str(coder)}]
+    assert check(coder, server).verdict == "pass"
+    assert {model for _, model, _ in server.seen} == {"production"}
+    server.models = [other]
+    report = check(coder, server)
+    assert (report.verdict, report.findings[0].code) == ("incomplete", "endpoint-other-model")
+
+
+@pytest.mark.parametrize(
+    ("name", "root", "is_other"),
+    [
+        ("chat", "org/mine", False),
+        ("chat", "/cache/models--org--mine/snapshots/0a1b", False),
+        ("mine", "/mounted/elsewhere", False),
+        ("chat", "/mounted/elsewhere", True),
+        ("org/mine", "org/theirs", True),
+    ],
+)
+def test_a_root_on_another_machine(server, name, root, is_other):
+    server.models = [{"id": name, "root": root}]
+    result = sample_endpoint(server.url, "org/mine", no_progress)
+    assert result.other_served_model == (root if is_other else None)

@@ -106,7 +106,9 @@ def test_a_model_that_echoes_its_last_token_loops(tmp_path):
 
 def test_overflow_is_an_error_only_in_float16(coder, coder_copy):
     scale(coder_copy, {f"{MLP}.up_proj.weight": 2.0**20, f"{MLP}.down_proj.weight": 2.0**-20})
-    report, findings = probed(coder_copy)
+    [found] = probed(coder_copy)[1].values()
+    assert (found["code"], found["severity"]) == ("float16-overflow", "warning")
+    report, findings = probed(coder_copy, gpu="a100")
     assert findings == {}
     assert report["probe"]["perplexity"] == probed(coder)[0]["probe"]["perplexity"]
     for target in ({"dtype": "float16"}, {"gpu": "t4"}):
