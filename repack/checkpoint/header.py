@@ -58,6 +58,15 @@ def fetch_header(store: Store, name: str) -> bytes:
     return start[LENGTH_BYTES:data_start]
 
 
+def has_header(store: Store, name: str) -> bool:
+    """Whether the file starts as safetensors does, whatever follows."""
+    try:
+        _split_entries(fetch_header(store, name))
+    except (CheckpointError, ValueError, RecursionError):
+        return False
+    return True
+
+
 def count_entries(header: bytes) -> int:
     """About how many tensors a header has, without the cost of parsing it."""
     return header.count(b":") // COLONS_PER_ENTRY

@@ -100,8 +100,9 @@ def with_scales(checkpoint: Checkpoint, scratch: Path, limit: float) -> Checkpoi
 
 def _is_scale_or_vector(tensor: Tensor) -> bool:
     suffix = tensor.name.rpartition(".")[2]
-    is_vector = len(tensor.shape) < 2 and suffix != "compressed"  # a sparse matrix's values
-    return is_vector or "scale" in suffix or "zero" in suffix
+    if suffix in ("compressed", "bitmask"):  # the parts of a sparse tensor, flat or not
+        return "norm" in tensor.name or ".bias." in tensor.name
+    return len(tensor.shape) < 2 or any(word in suffix for word in ("scale", "zero", "shape"))
 
 
 def _ranges(tensors: Iterable[Tensor], allowance: Allowance) -> list[_Range]:

@@ -1,5 +1,6 @@
 """Makes one request of the Hub: retries what may pass, and words what does not."""
 
+import errno
 import re
 import time
 from collections.abc import Callable
@@ -62,6 +63,8 @@ def _call_once(repo_id: str, request: Callable[[], Result], seconds: float) -> R
         get_session().timeout = seconds  # most calls take none, and would wait for ever
         return request()
     except (httpx.HTTPError, OSError, ValueError, RuntimeError) as error:
+        if getattr(error, "errno", None) == errno.ENOMEM:
+            raise MemoryError from error
         raise _explain(repo_id, _network_cause(error)) from error
 
 

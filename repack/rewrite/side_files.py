@@ -10,7 +10,7 @@ import numpy as np
 from repack import limits, wording
 from repack.checkpoint.checkpoint import Checkpoint
 from repack.checkpoint.folder import is_own_file
-from repack.checkpoint.header import read_header
+from repack.checkpoint.header import has_header, read_header
 from repack.checkpoint.json_file import Json, dump_json, read_file
 from repack.checkpoint.manifest import (
     CONFIG,
@@ -27,6 +27,8 @@ from repack.checkpoint.manifest import (
 )
 from repack.checkpoint.tensor import Tensor
 from repack.errors import CheckpointError
+from repack.formats.methods.detect import parse_method
+from repack.formats.methods.method import KEY, Method
 from repack.rewrite.plan import Plan
 from repack.rewrite.recipe import RECIPE
 
@@ -67,8 +69,8 @@ class CarriedFiles:
             notes.append(f"Other weights were copied as they are, unchecked: {_every(kept)}.")
         if self.set_aside:
             notes.append(
-                f"Kept with {SET_ASIDE} added to the name, so that no loader takes it for the "
-                f"model: {_every(self.set_aside)}."
+                f"Kept with {SET_ASIDE} added to the name, so that no loader "
+                f"opens it: {_every(self.set_aside)}."
             )
         for reason in dict.fromkeys(self.left_behind.values()):
             names = [name for name, its in self.left_behind.items() if its == reason]
@@ -92,7 +94,7 @@ def gather_side_files(plan: Plan, config: Json) -> CarriedFiles:
             carried.left_behind[name] = "it is a link that leads out of the folder"
         elif _is_copy(checkpoint, name):
             carried.left_behind[name] = "the model holds every tensor in it, byte for byte"
-        elif _would_pass_for_the_model(name):
+        elif _would_pass_for_the_model(name) or _is_junk(checkpoint, name):
             carried.set_aside.append(name)
             carried.contents[_unused_name(checkpoint, name)] = store.folder / name
         else:
@@ -102,9 +104,20 @@ def gather_side_files(plan: Plan, config: Json) -> CarriedFiles:
             carried.left_behind[path.name] = "it is a link to a folder, or to nothing"
 
     carried.contents |= {name: new for name, new in plan.source.files.items() if name not in stale}
+    if stale.issuperset(QUANTIZATION_CONFIGS):
+        for name, content in _output_method(plan, config).side_file_contents().items():
+            carried.contents[name] = dump_json(content)
+            carried.left_behind.pop(name, None)
     if config != checkpoint.config or CONFIG not in carried.contents:
         carried.contents[CONFIG] = dump_json(config)
     return carried
+
+
+def _output_method(plan: Plan, config: Json) -> Method:
+    """A side file may be the only config, as ModelOpt's can."""
+    if config.get(KEY):
+        return parse_method(config[KEY])
+    return plan.source.model.method if plan.draft.model.method.raw else Method({})
 
 
 def _stale_files(plan: Plan) -> set[str]:
@@ -139,6 +152,11 @@ def _are_equal(a: Tensor, b: Tensor | None) -> bool:
 def _would_pass_for_the_model(name: str) -> bool:
     is_shard = name == SINGLE_FILE or (name.startswith("model-") and is_numbered_shard(name))
     return is_consolidated(name) or (is_shard and "/" not in name)
+
+
+def _is_junk(checkpoint: Checkpoint, name: str) -> bool:
+    """vLLM may parse the header of any file at the top, and stop at one that has none."""
+    return name in checkpoint.manifest.top_safetensors and not has_header(checkpoint.store, name)
 
 
 def _unused_name(checkpoint: Checkpoint, name: str) -> str:

@@ -5,11 +5,14 @@ import shutil
 
 import numpy as np
 
-from tests.support.editing import BF16, copy_checkpoint, edit_json, save_tensors
+from tests.support.editing import BF16, copy_checkpoint, edit_json, edit_tensors, save_tensors
+from tests.support.paths import CHECKPOINTS
 
+RECORDED = CHECKPOINTS.parent / "vllm" / "folders.json"
 INDEX = "model.safetensors.index.json"
 SINGLE, SHARDED, GPTQ = "ct-w4a16-g128-sym", "ct-w4a16-sharded", "gptq-v1-w4-g128"
 LAST_SHARD = "model-00004-of-00004.safetensors"
+HALVES = ("model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors")
 APPLE_DOUBLE = b"\0\5\x16\7\0\2\0\0Mac OS X        ".ljust(4096, b"\0")
 
 
@@ -52,13 +55,47 @@ def move_shards(folder, pattern, rename):
     relist(folder, lambda name: rename(name) if name in moved else name)
 
 
+def split(folder):
+    """Make two shards and an index of a single file. The second has the MLPs."""
+    with edit_tensors(folder) as tensors:
+        shards = {name: HALVES[".mlp." in name] for name in tensors}
+    (folder / "model.safetensors").unlink()
+    for file in HALVES:
+        save_tensors(folder / file, {n: t for n, t in tensors.items() if shards[n] == file})
+    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": shards}))
+
+
+def with_index_and_apple_double(folder):
+    split(folder)
+    add_apple_double(folder)
+
+
+def with_mlp_below(folder):
+    split(folder)
+    move_shards(folder, HALVES[1], "tensors/{}".format)
+
+
+def with_apple_double_alone(folder):
+    (folder / INDEX).unlink()
+    add_apple_double(folder)
+
+
+def with_junk(folder):
+    split(folder)
+    (folder / "old.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+
+
 CASES = {
     "adapter": (SINGLE, add_adapter),
     "adapter-and-index": (SHARDED, add_adapter),
     "apple-double": (SINGLE, add_apple_double),
-    "apple-double-gptq": (GPTQ, add_apple_double),
-    "apple-double-awq": ("awq-gemm-w4-g128", add_apple_double),
-    "apple-double-fp8": ("fp8-static-tensor", add_apple_double),
+    "apple-double-untied": (SHARDED, with_apple_double_alone),
+    "apple-double-tied-and-index": (SINGLE, with_index_and_apple_double),
+    "apple-double-gptq-and-index": (GPTQ, with_index_and_apple_double),
+    "junk-tied-and-index": (SINGLE, with_junk),
+    "gptq-shard-below": (GPTQ, with_mlp_below),
+    "awq-shard-below": ("awq-gemm-w4-g128", with_mlp_below),
+    "gptq-in-halves": (GPTQ, split),
     "apple-double-and-index": (SHARDED, add_apple_double),
     "consolidated": (SHARDED, add_consolidated),
     "consolidated-and-params": (SHARDED, add_mistral_copy),

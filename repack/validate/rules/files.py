@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import PureWindowsPath
 
 from repack import wording
-from repack.checkpoint.checkpoint import CONFIG, INDEX, SINGLE_FILE, Checkpoint
+from repack.checkpoint.checkpoint import Checkpoint
+from repack.checkpoint.manifest import CONFIG, INDEX
 from repack.engines.problem import (
     REFUSED,
     SUSPICIOUS,
-    TRANSFORMERS,
     WRONG_NUMBERS,
     Problem,
 )
@@ -18,7 +18,6 @@ from repack.errors import CheckpointError
 from repack.model.needs import Resave
 from repack.model.side_files import GENERATION_CONFIG, JSON_FILES, TOKENIZER
 from repack.validate.modules import (
-    absent_files,
     is_partial,
     is_placed,
     lost_files,
@@ -52,7 +51,7 @@ def unreadable_file(subject: Subject) -> Iterator[Problem]:
         cause = message.removeprefix(f"{name}: ")
         by_cause["truncated" if cause.startswith("truncated") else cause].append(name)
     for first, *rest in by_cause.values():
-        message = f"{damage[first]}." + f" So is {wording.listing(rest)}." * bool(rest)
+        message = f"{damage[first]}." + (f" So is {wording.listing(rest)}." if rest else "")
         if first == INDEX and not rest and checkpoint.shards and not is_partial(checkpoint):
             yield Problem(
                 REFUSED, message, needs=(Resave(),), remedy="Write the index anew from the shards."
@@ -141,14 +140,14 @@ def missing_shard(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@header_rule(remedy="Put the shards in the folder, and name them in the index without a path.")
+@header_rule(remedy="Put the shards in the folder, and name them in the index from there.")
 def index_leaves_folder(subject: Subject) -> Iterator[Problem]:
     """The index points to a file outside the checkpoint's folder.
 
     A copy or an upload of the folder would lack it, and a hostile index could make a loader open
     any file. repack does not follow it.
     """
-    if outside := list(filter(_leaves_folder, absent_files(subject.model.checkpoint))):
+    if outside := list(filter(_leaves_folder, subject.model.checkpoint.manifest.absent_shards)):
         yield Problem(REFUSED, f"{INDEX} points outside the folder, to {wording.listing(outside)}.")
 
 
@@ -168,13 +167,14 @@ def stale_index(subject: Subject) -> Iterator[Problem]:
     index, tensors = checkpoint.index, checkpoint.tensors
     if not index or subject.model.index_is_exact or is_partial(checkpoint):
         return
-    absent = absent_files(checkpoint)
+    absent = checkpoint.manifest.absent_shards
     if any(map(_leaves_folder, absent)):
         return
     unlisted = sorted(checkpoint.shards.keys() - set(index.values()))
     if absent or unlisted:
-        faults = [f"names {wording.listing(absent)}, which the folder lacks"] * bool(absent)
-        faults += [f"leaves out {wording.listing(unlisted)}"] * bool(unlisted)
+        faults = [f"names {wording.listing(absent)}, which the folder lacks"] if absent else []
+        if unlisted:
+            faults.append(f"leaves out {wording.listing(unlisted)}")
         message = f"{INDEX} {', and '.join(faults)}. Every tensor that it lists is there."
         yield Problem(REFUSED, message, needs=(Resave(),))
         return
@@ -216,35 +216,4 @@ def duplicate_tensor(subject: Subject) -> Iterator[Problem]:
             f"{names[0]} is in {wording.listing(files)}. In all, "
             f"{wording.count(len(names), 'tensor')} may be loaded from either of two files.",
             names,
-        )
-
-
-@header_rule(
-    "warning",
-    remedy=f"Keep one set of weights, as {SINGLE_FILE} or as shards with an index.",
-    symptoms=(r"no file named .*model\.safetensors",),
-)
-def weight_file_names(subject: Subject) -> Iterator[Problem]:
-    """transformers would not find the weight files that vLLM loads.
-
-    vLLM takes the files in the index, or else every safetensors file. transformers looks for
-    model.safetensors, and then for an index. AutoGPTQ names its file otherwise.
-    """
-    checkpoint = subject.model.checkpoint
-    files = checkpoint.store.files
-    if subject.model.unknown_format or is_partial(checkpoint) or not checkpoint.shards:
-        return
-    if INDEX not in files and SINGLE_FILE not in files:
-        yield Problem(
-            REFUSED,
-            f"transformers looks for {SINGLE_FILE} or {INDEX}, and will not find "
-            f"{wording.listing(checkpoint.shards)}.",
-            needs=(Resave(),),
-            readers=(TRANSFORMERS,),
-        )
-    elif SINGLE_FILE in checkpoint.unread_weight_files:
-        yield Problem(
-            REFUSED,
-            f"transformers loads {SINGLE_FILE}, while vLLM and repack follow {INDEX}.",
-            readers=(TRANSFORMERS,),
         )

@@ -106,3 +106,21 @@ def test_smoothing_a_norm_that_adds_one(offset, tmp_path):
             tensors[name] = (tensors[name].astype("f4") * factors).astype(BF16)
     found = [(finding.code, finding.modules) for finding in faults(folder, base=base)]
     assert found == ([] if offset else [("smoothed-offset-norm", (norm,))])
+
+
+@pytest.mark.parametrize("levels", [7, 15, 255])
+@pytest.mark.parametrize("spread", [0, 0.1, 1])
+def test_a_smoothed_model_that_lost_every_norm_does_not_get_the_bases(spread, levels, tmp_path):
+    folder = write_checkpoint(tmp_path / "model", family_config("qwen2"), "dense")
+    base = shutil.copytree(folder, tmp_path / "base")
+    with edit_tensors(folder) as tensors:  # rounded as a quantizer would, to this many levels
+        for name in [name for name in tensors if name.endswith("proj.weight")]:
+            step = np.abs(tensors[name].astype("f4")).max(axis=1, keepdims=True) / (levels / 2)
+            tensors[name] = (np.round(tensors[name].astype("f4") / step) * step).astype(BF16)
+    drop_all(folder, "norm.weight")
+    factors = np.exp(spread * np.random.default_rng(0).standard_normal(256)).astype("f4")
+    with edit_tensors(base) as tensors:  # the same as smoothing the model by the inverse
+        for name, by in {"self_attn.q_proj": factors, "input_layernorm": 1 / factors}.items():
+            name = f"model.layers.1.{name}.weight"
+            tensors[name] = (tensors[name].astype("f4") * by).astype(BF16)
+    assert bool(sole_fault(folder, "missing-module", "error", base=base).needs) == (spread == 0)

@@ -1,4 +1,5 @@
 import codecs
+import json
 import shutil
 
 import pytest
@@ -7,6 +8,8 @@ import repack
 from tests.support.editing import edit_json, edit_quantization, edit_tensors
 from tests.support.faults import INDEX, SHARD_2, SHARD_3
 from tests.support.findings import assert_repaired, faults, sole_fault
+from tests.support.folders import CASES, RECORDED, add_mistral_copy, make_folder
+from tests.support.synthetic import llama, write_checkpoint
 
 
 @pytest.fixture
@@ -146,3 +149,41 @@ def test_rotations_of_the_cache_are_named_and_incomplete(copy):
         quantization["transform_config"] = {"config_groups": {"R3": rotation}}
     sole_fault(folder, "unknown-format", "warning", "k_cache")
     assert repack.check(folder, depth="weights").verdict == "incomplete"
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_passes_the_folders_that_real_vllm_loads_and_fix_cures_the_rest(case, tmp_path):
+    folder = make_folder(case, tmp_path)
+    report = repack.check(folder, depth="weights", gpu="a100")
+    if json.loads(RECORDED.read_text())[case]:
+        assert report.verdict == "pass"
+    else:
+        [error] = report.outcome.errors
+        assert error.code in ("stray-weight-file", "weight-file-names")
+        assert "repack fix" in error.remedy
+    out = repack.fix(folder, tmp_path / "out", gpu="a100").out
+    assert repack.check(out, depth="weights", gpu="a100").verdict == "pass"
+    assert repack.diff(folder, out).same
+
+
+@pytest.mark.parametrize(
+    ("case", "engine", "verdict"),
+    [
+        ("one-shard-below", "vllm==0.34.0", "fail"),
+        ("one-shard-below", "vllm==0.35.0", "pass"),
+        ("consolidated-below", "vllm==0.11.2", "pass"),
+    ],
+)
+def test_the_choice_of_files_follows_the_release(case, engine, verdict, tmp_path):
+    folder = make_folder(case, tmp_path)
+    assert repack.check(folder, depth="headers", engine=engine, gpu="a100").verdict == verdict
+
+
+def test_mistrals_own_copy_beside_float_weights_is_not_known(tmp_path):
+    folder = write_checkpoint(tmp_path / "model", llama(), "dense")
+    add_mistral_copy(folder)
+    report = repack.check(folder, depth="weights")
+    assert [doubt.code for doubt in report.outcome.doubts] == ["stray-weight-file"]
+    assert report.verdict == "incomplete"
+    out = repack.fix(folder, tmp_path / "out").out
+    assert (out / "consolidated.safetensors.unused").exists()

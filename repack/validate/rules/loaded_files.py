@@ -1,0 +1,147 @@
+"""Folders from which a loader would take other weight files than the model's."""
+
+from collections.abc import Iterator
+
+from repack import wording
+from repack.checkpoint.header import has_header
+from repack.checkpoint.manifest import INDEX, MISTRAL_CONFIG, SINGLE_FILE, is_hidden
+from repack.engines.features import Span
+from repack.engines.problem import NOT_KNOWN, REFUSED, TRANSFORMERS, VLLM, WRONG_NUMBERS, Problem
+from repack.model.needs import Resave
+from repack.validate.modules import is_partial
+from repack.validate.subject import Subject, header_rule
+
+PREFERS_CONSOLIDATED = Span(first=(0, 12, 0))
+FOLLOWS_INDEX_ANYWHERE = Span(first=(0, 35, 0))
+LOOKS_FOR_A_STORED_HEAD = Span(first=(0, 29, 0))
+
+
+@header_rule(
+    remedy="Move it out of the folder.",
+    symptoms=(r"no module or parameter named '(base_model|tok_embeddings)'",),
+)
+def stray_weight_file(subject: Subject) -> Iterator[Problem]:
+    """vLLM would open a weight file that is no part of the model.
+
+    Without an index it loads every safetensors file, an adapter's too. A `consolidated*`
+    file at any depth makes it load Mistral's layout instead. For GPTQ, AWQ and tied embeddings it
+    also parses the header of every file, even of the `._` files that macOS leaves.
+    """
+    checkpoint = subject.model.checkpoint
+    manifest = checkpoint.manifest
+    if not checkpoint.shards or checkpoint.shards.keys() <= set(manifest.consolidated):
+        return
+    others = [n for n in manifest.top_safetensors if n not in manifest.shards]
+    others = [n for n in others if n not in checkpoint.shards and n not in checkpoint.unreadable]
+    if manifest.consolidated and subject.target.release.has(PREFERS_CONSOLIDATED):
+        yield _mistral_copy(subject)
+    elif not manifest.indexed and (loaded := [name for name in others if not is_hidden(name)]):
+        yield _refusal(
+            f"There is no {INDEX}, so vLLM loads {wording.listing(loaded)} with the model, and "
+            "stops at the first tensor that it has no place for."
+        )
+    parsed = others if _parses_every_header(subject) else []
+    if junk := [name for name in parsed if not has_header(checkpoint.store, name)]:
+        yield _refusal(
+            f"vLLM parses the header of every safetensors file, and {wording.listing(junk)} has "
+            "none. It stops with a MemoryError or a JSON error."
+        )
+
+
+def _refusal(message: str) -> Problem:
+    return Problem(REFUSED, message, needs=(Resave(),), readers=(VLLM,))
+
+
+def _mistral_copy(subject: Subject) -> Problem:
+    model = subject.model
+    manifest = model.checkpoint.manifest
+    if not manifest.vllm_weights:
+        return _refusal(
+            f"{manifest.consolidated[0]} makes vLLM look for Mistral's layout at the top of the "
+            'folder, and it stops with "Cannot find any model weights".'
+        )
+    params = model.side_files.json(MISTRAL_CONFIG)
+    is_unquantized = model.method.raw and not any(key.startswith("quantization") for key in params)
+    return Problem(
+        WRONG_NUMBERS if is_unquantized else NOT_KNOWN,
+        f"vLLM loads {wording.listing(manifest.vllm_weights)}{' by params.json' if params else ''}"
+        f", and not {wording.listing(model.checkpoint.shards, most=2)}, which repack checked.",
+        needs=(Resave(),),
+        readers=(VLLM,),
+        remedy="Move it out of the folder, or serve with --load-format hf --config-format hf.",
+    )
+
+
+def _parses_every_header(subject: Subject) -> bool:
+    """It does so in a folder. For a Hub id it asks the Hub about the model's own files."""
+    model = subject.model
+    if model.checkpoint.store.commit:
+        return False
+    stated = model.config.get("tie_word_embeddings")
+    is_tied = model.architecture.tied if stated is None and model.architecture else stated
+    looks_for_head = bool(is_tied) and subject.target.release.has(LOOKS_FOR_A_STORED_HEAD)
+    return looks_for_head or model.method.name in ("gptq", "awq") or model.dtype is None
+
+
+@header_rule(
+    "warning",
+    remedy=f"Keep one set of weights at the top, as {SINGLE_FILE} or as shards with an index.",
+    symptoms=(r"no file named .*model\.safetensors",),
+)
+def weight_file_names(subject: Subject) -> Iterator[Problem]:
+    """A loader would not find the model's weight files.
+
+    transformers looks for model.safetensors, and then for an index. AutoGPTQ names its file
+    otherwise. vLLM follows an index into a subfolder from 0.35.0 on, but not when it looks for the
+    modules that GPTQ quantized.
+    """
+    checkpoint = subject.model.checkpoint
+    manifest = checkpoint.manifest
+    if not checkpoint.shards or is_partial(checkpoint):
+        return
+    yield from _out_of_sight(subject)
+    if subject.model.unknown_format or INDEX in checkpoint.unreadable:
+        return
+    if not manifest.transformers_weights:
+        yield Problem(
+            REFUSED,
+            f"transformers looks for {SINGLE_FILE} or {INDEX}, and will not find "
+            f"{wording.listing(checkpoint.shards)}.",
+            needs=(Resave(),),
+            readers=(TRANSFORMERS,),
+        )
+    elif SINGLE_FILE in checkpoint.unread_weight_files:
+        yield Problem(
+            REFUSED,
+            f"transformers loads {SINGLE_FILE}, while vLLM and repack follow {INDEX}.",
+            readers=(TRANSFORMERS,),
+        )
+
+
+def _out_of_sight(subject: Subject) -> Iterator[Problem]:
+    """Shards that the index names, and that a search of the folder's top does not find."""
+    checkpoint, release = subject.model.checkpoint, subject.target.release
+    top = set(checkpoint.manifest.top_safetensors)
+    unseen = [name for name in checkpoint.shards if name not in top]
+    if not release.has(FOLLOWS_INDEX_ANYWHERE):
+        if skipped := [name for name in checkpoint.shards if name in unseen or is_hidden(name)]:
+            yield _refusal(
+                f"{release} loads only the visible safetensors files at the top of the folder, "
+                f"and so not {wording.listing(skipped)}."
+            )
+    elif _finds_gptq_modules_by_headers(subject):
+        packed = {
+            f for f, shard in checkpoint.shards.items() if any(".qweight" in t for t in shard)
+        }
+        if (missed := sorted(packed - top)) and packed & top:  # finding none, it takes all
+            yield _refusal(
+                "vLLM looks for quantized modules only in the files at the top of the folder, "
+                f"and builds those of {wording.listing(missed)} as floats."
+            )
+
+
+def _finds_gptq_modules_by_headers(subject: Subject) -> bool:
+    method, is_folder = subject.model.method, subject.model.checkpoint.store.commit is None
+    return (
+        is_folder and method.name == "gptq" and not method.raw.get("modules_in_block_to_quantize")
+    )
