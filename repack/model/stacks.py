@@ -31,6 +31,11 @@ class Stack:
     transposed: bool
     """It is stored as `[experts, inputs, outputs]`."""
 
+    @property
+    def float_name(self) -> str:
+        """What its tensor is called if it is not quantized."""
+        return self.name + self.tails.get("weight", "")
+
     def parts(self, expert: int) -> dict[str, Tensor]:
         return {suffix: self._slice(tensor, expert) for suffix, tensor in self.tensors.items()}
 
@@ -70,7 +75,7 @@ def find_stacks(tensors: Mapping[str, Tensor]) -> list[Stack]:
             if name + tail in tensors
         }
         stored = {suffix: tensors[name + tail] for suffix, tail in tails.items()}
-        stacks.append(Stack(name, shape[0], stored, tails, _is_transposed(name, shapes)))
+        stacks.append(Stack(name, shape[0], stored, tails, is_transposed(name, shapes)))
     return stacks
 
 
@@ -80,7 +85,7 @@ def _spellings(suffix: str) -> list[str]:
     return [*short.get(suffix, ()), f"_{suffix}", f".{suffix}"]
 
 
-def _is_transposed(name: str, shapes: Mapping[str, Shape]) -> bool:
+def is_transposed(name: str, shapes: Mapping[str, Shape]) -> bool:
     """Upright, gate_up has at least twice as many rows as down has columns, packed or not."""
     block = name.rpartition(".")[0]
     match shapes.get(f"{block}.gate_up_proj"), shapes.get(f"{block}.down_proj"):

@@ -1,56 +1,48 @@
-"""Gives each parameter of a transformers model its values, by transformers' own naming tables."""
+"""Gives each parameter of a transformers model its values."""
 
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import re
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch.nn import functional
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-)
 from transformers.pytorch_utils import Conv1D
 
 from repack.checkpoint.tensor import Shape
-from repack.errors import CheckpointError, RepackError, UnsupportedError
+from repack.errors import CheckpointError, RepackError
 from repack.model.model import Model
+from repack.model.names import plain_kv_name
+from repack.model.stacks import is_transposed
 from repack.runtime.library import Network
+from repack.runtime.origins import Origin, find_origins
+from repack.runtime.rotating import read_rotations
 from repack.runtime.rounding import make_rounding, round_kv_cache
-from repack.runtime.sources import Joined, Matrix, Stack, Stored, Supply, Unusable
+from repack.runtime.sources import (
+    Converted,
+    Joined,
+    Matrix,
+    Stack,
+    Stored,
+    Supply,
+    Transposed,
+    Unusable,
+)
 from repack.runtime.streamed import Source, Streamed
-from repack.runtime.strips import as_tensor
 
 LOADED_VALUES = 1 << 20
 """A plain tensor up to this size is loaded once and for all."""
 
-
-@dataclass
-class Origin:
-    """The stored tensors that make up a parameter: a list for each of the converter's patterns."""
-
-    converter: Any = None
-    keys: dict[str | None, list[str]] = field(default_factory=lambda: defaultdict(list))
-
-    @property
-    def first_key(self) -> str:
-        return next(iter(self.keys.values()))[0]
+_EXPERT_STACKS = (".gate_up_proj", ".down_proj")
 
 
 class Binding:
     def __init__(self, network: Network, model: Model, supply: Supply) -> None:
         self._network, self._model, self._supply = network, model, supply
-        self._expected = network.state_dict()
-        transforms = get_model_conversion_mapping(network)
-        self._renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
-        self._converters = [one for one in transforms if isinstance(one, WeightConverter)]
-        self._origins = self._find_origins()
+        self._shapes = {key: tuple(empty.shape) for key, empty in network.state_dict().items()}
+        self._origins = find_origins(network, model)
+        self._stacks = {stack.float_name: stack for stack in model.stacks.values()}
+        self._rotations = read_rotations(model, supply.compute.device)
         self._matrices: dict[str, Matrix] = {}
 
         self.stored_names: dict[torch.nn.Module, str] = {}
@@ -71,29 +63,7 @@ class Binding:
         if self._model.method.kv_scheme:
             self._bind_kv_scales()
 
-    def _rename(self, key: str) -> tuple[str, str | None]:
-        prefix = self._network.base_model_prefix
-        renamed = rename_source_key(key, self._renamings, self._converters, prefix, self._expected)
-        return (
-            (key, None) if renamed[0] not in self._expected and key in self._expected else renamed
-        )
-
-    def _find_origins(self) -> dict[str, Origin]:
-        model = self._model
-        converters = {p: one for one in self._converters for p in one.source_patterns}
-        origins: dict[str, Origin] = defaultdict(Origin)
-        keys = [*(f"{name}.weight" for name in model.modules), *model.tensors]
-        for key in sorted(keys, key=dot_natural_key):
-            target, pattern = self._rename(key)
-            origins[target].converter = pattern and converters[pattern]
-            origins[target].keys[pattern].append(key)
-        for pair in self._network.all_tied_weights_keys.items():
-            for absent, present in (pair, pair[::-1]):
-                if absent not in origins and present in origins:
-                    origins[absent] = origins[present]
-        return dict(origins)
-
-    def _fill_buffers(self, module: torch.nn.Module, within: Any) -> None:
+    def _fill_buffers(self, module: torch.nn.Module, within: Network) -> None:
         """Compute what is not stored, such as rotary frequencies, as loading a model does."""
         within = module if isinstance(module, PreTrainedModel) else within
         for child in module.children():
@@ -111,22 +81,22 @@ class Binding:
         try:
             source = self._source(owner, key, shape)
         except RepackError as error:
-            source = Unusable(shape, error)
-        if isinstance(source, Stored) and empty.numel() <= LOADED_VALUES:
+            may_lack = self._network._keys_to_ignore_on_load_missing or ()
+            source = Unusable(shape, error, any(re.search(entry, key) for entry in may_lack))
+        is_small = empty.numel() <= LOADED_VALUES or not empty.is_floating_point()
+        if source.is_plain and is_small:
             stays_wide = any(
                 part in key for part in self._network._keep_in_fp32_modules_strict or ()
             )
-            dtype = torch.float32 if stays_wide else empty.dtype
-            return as_tensor(source.array).to(compute.device, dtype, copy=True)
+            dtype = torch.float32 if stays_wide and empty.is_floating_point() else empty.dtype
+            return source.load().to(compute.device, dtype, copy=True)
         return Streamed(source, compute)
 
     def _source(self, owner: torch.nn.Module, key: str, shape: Shape) -> Source:
         if (origin := self._origins.get(key)) is None:
             raise CheckpointError(f"{key} is missing")
         self.stored_names.setdefault(owner, origin.first_key)
-        patterns = origin.converter.source_patterns if origin.converter else [None]
-        lists = [[self._open(key) for key in origin.keys[pattern]] for pattern in patterns]
-        source = self._combine(origin, lists, shape)
+        source = self._combine(origin, key, owner)
         if isinstance(owner, Conv1D) and isinstance(source, Matrix) and source.is_quantized:
             shape = shape[::-1]  # quantizers store GPT-2's layers as they would a linear one
             owner.forward = partial(_multiply_as_linear, owner)  # type: ignore[method-assign]
@@ -135,44 +105,60 @@ class Binding:
                 f"{origin.first_key} gives {list(source.shape)}, and the config needs {list(shape)}"
             )
         if not isinstance(owner, torch.nn.Embedding):
-            self.products += [
-                one for members in lists for one in members if isinstance(one, Matrix)
-            ]
+            self.products += source.matrices()
         return source
+
+    def _combine(self, origin: Origin, key: str, owner: torch.nn.Module) -> Source:
+        """The usual conversions are done lazily. transformers itself does the others."""
+        operations = origin.converter.operations if origin.converter else []
+        steps = [(type(step).__name__, getattr(step, "dim", None)) for step in operations]
+        patterns = origin.converter.source_patterns if origin.converter else list(origin.keys)
+        lists = [[self._open(name) for name in origin.keys.get(each, ())] for each in patterns]
+        first = next(members[0] for members in lists if members)
+        if origin.is_linearized:
+            is_interleaved = not getattr(owner, "is_concatenated", True)
+            return self._oriented(_stack(origin, lists, is_interleaved), key)
+        match steps:
+            case [] | [("Transpose", _)] if isinstance(first, Stack) and key.endswith(
+                _EXPERT_STACKS
+            ):
+                return self._oriented(first.upright(), key)
+            case []:
+                return first
+            case [("MergeModulelist", 0)] | [("MergeModulelist", 0), ("Concatenate", 1)]:
+                return _stack(origin, lists)
+            case [("Concatenate", 0)] if all(lists):
+                return _join([member for members in lists for member in members])
+        if not all(lists):
+            raise CheckpointError(f"a tensor that goes with {origin.first_key} is missing")
+        parts = {name: self._open(name) for names in origin.keys.values() for name in names}
+        return Converted(
+            parts, lambda tensors: origin.convert(tensors, self._network)[key], self._shapes[key]
+        )
+
+    def _oriented(self, stack: Stack, key: str) -> Stack:
+        """Upright experts, turned if the model holds them as `[experts, inputs, outputs]`."""
+        is_turned = len(stack.shape) == 3 and is_transposed(key, self._shapes)
+        return Stack([Transposed(member) for member in stack.members]) if is_turned else stack
 
     def _open(self, key: str) -> Source:
         if key in self._model.tensors:
             return Stored(self._model.tensors[key].array(), self._supply.compute)
-        if key not in self._matrices:
-            module = self._model.modules[key.removesuffix(".weight")]
-            self._matrices[key] = Matrix(module, self._supply)
-        return self._matrices[key]
+        if (stack := self._stacks.get(key)) is None:
+            return self._matrix(key.removesuffix(".weight"))
+        experts = [self._matrix(f"{stack.name}.{expert}") for expert in range(stack.size)]
+        return Stack([Transposed(each) for each in experts] if stack.transposed else experts)
 
-    def _combine(self, origin: Origin, lists: list[list[Source]], shape: Shape) -> Source:
-        operations = origin.converter.operations if origin.converter else []
-        steps = [(type(step).__name__, getattr(step, "dim", None)) for step in operations]
-        first = next(members[0] for members in lists if members)
-        match steps:
-            case []:
-                return first
-            case [("MergeModulelist", 0)] | [("MergeModulelist", 0), ("Concatenate", 1)]:
-                if len({len(members) for members in lists}) > 1:
-                    raise CheckpointError(f"an expert beside {origin.first_key} lacks a matrix")
-                return Stack([_join(parts) for parts in zip(*lists, strict=True)])
-            case [("Concatenate", 0)]:
-                return _join(member for members in lists for member in members)
-            case [("Transpose", _)] if isinstance(first, Stored):
-                step = operations[0]
-                if step.check_dims and first.shape == shape:
-                    return first
-                return Stored(first.array.swapaxes(step.dim0, step.dim1), self._supply.compute)
-        raise UnsupportedError(
-            f"transformers rearranges {origin.first_key} on loading, so it cannot be streamed"
-        )
+    def _matrix(self, name: str) -> Matrix:
+        if name not in self._matrices:
+            module, rotations = self._model.modules[name], self._rotations.get(name)
+            self._matrices[name] = Matrix(module, self._supply, rotations)
+        return self._matrices[name]
 
     def _bind_kv_scales(self) -> None:
-        scheme, tensors = self._model.method.kv_scheme, self._model.tensors
+        scheme = self._model.method.kv_scheme
         assert scheme
+        tensors = {plain_kv_name(name): tensor for name, tensor in self._model.tensors.items()}
         for attention in self._network.modules():
             projection = getattr(attention, "o_proj", None)
             stem = self.stored_names.get(projection, "").removesuffix("o_proj.weight")  # type: ignore[arg-type]
@@ -182,9 +168,14 @@ class Binding:
                 round_kv_cache(attention, keys, values)
 
 
-def _join(parts: Iterable[Source]) -> Source:
-    first, *others = parts
-    return Joined([first, *others]) if others else first
+def _stack(origin: Origin, lists: list[list[Source]], is_interleaved: bool = False) -> Stack:
+    if len({len(members) for members in lists}) > 1:
+        raise CheckpointError(f"an expert beside {origin.first_key} lacks a matrix")
+    return Stack([_join(parts, is_interleaved) for parts in zip(*lists, strict=True)])
+
+
+def _join(parts: Sequence[Source], is_interleaved: bool = False) -> Source:
+    return Joined(parts, is_interleaved) if len(parts) > 1 else parts[0]
 
 
 def _multiply_as_linear(layer: Conv1D, inputs: torch.Tensor) -> torch.Tensor:

@@ -44,7 +44,7 @@ def make_rounding(
             grid = compute_dynamic_scales_and_zp(rows, arguments, None, global_scale)
         else:
             grid = scale.to(values.dtype), zero_point
-        rounded: torch.Tensor = fake_quantize(rows, *grid, arguments, global_scale)
+        rounded: torch.Tensor = fake_quantize(rows, *grid, arguments, global_scale=global_scale)
         return rounded.to(values.dtype).view(values.shape)
 
     return round_values

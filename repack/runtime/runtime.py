@@ -35,8 +35,7 @@ class Runtime:
     def __init__(self, model: Model, compute: Compute, may_keep: bool = True) -> None:
         self.model, self.compute = model, compute
         self.config = read_config(model)
-        architecture = model.architecture
-        is_latent = architecture is not None and architecture.geometry.latent is not None
+        is_latent = bool(getattr(self.config.get_text_config(), "kv_lora_rank", None))
         rounds_kv = model.method.kv_scheme is not None and not is_latent
         self.network = build_skeleton(self.config, compute.dtype, rounds_kv)
 
@@ -149,11 +148,11 @@ class Runtime:
             self.on_layer(name, hidden)
 
     def _refuse_gaps(self) -> None:
-        """Where the layout is known, say what is missing now, not at the end of a long pass."""
-        if self.model.architecture:
-            for tensor in self._decoder.parameters():
-                if isinstance(tensor, Streamed) and isinstance(tensor.source, Unusable):
-                    raise tensor.source.error
+        """Say now what the decoder lacks, not at the end of a long pass."""
+        for tensor in self._decoder.parameters():
+            source = tensor.source if isinstance(tensor, Streamed) else None
+            if isinstance(source, Unusable) and not source.is_optional:
+                raise source.error
 
 
 @contextmanager

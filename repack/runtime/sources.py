@@ -1,6 +1,7 @@
 """The ways in which a checkpoint's tensors make up a parameter."""
 
-from collections.abc import Iterable, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -9,10 +10,11 @@ import torch
 from torch.nn import functional
 
 from repack.checkpoint.tensor import Array, Shape
-from repack.errors import RepackError
+from repack.errors import CheckpointError, RepackError
 from repack.model.module import Module
 from repack.runtime.device import Compute
 from repack.runtime.peaks import Peaks
+from repack.runtime.rotating import Rotations, rotate
 from repack.runtime.rounding import Rounding, make_rounding
 from repack.runtime.streamed import Source
 from repack.runtime.strips import Decoder, Strip, as_tensor, open_weight
@@ -32,22 +34,31 @@ class Supply:
 class Matrix(Source):
     """One stored module, in any format."""
 
-    def __init__(self, module: Module, supply: Supply) -> None:
+    def __init__(self, module: Module, supply: Supply, rotations: Rotations | None = None) -> None:
         self.module = module
         self._spec = module.weight().spec
         self.shape = self._spec.shape
         self.is_quantized = self._spec.encoding.weights is not None
         self._supply = supply
+        self._rotations = rotations or Rotations()
+
+    def matrices(self) -> list["Matrix"]:
+        return [self]
 
     def whole(self) -> torch.Tensor:
         parts = [strip for _, strip in self._strips(together=True)]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        values = parts[0] if len(parts) == 1 else torch.cat(parts)
+        values = rotate(values, [block.T for block in reversed(self._rotations.inputs)])
+        return rotate(values.T, self._rotations.outputs).T
+
+    def rounded(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self._rounding(inputs) if self._rounding else inputs
 
     def product(self, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         peaks, name = self._supply.peaks, self.module.name
+        inputs = rotate(inputs, self._rotations.inputs)
         peaks.see(name, inputs, is_input=True)
-        if self._rounding:
-            inputs = self._rounding(inputs)
+        inputs = self.rounded(inputs)
         outputs = inputs.new_empty(*inputs.shape[:-1], self.shape[0])
         for rows, strip in self._strips():
             part = functional.linear(inputs, strip, None if bias is None else bias[rows])
@@ -56,13 +67,14 @@ class Matrix(Source):
             else:
                 outputs[..., rows] = part
         peaks.see(name, outputs)
-        return outputs
+        return rotate(outputs, self._rotations.outputs)
 
     def lookup(self, ids: torch.Tensor) -> torch.Tensor:
         compute, weight = self._supply.compute, open_weight(self.module)
         wanted, places = torch.unique(ids, return_inverse=True)
         rows = np.concatenate([weight.values(slice(row, row + 1)) for row in wanted.tolist()])
-        return torch.from_numpy(rows).to(compute.device, compute.dtype)[places]
+        values = torch.from_numpy(rows).to(compute.device, compute.dtype)
+        return rotate(values, self._rotations.outputs)[places]
 
     def _strips(self, together: bool = False) -> Iterable[Strip]:
         supply, name = self._supply, self.module.name
@@ -81,56 +93,129 @@ class Matrix(Source):
         return make_rounding(scheme, tensors, f"{name}.input", self._supply.compute.device)
 
 
-class Joined(Source):
-    """Matrices end to end along their outputs, as transformers joins an expert's gate and up."""
+class Combined(Source):
+    """A parameter that is made of others."""
 
-    def __init__(self, parts: Sequence[Source]) -> None:
-        self._parts = parts
-        self.shape = sum(part.shape[0] for part in parts), *parts[0].shape[1:]
+    def __init__(self, members: Sequence[Source], shape: Shape) -> None:
+        self.members, self.shape = members, shape
+        self.is_plain = all(member.is_plain for member in members)
+
+    @abstractmethod
+    def combine(self, tensors: list[torch.Tensor]) -> torch.Tensor: ...
 
     def whole(self) -> torch.Tensor:
-        return torch.cat([part.whole() for part in self._parts])
+        return self.combine([member.whole() for member in self.members])
+
+    def load(self) -> torch.Tensor:
+        return self.combine([member.load() for member in self.members])
+
+    def matrices(self) -> list[Matrix]:
+        return [matrix for member in self.members for matrix in member.matrices()]
+
+
+class Joined(Combined):
+    """Matrices end to end along their outputs, as transformers joins an expert's gate and up."""
+
+    def __init__(self, parts: Sequence[Source], is_interleaved: bool = False) -> None:
+        super().__init__(parts, (sum(part.shape[0] for part in parts), *parts[0].shape[1:]))
+        self._is_interleaved = is_interleaved
+
+    def combine(self, tensors: list[torch.Tensor]) -> torch.Tensor:
+        return torch.stack(tensors, 1).flatten(0, 1) if self._is_interleaved else torch.cat(tensors)
 
     def product(self, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        outputs = torch.cat([part.product(inputs, None) for part in self._parts], dim=-1)
+        parts = [part.product(inputs, None) for part in self.members]
+        outputs = (
+            torch.stack(parts, -1).flatten(-2) if self._is_interleaved else torch.cat(parts, -1)
+        )
         return outputs if bias is None else outputs + bias
 
 
-class Stack(Source):
-    """Experts that are stored apart, and that transformers holds as one parameter."""
+class Transposed(Combined):
+    """A matrix that the model holds as `[inputs, outputs]`."""
+
+    def __init__(self, upright: Source) -> None:
+        super().__init__([upright], upright.shape[::-1])
+
+    def combine(self, tensors: list[torch.Tensor]) -> torch.Tensor:
+        return tensors[0].T
+
+    def multiply(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self.members[0].product(inputs, None)
+
+
+class Stack(Combined):
+    """Experts, which transformers holds as one parameter."""
 
     def __init__(self, members: Sequence[Source]) -> None:
-        self._members = members
-        self.shape = len(members), *members[0].shape
+        super().__init__(members, (len(members), *members[0].shape))
 
-    def whole(self) -> torch.Tensor:
-        return torch.stack([member.whole() for member in self._members])
+    def upright(self) -> "Stack":
+        return Stack([m.members[0] if isinstance(m, Transposed) else m for m in self.members])
+
+    def combine(self, tensors: list[torch.Tensor]) -> torch.Tensor:
+        return torch.stack(tensors)
 
     def member(self, index: int) -> Source:
-        return self._members[index]
+        return self.members[index]
+
+    def multiply(self, inputs: torch.Tensor) -> torch.Tensor:
+        if inputs.ndim != 3 or len(inputs) != len(self.members):
+            return super().multiply(inputs)
+        return torch.stack([m.multiply(x) for m, x in zip(self.members, inputs, strict=True)])
+
+
+class Converted(Combined):
+    """What one of transformers' rarer conversions makes of some tensors, each time it is used."""
+
+    def __init__(
+        self,
+        parts: Mapping[str, Source],
+        convert: Callable[[Mapping[str, torch.Tensor]], torch.Tensor],
+        shape: Shape,
+    ) -> None:
+        super().__init__(list(parts.values()), shape)
+        self._keys, self._convert = list(parts), convert
+
+    def combine(self, tensors: list[torch.Tensor]) -> torch.Tensor:
+        values = self._convert(dict(zip(self._keys, tensors, strict=True)))
+        if values.shape != self.shape:
+            found, wanted = list(values.shape), list(self.shape)
+            raise CheckpointError(f"{self._keys[0]} gives {found}, and the config needs {wanted}")
+        return values
+
+    def product(self, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        first = self.members[0]
+        return super().product(first.rounded(inputs) if isinstance(first, Matrix) else inputs, bias)
 
 
 class Stored(Source):
-    """A plain tensor that is not a module's matrix, such as experts that are stored stacked."""
+    """A tensor that is not a module's matrix."""
+
+    is_plain = True
 
     def __init__(self, array: Array, compute: Compute) -> None:
         self.array = array
         self.shape = array.shape
         self._compute = compute
 
+    def load(self) -> torch.Tensor:
+        return as_tensor(self.array)
+
     def whole(self) -> torch.Tensor:
-        return as_tensor(self.array).to(self._compute.device, self._compute.dtype)
+        return self.load().to(self._compute.device, self._compute.dtype)
 
     def member(self, index: int) -> Source:
         return Stored(self.array[index], self._compute)
 
 
 class Unusable(Source):
-    """A parameter that cannot be had. That matters only if text reaches it."""
+    """A parameter that cannot be had. If transformers can do without it, text may not reach it."""
 
-    def __init__(self, shape: Shape, error: RepackError) -> None:
+    def __init__(self, shape: Shape, error: RepackError, is_optional: bool) -> None:
         self.shape = shape
         self.error = error
+        self.is_optional = is_optional
 
     def whole(self) -> torch.Tensor:
         raise self.error

@@ -12,14 +12,29 @@ from repack.checkpoint.tensor import Shape
 from repack.errors import UnsupportedError
 from repack.runtime.device import Compute
 
+_MATRIX_PRODUCTS = (torch.bmm, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
+
 
 class Source(ABC):
     """A parameter's values. Subclasses do without the whole of them where they can."""
 
     shape: Shape
+    is_plain = False
+    """It is made of stored tensors alone, with no module's matrix."""
 
     @abstractmethod
     def whole(self) -> torch.Tensor: ...
+
+    def load(self) -> torch.Tensor:
+        """The values of a plain source, in their stored dtype."""
+        return self.whole()
+
+    def matrices(self) -> list[Any]:
+        """The modules' matrices that it is made of."""
+        return []
+
+    def multiply(self, inputs: torch.Tensor) -> torch.Tensor:
+        return inputs @ self.whole()
 
     def product(self, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         return functional.linear(inputs, self.whole(), bias)
@@ -54,6 +69,9 @@ class Streamed(torch.Tensor):
         match args:
             case (inputs, Streamed() as weight, *bias) if func is functional.linear:
                 return weight.source.product(inputs, bias[0] if bias else kwargs.get("bias"))
+            case (inputs, Streamed() as weight) if func in _MATRIX_PRODUCTS and not kwargs:
+                if not isinstance(inputs, Streamed):
+                    return weight.source.multiply(inputs)
             case (ids, Streamed() as weight, *_) if func is functional.embedding:
                 return weight.source.lookup(ids)
             case (Streamed() as stack, index) if func is torch.Tensor.__getitem__:

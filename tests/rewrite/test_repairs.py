@@ -78,7 +78,9 @@ def test_the_base_gives_back_lost_tensors_files_and_end_tokens(tmp_path):
         repack.fix(source, tmp_path / "out")
 
     repack.fix(source, tmp_path / "out", base=base)
-    assert repack.diff(CHECKPOINTS / "ct-w4a16-g128-sym", tmp_path / "out").same
+    difference = repack.diff(CHECKPOINTS / "ct-w4a16-g128-sym", tmp_path / "out")
+    assert list(difference.to_dict()["settings"]) == ["chat_template"]
+    assert difference.differences == {}
     assert (tmp_path / "out" / "chat_template.jinja").exists()
     assert (
         json.loads((tmp_path / "out" / "generation_config.json").read_text())["eos_token_id"] == 188

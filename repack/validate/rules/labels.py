@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from repack import wording
 from repack.checkpoint.tensor import FLOAT_DTYPES
-from repack.engines.problem import REFUSED, SUSPICIOUS, WRONG_NUMBERS, Problem
+from repack.engines.problem import OTHER_LOADERS, REFUSED, SUSPICIOUS, VLLM, WRONG_NUMBERS, Problem
 from repack.errors import CheckpointError
 from repack.formats.methods.method import KEY
 from repack.formats.reading import FORMATS
@@ -180,6 +180,7 @@ def saved_uncompressed(subject: Subject) -> Iterator[Problem]:
             f"{others(names)}. Engines load only compressed weights.",
             names,
             (Convert("compressed-tensors"),),
+            readers=(VLLM, OTHER_LOADERS),
         )
 
 
@@ -229,6 +230,8 @@ def _scheme_difference(model: Model, spec: WeightSpec, declared: Scheme) -> str 
         return f"The config's {key} says {declared}, and the scales say {stored}"
     if declared.symmetric and not stored.symmetric:
         return "The config says symmetric, and there is a weight_zero_point"
+    if spec.encoding in model.method.overruled and stored != declared:
+        return f"The config says {declared}, and the tensors say {stored}"
     if stored.act_order and not declared.act_order:
         return "The config has no actorder, and there is a weight_g_idx"
     return None

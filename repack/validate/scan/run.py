@@ -63,7 +63,7 @@ def scan_weights(subject: Subject, workers: Workers, *, checksums: bool = False)
     model = subject.model
     if model.unknown_format:
         return Scan([], {})
-    tasks = list(_tasks(model))
+    tasks = [t for t in _tasks(model) if not isinstance(t, Chunk) or t.tensor.is_fetched]
     results = _run_all(tasks, workers)
 
     survey = Survey(subject)
@@ -74,7 +74,7 @@ def scan_weights(subject: Subject, workers: Workers, *, checksums: bool = False)
     for task, result in zip(tasks, results, strict=True):
         found += result.problems
         if isinstance(task, Chunk):
-            if result.empty is not None:
+            if result.empty is not None and task.tensor.file.is_whole:
                 empty[task.owner, task.tensor].append(result.empty)
             if result.nonzero is not None:
                 nonzero[task.owner] += result.nonzero
@@ -154,7 +154,9 @@ def _run_task(task: Chunk | Module) -> _Result:
 def _scan_module(module: Module) -> _Result:
     """Everything but the pass over the codes."""
     weight = module.weight()
-    problems = [*integers.check_stored_shape(module, weight), *check_positions(weight)]
+    has_codes = weight.parts[weight.main].is_fetched
+    problems = [*integers.check_stored_shape(module, weight)]
+    problems += check_positions(weight) if has_codes else ()
     stored_scales = _scale_tensor(weight.parts)
     check = scales.ScaleCheck(weight, stored_scales) if stored_scales else None
     if check:
@@ -167,7 +169,7 @@ def _scan_module(module: Module) -> _Result:
     # What stops a module from decoding is reported above, or by a header rule.
     with suppress(CheckpointError):
         problems += check.run() if check else ()
-        if not problems and _is_all_zero(weight):
+        if has_codes and not problems and _is_all_zero(weight):
             problems.append(damage.ALL_ZERO.at(module.name, f"{module.name} is all zeros"))
     if check is None:
         return _Result(problems)
