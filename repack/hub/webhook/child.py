@@ -2,23 +2,27 @@
 
 import os
 import resource
+import shutil
 import sys
 import threading
 import traceback
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
 from repack import api, wording
+from repack.checkpoint.checkpoint import Checkpoint, read_checkpoint
+from repack.checkpoint.ranges import with_scales
 from repack.checkpoint.remote import RemoteStore
 from repack.checkpoint.remote_calls import HubUnavailableError
+from repack.engines.problem import worst
 from repack.errors import HubError
+from repack.hub.gaps import stopped_short
 from repack.hub.webhook.isolation import Answer, Checked, Order
 from repack.hub.webhook.settings import GIGABYTE
 from repack.report.check import Report
-from repack.validate.finding import STAGES, Stage
+from repack.validate.finding import Stage
 
 
 def main(order_file: Path, answer_file: Path) -> None:
@@ -33,40 +37,65 @@ def main(order_file: Path, answer_file: Path) -> None:
         draft.write_bytes(msgspec.json.encode(value))
         draft.replace(answer_file)
 
-    depth = order.settings.depth
+    depth, scratch = order.settings.depth, answer_file.parent
     try:
-        headers = _check(order, "headers")
+        store = RemoteStore(order.repo_id, order.commit, order.commit)
+        checkpoint = read_checkpoint(store)
+        headers = _check(order, checkpoint, "headers")
         # This stands if a limit ends the process in a deeper stage.
-        answer(Answer(_summary(headers, depth, "the check was stopped")))
-        if depth != "headers":
-            gap = _why_not_download(order)
-            answer(Answer(_summary(headers, depth, gap) if gap else _summary(_check(order, depth))))
+        answer(
+            Answer(_summary([stopped_short(r, depth, "the check was stopped") for r in headers]))
+        )
+        if depth == "headers":
+            return
+        if obstacle := _why_not_download(order, store, scratch):
+            reports = _check_scales(order, checkpoint, scratch, obstacle)
+        else:
+            store.download()
+            reports = _check(order, read_checkpoint(store), depth, order.settings.scheduler)
+        answer(Answer(_summary(reports)))
     except HubError as error:
         wait = error.retry_after if isinstance(error, HubUnavailableError) else None
         answer(Answer(hub_error=str(error), retry_after=wait))
 
 
-def _check(order: Order, depth: Stage) -> list[Report]:
-    scheduler = None if depth == "headers" else order.settings.scheduler
+def _check(
+    order: Order, checkpoint: Checkpoint, depth: Stage, scheduler: str | None = None
+) -> list[Report]:
     return [
-        api.check(order.repo_id, revision=order.commit, depth=depth, scheduler=scheduler, **target)
+        api.check(checkpoint, depth=depth, scheduler=scheduler, **target)
         for target in order.settings.targets
     ]
 
 
-def _why_not_download(order: Order) -> str | None:
-    needed = sum(RemoteStore(order.repo_id, order.commit).needed_files().values())
-    limit = order.settings.download_limit * GIGABYTE
-    if needed <= limit:
-        return None
-    return f"it needs {wording.size(needed)}, over the download limit of {wording.size(limit)}"
+def _why_not_download(order: Order, store: RemoteStore, scratch: Path) -> str | None:
+    needed, limit = sum(store.needed_files().values()), order.settings.download_limit * GIGABYTE
+    if needed > limit:
+        return f"it needs {wording.size(needed)}, over the download limit of {wording.size(limit)}"
+    if needed > shutil.disk_usage(scratch).free:
+        return f"it needs {wording.size(needed)}, more than the server's disk has free"
+    return None
 
 
-def _summary(reports: Sequence[Report], depth: Stage = "headers", gap: str = "") -> Checked:
-    """The reports as one, with `gap` as the reason why the stages up to `depth` did not run."""
-    for stage in STAGES[1 : STAGES.index(depth) + 1]:
-        reports = [replace(each, outcome=each.outcome.extended(stage, [], gap)) for each in reports]
-    verdict = max((each.verdict for each in reports), key=("pass", "incomplete", "fail").index)
+def _check_scales(order: Order, headers: Checkpoint, scratch: Path, obstacle: str) -> list[Report]:
+    checkpoint = with_scales(headers, scratch, order.settings.download_limit * GIGABYTE)
+    tensors = checkpoint.tensors.values()
+    unread = [tensor.nbytes for tensor in tensors if not tensor.is_fetched]
+    scanned = sum(tensor.nbytes for tensor in tensors) - sum(unread)
+    gap = (
+        f"{obstacle}. Every scale, zero point, norm and bias was scanned "
+        f"({wording.size(scanned)}). The weights themselves were left unread "
+        f"({wording.size(sum(unread))}, in {wording.count(len(unread), 'tensor')})"
+    )
+    return [
+        stopped_short(report, order.settings.depth, report.outcome.gaps.get("weights", gap))
+        for report in _check(order, checkpoint, "weights")
+    ]
+
+
+def _summary(reports: Sequence[Report]) -> Checked:
+    """The reports as one, with the worst first."""
+    verdict = worst(each.verdict for each in reports)
     failures_first = sorted(reports, key=lambda each: each.verdict != verdict)
     return Checked(verdict, "\n".join(each.to_markdown() for each in failures_first))
 

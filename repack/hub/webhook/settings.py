@@ -18,7 +18,7 @@ SECRET_VARIABLE = "WEBHOOK_SECRET"
 class Settings:
     watch: tuple[str, ...]
     targets: tuple[TargetOptions, ...] = ({},)
-    depth: Stage = "headers"
+    depth: Stage = "weights"
     scheduler: str | None = None
     time_limit: int = 1200
     memory_limit: float = 16

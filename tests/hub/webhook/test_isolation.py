@@ -1,5 +1,5 @@
 import threading
-from math import inf
+from math import inf, nan
 
 import pytest
 
@@ -7,17 +7,19 @@ from repack.checkpoint.remote_calls import HubUnavailableError
 from repack.errors import HubError
 from repack.hub.webhook.isolation import Order, check_in_child
 from repack.hub.webhook.settings import Settings
+from tests.support.editing import copy_checkpoint, edit_tensors
 from tests.support.hub_models import HEALTHY
+from tests.support.stand_in_hub import files_of
 
 NAME = "acme/model"
 
 
 @pytest.fixture
 def check(hub, tmp_path):
-    def check(**settings):
+    def check(files=HEALTHY, **settings):
         scratch = tmp_path / "scratch"
         scratch.mkdir()
-        commit = hub.add_repo(NAME, HEALTHY).resolve("main")
+        commit = hub.add_repo(NAME, files).resolve("main")
         checked = check_in_child(Order(NAME, commit, Settings(("acme",), **settings)), scratch)
         assert list(scratch.iterdir()) == []
         assert not list(tmp_path.rglob("*.safetensors"))
@@ -30,8 +32,8 @@ def downloads(hub):
     return [each for each in hub.seen("GET .*safetensors") if "Range" not in each.headers]
 
 
-def test_a_deeper_check_leaves_no_download_behind(check, hub):
-    checked = check(depth="weights")
+def test_values_are_scanned_by_default_and_no_download_is_left(check, hub):
+    checked = check()
     assert checked.verdict == "pass" and "Ran: headers, weights" in checked.markdown
     assert len(downloads(hub)) == 1
 
@@ -42,11 +44,21 @@ def test_the_worst_target_decides_and_comes_first(check):
     assert checked.markdown.index("FAIL") < checked.markdown.index("PASS")
 
 
-def test_past_the_download_limit_only_headers_are_read(check, hub):
+def test_past_the_download_limit_it_says_what_was_left_unread(check, hub):
     checked = check(depth="probe", download_limit=1e-5)
     assert checked.verdict == "incomplete"
     assert "over the download limit of 10.0 kB" in checked.markdown
+    assert "weights themselves were left unread" in checked.markdown
     assert downloads(hub) == []
+
+
+@pytest.mark.parametrize("limit", [1e-5, 50])
+def test_a_nan_scale_fails_on_either_side_of_the_limit(check, tmp_path_factory, limit):
+    folder = copy_checkpoint("ct-w4a16-g128-sym", tmp_path_factory.mktemp("nan") / "model")
+    with edit_tensors(folder) as tensors:
+        tensors["model.layers.0.mlp.up_proj.weight_scale"][-1, -1] = nan
+    checked = check(files_of(folder), download_limit=limit)
+    assert checked.verdict == "fail" and "non-finite-scale" in checked.markdown
 
 
 def test_the_time_limit(check, hub):
