@@ -69,13 +69,23 @@ class RemoteStore:
         return {name: self.tree[name] for name in (*checkpoint.shards, *side_files(checkpoint))}
 
     def download(self) -> None:
-        self._download(self.needed_files())
+        if constants.is_offline_mode():
+            self._find_in_cache(self.needed_files())
+        else:
+            self._download(self.needed_files())
 
     def download_all(self) -> None:
         """Every visible file, or in offline mode those that the cache has."""
         self.download()
         if not constants.is_offline_mode():
             self._download(name for name in self.tree if not is_hidden(name))
+
+    def _find_in_cache(self, names: Iterable[str]) -> None:
+        for name in names:
+            cached = try_to_load_from_cache(self.label, name, revision=self.commit)
+            if not isinstance(cached, str):
+                raise offline_error(self.label)
+            self.folder = Path(cached).parents[name.count("/")]
 
     def _download(self, names: Iterable[str]) -> None:
         patterns = [glob.escape(name) for name in names]
@@ -86,7 +96,7 @@ class RemoteStore:
         self.folder = Path(snapshot)
         # A download by commit records no branch, and offline mode would not find it again.
         ref = self.folder.parent.parent / "refs" / (self.revision or constants.DEFAULT_REVISION)
-        if self.revision != self.commit and not constants.is_offline_mode():
+        if self.revision != self.commit:
             with suppress(OSError):
                 ref.parent.mkdir(parents=True, exist_ok=True)
                 ref.write_text(self.commit)

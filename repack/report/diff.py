@@ -28,6 +28,11 @@ class Diff(Result):
         """The modules and tensors whose values differ, by name."""
         return {n: d for n, d in self.comparison.differences.items() if d.matters}
 
+    @property
+    def settings(self) -> Mapping[str, tuple[object, object]]:
+        """What differs in the configs, the tokenizers and the templates, with both values."""
+        return self.comparison.settings
+
     def to_dict(self) -> Json:
         return {
             "schema": SCHEMA,
@@ -44,11 +49,11 @@ class Diff(Result):
                 }
                 for name, difference in self.differences.items()
             ],
-            "settings": {key: list(values) for key, values in self.comparison.settings.items()},
+            "settings": {key: list(values) for key, values in self.settings.items()},
         }
 
     def document(self) -> Document:
-        compared, settings = self.comparison.compared, self.comparison.settings
+        compared, settings = self.comparison.compared, self.settings
         verdict = Toned(
             f"SAME: all {compared:,} modules and tensors hold the same values, and the configs, "
             "tokenizers and chat templates agree.",
