@@ -33,7 +33,8 @@ from repack.runtime.streamed import Source, Streamed
 LOADED_VALUES = 1 << 20
 """A plain tensor up to this size is loaded once and for all."""
 
-_EXPERT_STACKS = (".gate_up_proj", ".down_proj")
+_ORIENTED_STACKS = (".gate_up_proj", ".down_proj")
+"""The stacks whose way up can be told from their shapes, in a checkpoint and in a model."""
 
 
 class Binding:
@@ -52,7 +53,7 @@ class Binding:
         """The matrices that inputs are multiplied by, in about the order of their use."""
 
     def bind(self) -> None:
-        self._fill_buffers(self._network, self._network)
+        self._fill_buffers()
         for prefix, owner in self._network.named_modules():
             for slots in (owner._parameters, owner._buffers):
                 for name, empty in slots.items():
@@ -63,18 +64,13 @@ class Binding:
         if self._model.method.kv_scheme:
             self._bind_kv_scales()
 
-    def _fill_buffers(self, module: torch.nn.Module, within: Network) -> None:
+    def _fill_buffers(self) -> None:
         """Compute what is not stored, such as rotary frequencies, as loading a model does."""
-        within = module if isinstance(module, PreTrainedModel) else within
-        for child in module.children():
-            self._fill_buffers(child, within)
-        buffers = dict(module.named_buffers(recurse=False))
-        for name, empty in buffers.items():
-            module._buffers[name] = torch.zeros_like(empty, device="cpu")
-        if buffers:
-            within._init_weights(module)
-        for name in buffers:
-            module._buffers[name] = module.get_buffer(name).to(self._supply.compute.device)
+        device = self._supply.compute.device
+        _initialise_buffers(self._network, self._network)
+        for module in self._network.modules():
+            for name, buffer in module._buffers.items():
+                module._buffers[name] = None if buffer is None else buffer.to(device)
 
     def _values(self, owner: torch.nn.Module, key: str, empty: torch.Tensor) -> torch.Tensor:
         compute, shape = self._supply.compute, tuple(empty.shape)
@@ -118,10 +114,9 @@ class Binding:
         if origin.is_linearized:
             is_interleaved = not getattr(owner, "is_concatenated", True)
             return self._oriented(_stack(origin, lists, is_interleaved), key)
+        is_known = origin.first_key.endswith(_ORIENTED_STACKS)
         match steps:
-            case [] | [("Transpose", _)] if isinstance(first, Stack) and key.endswith(
-                _EXPERT_STACKS
-            ):
+            case [] | [("Transpose", _)] if is_known and isinstance(first, Stack):
                 return self._oriented(first.upright(), key)
             case []:
                 return first
@@ -166,6 +161,18 @@ class Binding:
                 device = self._supply.compute.device
                 keys, values = (make_rounding(scheme, tensors, stem + end, device) for end in "kv")
                 round_kv_cache(attention, keys, values)
+
+
+def _initialise_buffers(module: torch.nn.Module, within: Network) -> bool:
+    """Whether it has any. Some models fill their layers' buffers, so ancestors are asked too."""
+    within = module if isinstance(module, PreTrainedModel) else within
+    below = [_initialise_buffers(child, within) for child in module.children()]
+    own = [name for name, buffer in module._buffers.items() if buffer is not None]
+    for name in own:
+        module._buffers[name] = torch.zeros_like(module.get_buffer(name), device="cpu")
+    if own or any(below):
+        within._init_weights(module)
+    return bool(own) or any(below)
 
 
 def _stack(origin: Origin, lists: list[list[Source]], is_interleaved: bool = False) -> Stack:

@@ -25,6 +25,13 @@ Network = Any
 
 GENERATOR_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
+_GENERATORS: dict[Any, Any] = {
+    transformers.AutoModelForImageTextToText: (
+        modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    ),
+    transformers.AutoModelForCausalLM: modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+}
+
 # We apply quantization ourselves, and the rest can name code to download and run.
 _WITHHELD_KEY = re.compile(
     r"(quantization|compression)_config|auto_map|_?(attn|experts)_implementation\w*"
@@ -91,12 +98,11 @@ def build_skeleton(config: Any, dtype: torch.dtype, rounds_kv: bool) -> Network:
 
 def _auto_class(config: Any) -> Any:
     names = [str(name) for name in config.architectures or ()]
-    is_generator = not names or any(name.endswith(GENERATOR_SUFFIXES) for name in names)
-    if is_generator and not getattr(config, "is_encoder_decoder", False):
-        if config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
-            return transformers.AutoModelForImageTextToText
-        if config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-            return transformers.AutoModelForCausalLM
+    for auto, classes in _GENERATORS.items():
+        usual = classes.get(config.model_type)
+        is_generator = not names or any(n == usual or n.endswith(GENERATOR_SUFFIXES) for n in names)
+        if usual and is_generator and not getattr(config, "is_encoder_decoder", False):
+            return auto
     kind = names[0] if names else config.model_type
     raise UnsupportedError(f"{kind:.60} is not a decoder-only language model")
 

@@ -9,7 +9,6 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from repack.checkpoint.tensor import Shape
-from repack.errors import UnsupportedError
 from repack.runtime.device import Compute
 
 _MATRIX_PRODUCTS = (torch.bmm, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
@@ -47,11 +46,22 @@ class Source(ABC):
         return None
 
 
+class _Held(Source):
+    """Values that the model has changed, and that therefore stay in memory."""
+
+    def __init__(self, values: torch.Tensor) -> None:
+        self._values, self.shape = values, tuple(values.shape)
+
+    def whole(self) -> torch.Tensor:
+        return self._values
+
+
 class Streamed(torch.Tensor):
     """With these for parameters, transformers' model classes run unchanged in bounded memory."""
 
     source: Source
     compute: Compute
+    _is_param = True  # torch then takes it for a Parameter
 
     @staticmethod
     def __new__(cls: type["Streamed"], source: Source, compute: Compute) -> "Streamed":
@@ -84,17 +94,17 @@ class Streamed(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func._schema.is_mutable and isinstance(args[0], cls):
-            raise UnsupportedError(
-                "the model changes its weights as it runs, so cannot be streamed"
-            )
+        changed = args[0] if func._schema.is_mutable and isinstance(args[0], cls) else None
+        if changed is not None:  # RWKV rescales some of its weights before its first pass
+            changed.source = _Held(changed.source.whole().clone())
 
         def read(tensor: "Streamed") -> torch.Tensor:
             values = tensor.source.whole()
             return values.clone() if func.is_view else values  # no view of a read-only mapping
 
         args, kwargs = tree_map_only(cls, read, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        return result if changed is None else changed
 
 
 def _is_number(index: object) -> bool:

@@ -2,8 +2,11 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
-from tests.support.networks import TEXT, save_network, some_ids, streamed_logits
+from repack.runtime.generation import generate
+from repack.runtime.runtime import open_runtime
+from tests.support.networks import CPU, TEXT, load, save_network, some_ids, streamed_logits
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 LATENT = EXPERTS | {
@@ -31,6 +34,25 @@ MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_s
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 SIGLIP = TOWER | {"num_hidden_layers": 1, "image_size": 28, "patch_size": 14}
 QWEN_TOWER = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16}
+QWEN3_TOWER = QWEN_TOWER | {"deepstack_visual_indexes": []}
+GEMMA4_TOWER = TOWER | {"num_hidden_layers": 1, "num_key_value_heads": 2, "head_dim": 8}
+GEMMA4 = {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 6,
+    "global_head_dim": 32,
+    "vocab_size_per_layer_input": 256,
+}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+DELTA_NET = HYBRID | {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+PARTIAL_MROPE = {"rope_parameters": MROPE["rope_parameters"] | {"mrope_section": [1, 1, 0]}}
+SHARED = EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 48}
+SPARSE = LATENT | {"index_n_heads": 2, "index_head_dim": 32, "index_topk": 8}
+SECOND_HAS_EXPERTS = {"mlp_layer_types": ["dense", "sparse"]}
 
 
 def with_vision(tower, **text):
@@ -56,24 +78,90 @@ CASES = {
     "mistral3": with_vision(SIGLIP | {"head_dim": 8}, model_type="mistral"),
     "qwen2_vl": with_vision({"depth": 1, "embed_dim": 16, "num_heads": 2}, **MROPE),
     "qwen2_5_vl": with_vision(QWEN_TOWER | {"out_hidden_size": 64}, **MROPE),
-    "qwen3_vl": with_vision(QWEN_TOWER | {"deepstack_visual_indexes": []}, **MROPE),
-    # The rest have layouts that repack does not list.
-    "qwen3_vl_moe": with_vision(
-        QWEN_TOWER | {"deepstack_visual_indexes": []}, **MROPE, **EXPERTS, num_experts=4
-    ),
+    "qwen3_vl": with_vision(QWEN3_TOWER, **MROPE),
+    "qwen3_vl_moe": with_vision(QWEN3_TOWER, **MROPE, **EXPERTS, num_experts=4),
+    "qwen3_next": TEXT | DELTA_NET | SHARED,
+    "qwen3_5": with_vision(QWEN_TOWER, **DELTA_NET, **PARTIAL_MROPE),
+    "qwen3_5_moe": with_vision(QWEN_TOWER, **DELTA_NET, **PARTIAL_MROPE, **SHARED),
+    "gemma4": with_vision(GEMMA4_TOWER, **GEMMA4, hidden_size_per_layer_input=8),
+    "gemma4_text": TEXT
+    | GEMMA4
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
+    "nemotron_h": TEXT
+    | EXPERTS
+    | {"n_routed_experts": 4, "moe_shared_expert_intermediate_size": 48, "n_groups": 2}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 8, "chunk_size": 8},
+    "deepseek_v32": TEXT | SPARSE,
+    "deepseek_v4": TEXT
+    | EXPERTS
+    | {"n_routed_experts": 4, "num_key_value_heads": 1, "head_dim": 32, "q_lora_rank": 24}
+    | {"o_groups": 2, "o_lora_rank": 16, "index_n_heads": 2, "index_head_dim": 16}
+    | {"layer_types": ["sliding_attention", "compressed_sparse_attention"]}
+    | {"mlp_layer_types": ["hash_moe", "moe"]},
+    "glm4_moe": TEXT | EXPERTS | {"n_routed_experts": 4, "first_k_dense_replace": 1},
+    "glm4_moe_lite": TEXT | LATENT,
+    "glm_moe_dsa": TEXT | SPARSE,
+    "kimi_k25": with_vision(SIGLIP, **LATENT),
+    "kimi_linear": TEXT
+    | LATENT
+    | HYBRID
+    | {"num_experts": 4, "num_experts_per_token": 2, "linear_num_heads": 2, "linear_head_dim": 8}
+    | {"q_lora_rank": None},
+    "minimax_m2": TEXT | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "laguna": TEXT | SHARED | SECOND_HAS_EXPERTS | {"num_attention_heads_per_layer": [4, 8]},
+    "ministral3": TEXT,
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "vocab_size": 256},
     "gpt_neox": TEXT,
     "opt": TEXT | {"ffn_dim": 96, "word_embed_proj_dim": 32},
     "llama4_text": TEXT | {"intermediate_size_mlp": 96, "num_local_experts": 4},
     "cohere": TEXT,
+    "rwkv": TEXT,  # it rescales its own weights as it runs
     "granitemoe": TEXT | {"logits_scaling": 4.0},
     "gpt_oss": TEXT | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 6},
 }
 
 
+TODAYS = ["qwen3_5_moe", "gemma4", "nemotron_h", "deepseek_v4", "glm_moe_dsa", "kimi_linear"]
+
+
+def assert_same_logits(folder, network):
+    with torch.no_grad():
+        expected = network(input_ids=some_ids()).logits
+    torch.testing.assert_close(streamed_logits(folder, some_ids()), expected, atol=2e-4, rtol=2e-4)
+
+
 @pytest.mark.parametrize("model_type", CASES)
 def test_logits_match_transformers(model_type, tmp_path):
-    network, ids = save_network(tmp_path, model_type, **CASES[model_type]), some_ids()
-    with torch.no_grad():
-        expected = network(input_ids=ids).logits
-    torch.testing.assert_close(streamed_logits(tmp_path, ids), expected, atol=2e-4, rtol=2e-4)
+    assert_same_logits(tmp_path, save_network(tmp_path, model_type, **CASES[model_type]))
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "qwen3_moe", "nemotron_h", "deepseek_v32"])
+def test_experts_that_were_saved_stacked(model_type, tmp_path):
+    network = save_network(tmp_path, model_type, **CASES[model_type])
+    network.save_pretrained(tmp_path, save_original_format=False)
+    assert load(tmp_path).stacks
+    assert_same_logits(tmp_path, network)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_vl_moe", "qwen3_5_moe", "gemma4_text"])
+def test_experts_that_a_quantizer_took_apart(model_type, tmp_path):
+    network = save_network(tmp_path, model_type, **CASES[model_type])
+    network.save_pretrained(tmp_path, save_original_format=False)
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("experts.down_proj")]:
+        block = name.removesuffix(".down_proj")
+        gates, ups = tensors.pop(f"{block}.gate_up_proj").chunk(2, dim=1)
+        for projection, stack in {"gate": gates, "up": ups, "down": tensors.pop(name)}.items():
+            for expert, matrix in enumerate(stack):
+                tensors[f"{block}.{expert}.{projection}_proj.weight"] = matrix.clone()
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert not load(tmp_path).stacks
+    assert_same_logits(tmp_path, network)
+
+
+@pytest.mark.parametrize("model_type", TODAYS)
+def test_greedy_text_matches_transformers(model_type, tmp_path):
+    network, prompt = save_network(tmp_path, model_type, **CASES[model_type]), some_ids(1, 9)
+    expected = network.generate(prompt, max_new_tokens=4, do_sample=False, eos_token_id=None)
+    with open_runtime(load(tmp_path), CPU, "float32") as runtime:
+        assert generate(runtime, prompt.tolist(), [0.0], 4) == expected[:, 9:].tolist()

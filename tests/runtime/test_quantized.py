@@ -15,7 +15,7 @@ from repack.runtime.runtime import Runtime, open_runtime
 from repack.runtime.scoring import Scorer, Window, plan_batches
 from tests.support.editing import copy_checkpoint, edit_json, edit_tensors
 from tests.support.families import family_config
-from tests.support.networks import CPU, TEXT, load, save_network, some_ids, streamed_logits
+from tests.support.networks import CPU, load, save_network, some_ids, streamed_logits
 from tests.support.paths import CHECKPOINTS
 from tests.support.synthetic import write_checkpoint
 
@@ -109,10 +109,4 @@ def test_a_config_that_cannot_run_says_why(settings, message, tmp_path):
     with edit_json(tmp_path / "config.json") as config:
         config.update(settings)
     with pytest.raises((CheckpointError, UnsupportedError), match=message):
-        streamed_logits(tmp_path, some_ids())
-
-
-def test_a_model_that_rescales_its_weights_is_refused(tmp_path):
-    save_network(tmp_path, "rwkv", **TEXT)
-    with pytest.raises(UnsupportedError, match="changes its weights"):
         streamed_logits(tmp_path, some_ids())
