@@ -148,7 +148,11 @@ def missing_group_index(subject: Subject) -> Iterator[Problem]:
 
     vLLM does without it. Other loaders insist on it.
     """
-    names = with_quirk(subject.model, Quirk.NO_GROUP_INDEX)
+    names = [
+        name
+        for name in with_quirk(subject.model, Quirk.NO_GROUP_INDEX)
+        if Quirk.NO_GROUP_INDEX not in subject.model.modules[name].declared.quirks
+    ]
     if names and not is_partial(subject.model.checkpoint):
         message = f"{names[0]} has no g_idx{others(names)}. Some loaders refuse that."
         yield Problem(REFUSED, message, names, (Reencode(),), readers=(OTHER_LOADERS,))
