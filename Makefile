@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 VLLM_VENV ?= .venv-vllm
 BIN := $(VENV)/bin
+WHEELS ?= build/wheels
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint docs bench conformance fuzz
+.PHONY: demo test lint docs bench conformance fuzz readers
 
 demo: $(VENV)/.installed
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m tools.demo
@@ -32,6 +33,10 @@ conformance: $(VENV)/.installed-dev $(VLLM_VENV)/.installed
 
 fuzz: $(VENV)/.installed-dev
 	REPACK_FUZZ_INPUTS=300000 REPACK_TEST_EXAMPLES=2000 $(BIN)/pytest -n auto -k "fuzz or properties"
+
+readers: $(VLLM_VENV)/.installed
+	$(VLLM_VENV)/bin/python -m tools.readers.config_classes
+	$(VLLM_VENV)/bin/python -m tools.readers.releases $(WHEELS)
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

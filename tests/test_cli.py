@@ -49,14 +49,14 @@ def test_the_offered_command_cures_the_finding(tmp_path, monkeypatch):
     assert run("check", "it's a $model-tp2", *TP2, "--depth", "weights").exit_code == 0
 
 
-def test_a_setting_that_is_not_modelled_is_incomplete_and_cannot_be_fixed(tmp_path):
+def test_a_method_that_is_not_modelled_is_incomplete_and_cannot_be_fixed(tmp_path):
     source = copy_checkpoint(HEALTHY.name, tmp_path / "source")
     with edit_quantization(source) as labels:
-        labels["transform_config"] = {"config_groups": {"u": {"type": "hadamard"}}}
+        labels["quant_method"] = "torchao"
     checked, fixed = run("check", source), run("fix", source, tmp_path / "out", "--json")
     assert (checked.exit_code, fixed.exit_code) == (2, 1)
     assert "INCOMPLETE" in checked.stdout
-    assert "transform_config" in json.loads(fixed.stdout)["refused"]
+    assert "torchao" in json.loads(fixed.stdout)["refused"]
 
 
 def test_strict_fails_on_a_warning(tmp_path):

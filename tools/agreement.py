@@ -34,7 +34,12 @@ UNSEEN_WITHOUT_WEIGHTS = {
     "expert-zero-points": "the loader has no place for them, or uses the experts' global numbers",
     "unsupported-format": "AWQ's version and GPTQ's checkpoint_format are not checked",
 }
-UNSEEN = {"dtype-refused": "quantized kernels refuse float32 only when they are launched"}
+UNSEEN = {
+    "dtype-refused": "quantized kernels refuse a dtype only when they are launched",
+    "kernel-limit": "the kernel refuses it after loading",
+    "kernel-fault": "the kernel computes wrong numbers",
+    "routing-settings": "the router loads, and scores its experts with the wrong function",
+}
 """The errors that vLLM meets later than the oracle looks, each with its reason."""
 
 _KERNELS = (

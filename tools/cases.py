@@ -132,6 +132,7 @@ def _draw_model(random: Random, tp: int, small: bool) -> Json:
             "n_group": 1,
             "topk_group": 1,
             "topk_method": "noaux_tc" if model_type == "deepseek_v3" else "greedy",
+            "scoring_func": "sigmoid" if model_type == "deepseek_v3" else "softmax",
             "q_lora_rank": random.choice((None, width(512, 2048))),
             "kv_lora_rank": 512,
             "qk_rope_head_dim": 64,

@@ -37,23 +37,6 @@ QUANTIZED_LINEAR_ROUTER = Span(first=(0, 11, 0))
 TRANSFORMERS_BACKEND = Span(first=(0, 35, 0))
 """Llama, Qwen2, Qwen2-MoE and Phi-3 run on transformers' own model classes."""
 
-TRANSFORMERS_4 = Span(last=(0, 11, 0))
-"""The releases that read RoPE settings only under their old keys."""
-
-TRANSFORMERS_5 = Span(first=(0, 24, 0))
-MODEL_TYPES = {
-    "gemma2": Span(first=(0, 5, 1)),
-    "deepseek_v2": Span(first=(0, 5, 1)),
-    "qwen2_vl": Span(first=(0, 6, 1)),
-    "deepseek_v3": Span(first=(0, 6, 6)),
-    "qwen2_5_vl": Span(first=(0, 7, 1)),
-    "gemma3": Span(first=(0, 8, 0)),
-    "gemma3_text": Span(first=(0, 8, 0)),
-    "mistral3": Span(first=(0, 8, 1)),
-    "qwen3": Span(first=(0, 8, 1)),
-    "qwen3_moe": Span(first=(0, 8, 1)),
-    "qwen3_vl": Span(first=(0, 11, 0)),
-}
 HEAD_DIM_KEY = {
     "llama": Span(first=(0, 5, 3)),
     "mistral": Span(first=(0, 5, 3)),
@@ -65,12 +48,6 @@ HEAD_DIM_KEY = {
 """Where a model class reads `head_dim`. Otherwise it divides the hidden size by the heads."""
 
 # Quantization methods
-FOREIGN_METHODS = {
-    "bitsandbytes": Span(last=(0, 28, 0)),
-    "fbgemm_fp8": Span(first=(0, 5, 3), last=(0, 13, 0)),
-}
-"""Methods that repack does not read, but knows that vLLM has dropped."""
-
 SKIPS_FLOAT_MODULES = Span(first=(0, 11, 0))
 ACT_ORDER = Span(last=(0, 29, 0))
 
@@ -85,8 +62,6 @@ AWQ_FALLS_BACK = Span(first=(0, 7, 3))
 
 # compressed-tensors
 CT_LEAVES_UNTARGETED = Span(first=(0, 20, 0))
-CT_REFUSES_SCALE_DTYPE = Span(first=(0, 11, 1), last=(0, 13, 0))
-CT_ACTORDER_NEEDS_GROUPS = Span(first=(0, 6, 1), last=(0, 22, 0))
 CT_PACKED = Span(first=(0, 5, 1))
 CT_FP8 = Span(first=(0, 5, 2))
 CT_FP8_WEIGHT_ONLY = Span(first=(0, 5, 4))

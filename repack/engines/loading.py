@@ -3,21 +3,31 @@
 from collections.abc import Iterator
 
 from repack import wording
+from repack.checkpoint.checkpoint import CONFIG
 from repack.engines import features
 from repack.engines.kernels.placement import TO_COMPRESSED_TENSORS, TO_DENSE
 from repack.engines.layers import ROUTERS, Layer
 from repack.engines.problem import (
     REFUSED,
+    WRONG_NUMBERS,
     Problem,
 )
+from repack.engines.readers.registry import embedding_match
+from repack.engines.releases import Release
 from repack.engines.target import Target
 from repack.formats.spec import Quirk
+from repack.model.identify import text_config
 from repack.model.model import Model
-from repack.model.needs import Densify, Need, Reencode, Regroup
+from repack.model.needs import Densify, EditJson, MatchFusedParts, Need, Reencode, Regroup
 
-_FLOAT_EMBEDDINGS = ("mixtral", "gemma2")
-"""The model classes that keep the quantization config from their embedding."""
+_DIALECTS = {
+    "mistral-fp8": ("mistral3", "ministral3", "mistral"),
+    "deepseek-fp8": ("deepseek_v4",),
+    "deepseek-fp4": ("deepseek_v4",),
+}
+"""Formats whose tensor names only the classes of these model types load."""
 
+_V3_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 _OLD_LAYOUTS = frozenset({Quirk.PADDED_WORDS, Quirk.UNPACKED_ZEROS})
 
 
@@ -28,6 +38,8 @@ def loading_problems(model: Model, layers: list[Layer], target: Target) -> Itera
         if layer.role in ("embedding", "head", *ROUTERS):
             yield from _unquantizable(model, layer, target)
     yield from _stored_layouts(model)
+    yield from _dialects(model)
+    yield from _routing(model)
     architecture = model.architecture
     if architecture and architecture.model_type.startswith("deepseek") and architecture.tied:
         has_head = model.checkpoint.config_only or any(layer.role == "head" for layer in layers)
@@ -44,7 +56,7 @@ def _mixed_fusion(layer: Layer) -> Problem:
     kinds = []
     for encoding in encodings:
         alike = (module for module in layer.members[0] if module.declared == encoding)
-        names = wording.listing(dict.fromkeys(m.name.rpartition(".")[2] for m in alike))
+        names = wording.listing(dict.fromkeys(_short_name(module.name) for module in alike), most=3)
         kinds.append(f"{names}: {encoding if encoding.weights else 'unquantized'}")
     message = (
         f"vLLM joins these modules into one layer with one scheme, but they differ "
@@ -52,9 +64,17 @@ def _mixed_fusion(layer: Layer) -> Problem:
     )
     cures: list[Need] = [Densify(tuple(m.name for m in layer.modules if m.declared.weights))]
     sizes = {encoding.weights.group_size for encoding in encodings if encoding.weights} - {0}
-    if sizes and all(encoding.weights for encoding in encodings):
-        cures.insert(0, Regroup(min(sizes)))
+    if all(encoding.weights for encoding in encodings):
+        cures.insert(0, MatchFusedParts())
+        if sizes:
+            cures.insert(0, Regroup(min(sizes)))
     return Problem(REFUSED, message, layer.names, code="mixed-fusion", cures=tuple(cures))
+
+
+def _short_name(module: str) -> str:
+    """What tells a module from the others in its fused layer."""
+    _, is_expert, rest = module.rpartition(".experts.")
+    return f"experts.{rest}" if is_expert else module.rpartition(".")[2]
 
 
 def _unquantizable(model: Model, layer: Layer, target: Target) -> Iterator[Problem]:
@@ -77,8 +97,10 @@ def _unquantizable(model: Model, layer: Layer, target: Target) -> Iterator[Probl
         is_built = span is not None and release.has(span)
     else:
         is_packed = layer.encoding.format == "pack-quantized"
-        is_offered = model.architecture.model_type not in _FLOAT_EMBEDDINGS
-        is_built = is_packed and is_offered and release.has(features.CT_EMBEDDING)
+        match = embedding_match(model.config, release)
+        is_built = is_packed and match != "never" and release.has(features.CT_EMBEDDING)
+        if is_built:
+            yield from _packed_embedding(model, quantized, release, match)
     if not is_built:
         message = (
             f"{release} builds the {layer.role.replace('_', ' ')} unquantized, and has no place "
@@ -86,6 +108,67 @@ def _unquantizable(model: Model, layer: Layer, target: Target) -> Iterator[Probl
         )
         yield Problem(
             REFUSED, message, quantized, code="unquantizable-module", cures=(Densify(quantized),)
+        )
+
+
+def _packed_embedding(
+    model: Model, names: tuple[str, ...], release: Release, match: str
+) -> Iterator[Problem]:
+    if model.architecture and model.architecture.tied:
+        message = (
+            f"{names[0]} is packed, and the head is tied to it. {release} ties the head to a "
+            "float weight, which this embedding does not have."
+        )
+        yield Problem(REFUSED, message, names, code="unquantizable-module", cures=(Densify(names),))
+    elif match == "by class" and not model.method.encoding_of([""], "Embedding").weights:
+        message = (
+            f"{release} builds {names[0]} without its name, so only the target Embedding matches "
+            "it. It builds it as floats, and stops while loading."
+        )
+        yield Problem(
+            REFUSED, message, names, _target_embedding(model, names[0]), code="misread-config"
+        )
+
+
+def _target_embedding(model: Model, name: str) -> tuple[Need, ...]:
+    """Adds the class to the config group that names the module."""
+    method = model.method
+    for key, group in method.raw["config_groups"].items():
+        if any(method.entry_covers(target, name) for target in group["targets"]):
+            path = method.origin, "config_groups", key, "targets"
+            is_on_top = method.origin in model.config
+            return (EditJson(CONFIG, path, [*group["targets"], "Embedding"]),) if is_on_top else ()
+    return ()
+
+
+def _dialects(model: Model) -> Iterator[Problem]:
+    for modules in model.kinds:
+        format = modules[0].declared.format
+        if (types := _DIALECTS.get(format)) and model.config.get("model_type") not in types:
+            message = f"vLLM loads the tensor names of {format} only for {wording.listing(types)}."
+            names, cures = [module.name for module in modules], (TO_COMPRESSED_TENSORS, TO_DENSE)
+            yield Problem(REFUSED, message, names, code="unsupported-format", cures=cures)
+
+
+def _routing(model: Model) -> Iterator[Problem]:
+    """transformers always routes DeepSeek V3 one way. vLLM does so only if the config says it."""
+    architecture = model.architecture
+    if not (architecture and architecture.model_type == "deepseek_v3"):
+        return
+    if not any(name.endswith("e_score_correction_bias") for name in model.tensors):
+        return
+    settings = architecture.settings
+    place = () if text_config(model.config) is model.config else ("text_config",)
+    if wrong := {key: value for key, value in _V3_ROUTING.items() if settings.get(key) != value}:
+        lacking = wording.listing(f"{key}: {value}" for key, value in wrong.items())
+        outcome = "has no place for the router's bias" if "topk_method" in wrong else "uses softmax"
+        yield Problem(
+            REFUSED if "topk_method" in wrong else WRONG_NUMBERS,
+            f"The config lacks {lacking}, so vLLM {outcome}.",
+            needs=tuple(
+                EditJson(CONFIG, (*place, k), v) for k, v in wrong.items() if k not in settings
+            ),
+            code="routing-settings",
         )
 
 
@@ -105,7 +188,7 @@ def _stored_layouts(model: Model) -> Iterator[Problem]:
             yield Problem(
                 REFUSED, message, stored_as(old), code="old-layout", cures=(Reencode(), TO_DENSE)
             )
-    if model.method.name == "fp8":
+    if not model.method.has_channel_scales:
         per_channel = {
             key
             for key, spec in specs.items()

@@ -160,7 +160,7 @@ def _combine(outcomes: dict[int, Prediction]) -> Prediction:
     stays_error = not has_common_error and not any(each.runs for each in outcomes.values())
     for problem, capabilities in local:
         readers = (VLLM._replace(capabilities=capabilities),)
-        problems.append(problem if stays_error else replace(problem, readers=readers, cures=()))
+        problems.append(problem if stays_error else replace(problem, readers=readers))
     kernels = {
         role: kernel
         for role, kernel in newest.kernels.items()
@@ -172,11 +172,7 @@ def _combine(outcomes: dict[int, Prediction]) -> Prediction:
 
 def _notes(model: Model, target: Target) -> tuple[str, ...]:
     release, notes = target.release, []
-    if release.version > features.NEWEST:
-        notes.append(
-            f"{release} is newer than any that repack knows, so it is judged as {Release()}."
-        )
-    elif release.version < features.NEWEST:
+    if release.version < features.NEWEST:
         notes.append(
             f"The verdict for {release} rests on reading vLLM's source, not on running it."
         )

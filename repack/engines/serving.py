@@ -32,6 +32,8 @@ def serve_command(source_label: str, model: Model, target: Target) -> str:
         words += ["--quantization", target.quantization]
     if target.expert_parallel:
         words.append("--enable-expert-parallel")
+    if target.trust_remote_code:
+        words.append("--trust-remote-code")
     return shlex.join(words)
 
 

@@ -9,34 +9,42 @@ from repack.engines import features
 from repack.engines.kernels.placement import TO_COMPRESSED_TENSORS, TO_DENSE
 from repack.engines.layers import quantizes_at_load
 from repack.engines.problem import (
+    NOT_KNOWN,
     REFUSED,
     WRONG_NUMBERS,
     Problem,
 )
-from repack.engines.releases import reads_head_dim
+from repack.engines.readers.registry import architecture_problems, lacking_method
+from repack.engines.readers.rope import rope_problems
+from repack.engines.readers.tables import registry_of
+from repack.engines.releases import Release, reads_head_dim
 from repack.engines.target import Target
 from repack.formats.methods.awq import AwqMethod
-from repack.formats.methods.detect import METHODS, SIDE_CONFIGS
+from repack.formats.methods.detect import SIDE_CONFIGS
 from repack.formats.methods.gptq import GptqMethod
 from repack.model.geometry import EXPERT_COUNT_KEYS
 from repack.model.identify import text_config
 from repack.model.model import Model
 from repack.model.needs import DropKvScheme, Relabel
 
-_REQUIRED_KEYS = {
-    "gptq": (("bits",), ("group_size",), ("desc_act",), ("sym",)),
-    "awq": (("bits", "w_bit"), ("group_size", "q_group_size"), ("zero_point",)),
-    "fp8": (("activation_scheme",),),
+_SIDE_FILES = {
+    "gptq": ("quantize_config.json",),
+    "awq": ("quantize_config.json", "quant_config.json"),
 }
-"""For each method, the settings that vLLM has no default for, each with its spellings."""
-
-_SIDE_FILES = {"gptq": SIDE_CONFIGS[:1], "awq": SIDE_CONFIGS[:2]}
 """The files that vLLM reads if `--quantization` names the method."""
+
+_MODELOPT_FILE = "hf_quant_config.json"
+_MODELOPT_FILE_ALGORITHMS = (
+    *("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "W8A16_FP8"),
+    *("NVFP4", "INT8_PB_WO", "MIXED_PRECISION"),
+)
+"""vLLM reads that file with no flag, but only for these."""
 
 _UNSTATED_FORMATS = (None, "dense", "mixed-precision")
 
 
 def config_problems(model: Model, target: Target) -> Iterator[Problem]:
+    yield from _release(target.release)
     yield from _architecture(model, target)
     yield from _flags(model, target)
     if model.method.raw:
@@ -52,16 +60,22 @@ def has_sparse_targets(model: Model) -> bool:
     return isinstance(sparsity, dict) and bool(sparsity.get("targets"))
 
 
+def _release(release: Release) -> Iterator[Problem]:
+    if release.version > features.NEWEST:
+        message = f"{release} is newer than any that repack knows, so it is judged as {Release()}."
+        yield Problem(NOT_KNOWN, message, code="unknown-release")
+
+
 def _architecture(model: Model, target: Target) -> Iterator[Problem]:
-    release, model_type = target.release, str(model.config.get("model_type"))
-    if not release.has(span := features.MODEL_TYPES.get(model_type, features.Span())):
-        yield Problem(REFUSED, release.lacks(span, model_type), code="unsupported-architecture")
+    release = target.release
+    yield from architecture_problems(model.config, target)
+    yield from rope_problems(model.config, release)
     architecture = model.architecture
     if architecture is None or not architecture.listed:
         return
     hidden, heads = architecture.geometry.hidden, architecture.geometry.heads
     is_checked = architecture.family.heads_divide_hidden
-    if is_checked and hidden % heads and release.has(features.TRANSFORMERS_5):
+    if is_checked and hidden % heads and registry_of(release).transformers >= 5:
         yield Problem(
             REFUSED,
             f'The config class of {architecture.model_type} stops with "The hidden size ({hidden}) '
@@ -115,9 +129,10 @@ def _flags(model: Model, target: Target) -> Iterator[Problem]:
 
 def _foreign_formats(model: Model, target: Target) -> Iterator[Problem]:
     release, method = target.release, model.method
-    name = str(method.raw.get("quant_method")).lower()
-    if not release.has(span := features.FOREIGN_METHODS.get(name, features.Span())):
-        yield Problem(REFUSED, release.lacks(span, f"the {name} method"), code="unsupported-format")
+    name = _stated_name(model) if method.unsupported else method.name
+    if name and (lack := lacking_method(name, release)):
+        cures = () if method.unsupported else (TO_COMPRESSED_TENSORS, TO_DENSE)
+        yield Problem(REFUSED, lack, code="unsupported-format", cures=cures)
     unread = "It does not check that setting, and misreads the weights or fails on their names."
     if isinstance(method, AwqMethod) and method.version != "gemm":
         message = f"vLLM reads only AWQ's gemm layout, not {method.version:.40}. {unread}"
@@ -131,25 +146,41 @@ def _foreign_formats(model: Model, target: Target) -> Iterator[Problem]:
             )
 
 
-def _settings(model: Model, target: Target) -> Iterator[Problem]:
-    method, raw = model.method, model.method.raw
-    if method.origin in SIDE_CONFIGS:
-        is_readable = method.origin in _SIDE_FILES.get(method.name, ())
-        if not (is_readable and target.quantization):
-            message = (
+def _stated_name(model: Model) -> str:
+    name = str(model.method.raw.get("quant_method") or "")
+    return name.lower().replace("compressed_tensors", "compressed-tensors")
+
+
+def _unread_config(model: Model, target: Target) -> str | None:
+    """Why vLLM does not take the config for what it is, if it does not."""
+    method, name = model.method, _stated_name(model)
+    if method.origin == _MODELOPT_FILE:
+        algorithm = getattr(method, "algorithm", None)
+        if algorithm not in _MODELOPT_FILE_ALGORITHMS:
+            return f'From {method.origin} alone, vLLM stops with "Unknown ModelOpt quant algo".'
+    elif method.origin in SIDE_CONFIGS:
+        if not (target.quantization and method.origin in _SIDE_FILES.get(method.name, ())):
+            return (
                 f"The quantization config is in {method.origin} only. vLLM looks in {CONFIG}, "
                 "takes the model to be unquantized, and fails on the first packed tensor."
             )
-            yield Problem(REFUSED, message, code="missing-setting", cures=(Relabel(),))
-    elif (name := str(raw.get("quant_method")).lower().replace("d_t", "d-t")) not in METHODS:
-        found = f"names the method {name!r:.40}" if "quant_method" in raw else "has no quant_method"
-        message = f"The quantization config {found}, so vLLM does not know it for {method.name}."
-        yield Problem(REFUSED, message, code="missing-setting", cures=(Relabel(),))
+    elif not name and "quantization" in method.raw:
+        return None  # ModelOpt's side file, pasted into config.json, needs no quant_method
+    elif name != method.name and lacking_method(name, target.release):
+        found = f"names the method {name!r:.40}" if name else "has no quant_method"
+        return f"The quantization config {found}, so vLLM does not know it for {method.name}."
+    return None
 
-    required = _REQUIRED_KEYS.get(method.name, ())
-    if method.name == "gptq" and target.release.has(features.PLAIN_GPTQ):
-        required = required[:-1]
-    if missing := [keys[0] for keys in required if raw.keys().isdisjoint(keys)]:
+
+def _settings(model: Model, target: Target) -> Iterator[Problem]:
+    method = model.method
+    if message := _unread_config(model, target):
+        yield Problem(REFUSED, message, code="missing-setting", cures=(Relabel(),))
+    if method.rotations and target.tp > 1:
+        message = "vLLM applies the rotations of a transform_config on one GPU only."
+        yield Problem(REFUSED, message, code="unsupported-scheme")
+    optional = ("sym",) if target.release.has(features.PLAIN_GPTQ) else ()
+    if missing := [key for key in method.missing_keys if key not in optional]:
         yield Problem(
             REFUSED,
             f"The quantization config has no {wording.listing(missing, 'or')}. vLLM stops with "

@@ -29,12 +29,21 @@ class Target:
     cuda_toolkit: bool = False
     """The host has nvcc, so vLLM can compile FlashInfer's and DeepGEMM's kernels."""
 
+    trust_remote_code: bool = False
+    """The engine may run the checkpoint's code. repack never does."""
+
     def __str__(self) -> str:
-        words = [str(self.release), f"TP {self.tp}"] + [str(self.gpu)] * bool(self.gpu)
-        words += [self.dtype] * (self.dtype != "auto")
-        words += [f"--quantization {self.quantization}"] * bool(self.quantization)
-        words += ["expert parallel"] * self.expert_parallel + ["CUDA toolkit"] * self.cuda_toolkit
-        return ", ".join(words)
+        words = {
+            str(self.release): True,
+            f"TP {self.tp}": True,
+            str(self.gpu): self.gpu,
+            self.dtype: self.dtype != "auto",
+            f"--quantization {self.quantization}": self.quantization,
+            "expert parallel": self.expert_parallel,
+            "CUDA toolkit": self.cuda_toolkit,
+            "remote code": self.trust_remote_code,
+        }
+        return ", ".join(word for word, applies in words.items() if applies)
 
     def to_dict(self) -> Json:
         return {
@@ -47,6 +56,7 @@ class Target:
             "quantization": self.quantization,
             "expert_parallel": self.expert_parallel,
             "cuda_toolkit": self.cuda_toolkit,
+            "trust_remote_code": self.trust_remote_code,
         }
 
     def flags(self) -> list[str]:
@@ -59,8 +69,12 @@ class Target:
             "--quantization": self.quantization,
         }
         flags = [word for option, value in options.items() if value for word in (option, value)]
-        flags += ["--expert-parallel"] * self.expert_parallel
-        return flags + ["--cuda-toolkit"] * self.cuda_toolkit
+        switches = {
+            "--expert-parallel": self.expert_parallel,
+            "--cuda-toolkit": self.cuda_toolkit,
+            "--trust-remote-code": self.trust_remote_code,
+        }
+        return flags + [switch for switch, is_on in switches.items() if is_on]
 
 
 def parse_target(
@@ -72,6 +86,7 @@ def parse_target(
     quantization: str | None = None,
     expert_parallel: bool = False,
     cuda_toolkit: bool = False,
+    trust_remote_code: bool = False,
 ) -> Target:
     """The target that the user typed. Raises UsageError."""
     if not isinstance(tp, int) or isinstance(tp, bool) or not 1 <= tp <= MOST_RANKS:
@@ -85,6 +100,7 @@ def parse_target(
         None if quantization is None else _choose("--quantization", quantization, QUANTIZATIONS),
         bool(expert_parallel),
         bool(cuda_toolkit),
+        bool(trust_remote_code),
     )
 
 

@@ -16,7 +16,6 @@ from repack.model.families import (
     STOCK_CLASS,
     TEXT_MODEL_TYPES,
     UNTIED_WRAPPERS,
-    USUAL_NORMS,
     WRAPPERS,
     Experts,
     Family,
@@ -53,7 +52,7 @@ def identify(config: Json, tensors: Mapping[str, Tensor]) -> Architecture:
     if model_type == "mixtral" and any(".mlp.experts." in name for name in tensors):
         raise UnsupportedError(f"{model_type} with its experts under other names")
     is_stock = outer_type in WRAPPERS if naming.multimodal else STOCK_CLASS.fullmatch(class_name)
-    if tensors and not is_stock:
+    if not is_stock:
         # A new wrapper, a draft model or remote code borrows the type, and may have other modules.
         _fit_layout(config, class_name or outer_type, naming, tensors)
     return architecture
@@ -107,6 +106,8 @@ def _fit_layout(
     config: Json, model_type: str, naming: Naming, tensors: Mapping[str, Tensor]
 ) -> Architecture:
     unknown = UnsupportedError(f"the architecture {model_type!r}, which fits no known layout")
+    if not tensors:
+        raise UnsupportedError(f"the architecture {model_type!r}, whose tensors it has not seen")
     layer = re.compile(re.escape(naming.text) + r"layers\.(\d{1,9})\.(.+)")
     corrected = {name: naming.correct(name) for name in tensors}
     renamed = [name for name, right in corrected.items() if right not in (name, f"model.{name}")]
@@ -117,7 +118,7 @@ def _fit_layout(
         layers = read_count(text_config(config), "num_hidden_layers", None)
         matches = filter(None, map(layer.fullmatch, tensors))
         members = {match[2]: tensors[match[0]] for match in matches if int(match[1]) < layers}
-        if tensors and not members:
+        if not members:
             raise unknown
         family = _family_of(text_config(config), members)
         architecture = _build(config, model_type, family, naming, tensors)
@@ -127,8 +128,6 @@ def _fit_layout(
         expected = architecture.matrices.keys() | architecture.vectors.keys()
     except CheckpointError:
         raise unknown from None
-    if not tensors:
-        return architecture
 
     # Each kind of tensor must have a place, and each place a tensor in at least one layer.
     places = {match[2] for name in expected if (match := layer.fullmatch(name))}
@@ -162,7 +161,7 @@ def _family_of(settings: Json, members: Mapping[str, Tensor]) -> Family:
     return Family(
         attention="latent" if "kv_lora_rank" in settings else "fused" if is_fused else "split",
         fused_mlp=has("mlp.gate_up_proj."),
-        norms=norms if members else USUAL_NORMS,
+        norms=norms,
         offset_norms=True,
         qk_norm="per head" if has("self_attn.q_norm.") else None,
         biased=tuple(r for r in ROLE_AXES if any(has(f"{b}.{r}_proj.bias") for b in blocks)),

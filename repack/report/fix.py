@@ -132,11 +132,8 @@ class FixResult(Result):
                 "On GPUs without FP8 hardware (before sm89) vLLM runs per-channel FP8 on Humming, "
                 "and on later ones on CUTLASS. For Marlin, serve with --linear-backend marlin."
             )
-        if self.outcome and self.outcome.left_behind:
-            notes.append(
-                f"Not copied: {wording.listing(self.outcome.left_behind)}. These are other copies "
-                "of weights, descriptions of the old format, or links out of the folder."
-            )
+        if self.outcome:
+            notes += self.outcome.notes
         return notes
 
 

@@ -1,43 +1,17 @@
 """The quantization config that llm-compressor's recipe.yaml implies."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any
 
 from repack.checkpoint.json_file import Json, read_file
 from repack.checkpoint.store import Store
+from repack.engines.readers.tables import PRESETS
 from repack.errors import CheckpointError
 
 RECIPE = "recipe.yaml"
 RECIPE_BYTES = 1 << 20
 MOST_NODES = 100_000  # YAML aliases can make a small file a huge tree
-
-
-def _scheme(type: str, bits: int, strategy: str, **more: object) -> Json:
-    return {"type": type, "num_bits": bits, "strategy": strategy, **more}
-
-
-_INT8_TOKENS = _scheme("int", 8, "token", dynamic=True)
-_NVFP4 = _scheme("float", 4, "tensor_group", group_size=16)
-_MXFP4 = _scheme("float", 4, "group", group_size=32)
-
-PRESETS: dict[str, tuple[Json, Json | None]] = {
-    "W4A16": (_scheme("int", 4, "group", group_size=128), None),
-    "W4A16_ASYM": (_scheme("int", 4, "group", group_size=128, symmetric=False), None),
-    "W8A16": (_scheme("int", 8, "channel"), None),
-    "W8A8": (_scheme("int", 8, "channel"), _INT8_TOKENS),
-    "INT8": (_scheme("int", 8, "channel"), _INT8_TOKENS),
-    "FP8": (_scheme("float", 8, "tensor"), _scheme("float", 8, "tensor")),
-    "FP8_DYNAMIC": (_scheme("float", 8, "channel"), _scheme("float", 8, "token", dynamic=True)),
-    "FP8_BLOCK": (
-        _scheme("float", 8, "block", block_structure=[128, 128]),
-        _scheme("float", 8, "group", group_size=128, dynamic=True),
-    ),
-    "NVFP4": (_NVFP4, _NVFP4 | {"dynamic": "local"}),
-    "NVFP4A16": (_NVFP4, None),
-    "MXFP4": (_MXFP4, _MXFP4 | {"dynamic": True}),
-    "MXFP4A16": (_MXFP4, None),
-}
-"""The weight and activation arguments of compressed-tensors' named schemes."""
 
 
 def config_from_recipe(store: Store) -> Json:
@@ -83,10 +57,6 @@ def _preset_groups(modifier: Json) -> Json:
     for name, targets in presets.items():
         if str(name).upper() not in PRESETS:
             raise CheckpointError(f"{RECIPE}: repack does not know the scheme {name!r}")
-        weights, activations = PRESETS[name.upper()]
-        groups[name] = {
-            "targets": [targets] if isinstance(targets, str) else targets,
-            "weights": weights,
-            "input_activations": activations,
-        }
+        listed = [targets] if isinstance(targets, str) else targets
+        groups[name] = {"targets": listed, **deepcopy(PRESETS[name.upper()])}
     return groups

@@ -1,6 +1,5 @@
 """Questions about a model's modules that several header rules ask."""
 
-import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -14,6 +13,7 @@ from repack.engines.problem import (
 )
 from repack.errors import CheckpointError
 from repack.formats.spec import Quirk
+from repack.model.architecture import Architecture
 from repack.model.model import Model
 from repack.model.module import Module
 from repack.model.names import KV_SUFFIXES
@@ -23,7 +23,6 @@ _IGNORED_BY_ENGINES = (
     *KV_SUFFIXES,
     *("_proj.output_scale", ".prob_output_scale"),
 )
-_NUMBERED_SHARD = re.compile(r"(.+-)(\d{1,5})-of-(\d{1,5})\.safetensors")
 
 
 def comparable_kinds(model: Model) -> list[list[Module]]:
@@ -43,22 +42,9 @@ def with_quirk(model: Model, *quirks: Quirk) -> list[str]:
     ]
 
 
-def absent_files(checkpoint: Checkpoint) -> list[str]:
-    """The weight files that the index, or the numbering of the others, calls for in vain."""
-    wanted = set((checkpoint.index or {}).values())
-    if not wanted:
-        for match in filter(None, map(_NUMBERED_SHARD.fullmatch, checkpoint.shards)):
-            stem, own, total = match.groups()
-            first = 0 if f"{stem}{0:0{len(own)}}-of-{total}.safetensors" in checkpoint.shards else 1
-            numbers = range(first, first + int(total))
-            wanted = {f"{stem}{n:0{len(own)}}-of-{total}.safetensors" for n in numbers}
-            break
-    return sorted(wanted - checkpoint.store.files.keys())
-
-
 def lost_files(checkpoint: Checkpoint) -> list[str]:
     """The absent files whose tensors are not in other files."""
-    absent = absent_files(checkpoint)
+    absent = list(checkpoint.manifest.absent_shards)
     if not absent or not checkpoint.index:
         return absent
     lacking = {file for name, file in checkpoint.index.items() if name not in checkpoint.tensors}
@@ -102,6 +88,10 @@ def is_draft(model: Model, name: str) -> bool:
     architecture = model.architecture
     if architecture is None or not architecture.settings.get("num_nextn_predict_layers"):
         return False
+    return _is_beyond_last_layer(architecture, name)
+
+
+def _is_beyond_last_layer(architecture: Architecture, name: str) -> bool:
     layer = name.removeprefix(f"{architecture.naming.text}layers.").partition(".")[0]
     return layer.isdecimal() and int(layer[:9]) >= architecture.geometry.layers
 
@@ -109,11 +99,14 @@ def is_draft(model: Model, name: str) -> bool:
 def strangers(model: Model) -> list[str]:
     """The modules and tensors that engines have no place for, and do not skip."""
     architecture = model.architecture
-    if not (architecture and architecture.listed and comparable_kinds(model)):
+    if not (architecture and comparable_kinds(model)):
         return []
     names = [module.name for kind in model.kinds if not kind[0].slot for module in kind]
     names += sorted(model.tensors.keys() - architecture.vectors.keys())
     names = [name for name in names if not name.endswith(_IGNORED_BY_ENGINES)]
+    names = [name for name in names if not model.method.is_rotation_matrix(name)]
+    if not architecture.listed:  # its class may have other tensors, but no further layers
+        names = [name for name in names if _is_beyond_last_layer(architecture, name)]
     if architecture.settings.get("num_nextn_predict_layers"):
         names = [name for name in names if not is_draft(model, name)]
     if model.naming.multimodal or not architecture.generates:

@@ -33,7 +33,9 @@ HALF_LLAMA = plan(LLAMA_8B, torch_dtype="float16")
 WIDE_QWEN = plan(QWEN2_7B, head_dim=128, num_attention_heads=32)
 ONLY_DOWN = packed()
 ONLY_DOWN["config_groups"]["group_0"]["targets"] = ["re:.*down_proj"]
-MIXTRAL = plan(LLAMA_8B, model_type="mixtral", num_local_experts=8)
+MIXTRAL = plan(
+    LLAMA_8B, model_type="mixtral", architectures=["MixtralForCausalLM"], num_local_experts=8
+)
 QWEN_EXPERTS = plan(LLAMA_8B, model_type="qwen2_moe", num_experts=8, moe_intermediate_size=1408)
 SPARSITY = {"format": "dense", "targets": ["Linear"]}
 
@@ -152,7 +154,7 @@ def test_gptq_overrides_must_match_the_fused_name():
 def test_notes_say_how_well_a_release_is_known():
     assert not judge(LLAMA_8B).notes
     assert "reading vLLM's source" in judge(LLAMA_8B, engine="vllm==0.5.4").notes[0]
-    assert "newer than any" in judge(LLAMA_8B, engine="vllm==0.99").notes[0]
+    assert judge(LLAMA_8B, engine="vllm==0.99").verdict == "incomplete"
 
 
 def test_only_some_releases_read_head_dim():
@@ -171,7 +173,7 @@ def test_the_automatic_dtype(config, gpu, dtype):
 
 def test_an_unknown_architecture_is_still_judged_by_its_scheme():
     config = {"model_type": "novel", "quantization_config": gptq(desc_act=True)}
-    assert errors(config, tp=2) == ["act-order"]
+    assert errors(config, tp=2) == ["unsupported-architecture", "act-order"]
 
 
 def test_every_problem_of_every_release_has_a_rule():

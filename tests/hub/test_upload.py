@@ -22,7 +22,7 @@ PRIVATE_KEY = "-----BEGIN OPENSSH " + "PRIVATE KEY-----\nb3Bl\n"
 LITTER = ["token", "prod.env", "id_rsa", "train.jsonl", "optimizer.pt", "wandb/run/debug.log"]
 UNKNOWN_METHOD = HEALTHY | {
     "config.json": json.dumps(
-        json.loads(HEALTHY["config.json"]) | {"quantization_config": {"quant_method": "hqq"}}
+        json.loads(HEALTHY["config.json"]) | {"quantization_config": {"quant_method": "torchao"}}
     ).encode()
 }
 

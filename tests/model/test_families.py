@@ -195,8 +195,9 @@ def test_a_model_that_predicts_no_tokens_needs_no_head(name, tmp_path):
     ],
 )
 def test_a_new_wrapper_may_rename_its_text_model_but_not_mangle_it(wrong, code, tmp_path):
-    config = wrapper_config("llava") | {"model_type": "new", "vision_config": None}
-    folder = write_checkpoint(tmp_path / "m", config, "dense")
+    folder = write_checkpoint(tmp_path / "m", wrapper_config("llava"), "dense")
+    with edit_json(folder / "config.json") as config:
+        config |= {"model_type": "new", "vision_config": None}
     assert faults(folder) == []
     with edit_tensors(folder) as tensors:
         for name in list(tensors):
@@ -205,9 +206,9 @@ def test_a_new_wrapper_may_rename_its_text_model_but_not_mangle_it(wrong, code, 
 
 
 def test_a_draft_model_that_borrows_a_model_type_is_not_called_damaged(tmp_path):
-    folder = write_checkpoint(
-        tmp_path / "m", llama(architectures=["LlamaForCausalLMEagle3"]), "dense"
-    )
+    folder = write_checkpoint(tmp_path / "m", llama(), "dense")
+    with edit_json(folder / "config.json") as config:
+        config["architectures"] = ["LlamaForCausalLMEagle3"]
     with edit_tensors(folder) as tensors:
         for name in list(tensors):
             tensors[name.replace("model.layers.0", "midlayer")] = tensors.pop(name)

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+from repack import wording
+from repack.checkpoint.tensor import Tensor
 from repack.engines.problem import (
     OTHER_LOADERS,
     REFUSED,
-    SUSPICIOUS,
     WRONG_NUMBERS,
     Problem,
 )
@@ -15,14 +16,16 @@ from repack.validate.edits import edit_text_settings
 from repack.validate.modules import comparable_kinds, is_all_zero, is_draft, others
 from repack.validate.subject import Subject, header_rule
 
+_SAMPLE_BYTES = 1 << 16
+
 
 @header_rule(remedy="Drop the biases if they are zero, or else declare them.", needs_geometry=True)
 def undeclared_bias(subject: Subject) -> Iterator[Problem]:
     """A module has a bias that the config does not give it.
 
     vLLM skips such a bias without a word, so one that is not zero is an error. AutoGPTQ adds an
-    all-zero bias to every module, which stricter loaders refuse: a warning. The biases are
-    read only if they are on this machine.
+    all-zero bias to every module, which stricter loaders refuse: a warning. On the Hub, the first
+    bias of each kind of module stands for the others.
     """
     model = subject.model
     architecture = model.architecture
@@ -33,15 +36,7 @@ def undeclared_bias(subject: Subject) -> Iterator[Problem]:
         for name in model.tensors.keys() - architecture.vectors.keys()
         if name.endswith(".bias") and _is_in_text_model(model, name) and not is_draft(model, name)
     )
-    zero = {name for name in extra if is_all_zero(model, model.tensors[name])}
-    if extra and model.checkpoint.store.folder is None:
-        yield Problem(
-            SUSPICIOUS,
-            f"The config has no place for {extra[0]}{others(extra)}. vLLM skips it without an "
-            "error, which is harmless only if it is all zeros.",
-            extra,
-        )
-    elif live := [name for name in extra if name not in zero]:
+    if live := _live_biases(model, extra):
         yield Problem(
             WRONG_NUMBERS,
             f"{live[0]} is not zero{others(live)}, but the config gives its module no bias. vLLM "
@@ -58,6 +53,19 @@ def undeclared_bias(subject: Subject) -> Iterator[Problem]:
             (DropTensors(tuple(extra)),),
             readers=(OTHER_LOADERS,),
         )
+
+
+def _live_biases(model: Model, names: list[str]) -> list[str]:
+    store = model.checkpoint.store
+    if store.folder:
+        return [name for name in names if not is_all_zero(model, model.tensors[name])]
+    live = []
+    for alike in wording.module_families(names).values():
+        first = model.tensors[alike[0]]
+        if isinstance(first, Tensor):
+            stored = store.read(first.file.name, first.offset, min(first.nbytes, _SAMPLE_BYTES))
+            live += alike if any(stored) else []
+    return live
 
 
 def _is_in_text_model(model: Model, name: str) -> bool:

@@ -6,37 +6,45 @@ from math import inf
 from repack import wording
 from repack.checkpoint.checkpoint import CONFIG
 from repack.checkpoint.json_file import Json
-from repack.engines import features
 from repack.engines.problem import (
+    EVERY_READER,
     NOT_KNOWN,
     OTHER_LOADERS,
     REFUSED,
     TRANSFORMERS,
     WRONG_NUMBERS,
     Problem,
-    vllm,
 )
+from repack.engines.readers.tables import registry_of
 from repack.formats.methods.detect import SIDE_CONFIGS
 from repack.model.architecture import Architecture
+from repack.model.config_classes import text_settings
 from repack.model.identify import text_config
 from repack.model.needs import EditJson
+from repack.validate.config_values import setting_problems
 from repack.validate.edits import edit_text_settings
 from repack.validate.rule import RULES
 from repack.validate.subject import Subject, config_rule, header_rule
 
-DEFAULT_ROPE_BASE = 10_000
 _SHARED_KEYS = ("bits", "group_size", "sym", "desc_act", "checkpoint_format", "zero_point")
 
 
 @config_rule(
     remedy="Correct the value, or restore the file from the quantizer's output.",
     symptoms=(
+        r"Validation error for field '\w+'",
+        r"module 'torch' has no attribute '[\w.]+'",
+        r"Missing required keys in `rope_parameters`|Unknown RoPE scaling type",
         r"Padding_idx must be within num_embeddings",
         r"must be equal to the number of .?layer",
     ),
 )
 def invalid_config(subject: Subject) -> Iterator[Problem]:
-    """A value in the config is missing, of the wrong type, or at odds with another."""
+    """A value in the config is missing, of the wrong type, or at odds with another.
+
+    Types and names are judged as the model type's config class in transformers judges them. `fix`
+    rewrites a value that has only one reading, such as `512.0` for 512 or `bf16` for `bfloat16`.
+    """
     model = subject.model
     yield from (Problem(REFUSED, f"{error}.") for error in model.config_errors)
     is_named = isinstance(model.config.get("model_type"), str) or model.unknown_format
@@ -44,6 +52,8 @@ def invalid_config(subject: Subject) -> Iterator[Problem]:
         yield Problem(
             REFUSED, f"{CONFIG} names no model_type, so transformers cannot tell what it describes."
         )
+    if not model.config_errors:
+        yield from setting_problems(model.config, subject.target.release)
     if not model.architecture:
         return
     geometry, settings = model.architecture.geometry, model.architecture.settings
@@ -78,14 +88,12 @@ def _unusable_values(architecture: Architecture) -> Iterator[str]:
     settings, experts = architecture.settings, architecture.geometry.experts
     if not architecture.listed:
         return
-    for key in ("rms_norm_eps", "rope_theta", "max_position_embeddings"):
+    for key in ("rms_norm_eps", "max_position_embeddings"):
         value = settings.get(key)
-        if value is not None and not (type(value) in (int, float) and 0 < value < inf):
+        if isinstance(value, int | float) and not 0 < value < inf:
             yield f"{key} must be a positive number, not {value!r:.40}"
-    if isinstance(tied := settings.get("tie_word_embeddings"), str):
-        yield f"tie_word_embeddings must be true or false, not the text {tied!r:.40}"
     chosen = settings.get("num_experts_per_tok", 1)
-    if experts and not (type(chosen) is int and 1 <= chosen <= experts):
+    if experts and not isinstance(chosen, str | float) and chosen not in range(1, experts + 1):
         yield f"num_experts_per_tok must be from 1 to {experts:,}, not {chosen!r:.40}"
 
 
@@ -120,37 +128,40 @@ def unknown_architecture(subject: Subject) -> Iterator[Problem]:
         )
 
 
-@config_rule("warning", remedy="State the RoPE settings under both the old and the new keys.")
+@config_rule(remedy="State the RoPE settings under both the old and the new keys.")
 def rope_settings(subject: Subject) -> Iterator[Problem]:
     """transformers 4 and 5 would read different RoPE settings from this config.
 
     Version 5 writes `rope_parameters`. Version 4, which older vLLM releases use, reads only
-    `rope_theta` and `rope_scaling`, and falls back to a default without a word.
+    `rope_theta` and `rope_scaling`, and falls back to a default without a word. Settings that are
+    stated only the new way are reported only for those releases.
     """
     settings = text_config(subject.model.config)
     rope = settings.get("rope_parameters")
     if not isinstance(rope, dict) or not isinstance(rope.get("rope_theta"), int | float):
         return
     base, stated = rope["rope_theta"], settings.get("rope_theta")
+    reads_old_keys = registry_of(subject.target.release).transformers < 5
     if stated is not None and stated != base:
         yield Problem(
             WRONG_NUMBERS,
             f"rope_parameters.rope_theta is {base!r}, and rope_theta is {stated!r:.40}. "
             "transformers 5 reads the first, and 4 the second.",
             remedy="Keep the value that the base model has.",
-            readers=vllm(features.TRANSFORMERS_4),
+            readers=EVERY_READER if reads_old_keys else (OTHER_LOADERS,),
         )
         return
-    wanted: Json = {"rope_theta": base} if stated is None and base != DEFAULT_ROPE_BASE else {}
+    default = text_settings(subject.model.config).get("rope_theta")
+    wanted: Json = {"rope_theta": base} if base != default else {}
     if rope.get("rope_type", "default") != "default" and not settings.get("rope_scaling"):
         wanted["rope_scaling"] = {key: rope[key] for key in rope if key != "rope_theta"}
-    if wanted:
+    if wanted and reads_old_keys:
         yield Problem(
             WRONG_NUMBERS,
-            f"Only rope_parameters gives the RoPE settings (base {base:,.0f}). transformers 4 "
-            f"looks for {wording.listing(wanted)}, and quietly uses its default.",
+            f"Only rope_parameters gives the RoPE settings (base {base:,.0f}). "
+            f"{subject.target.release} looks for {wording.listing(wanted)}, and quietly uses "
+            "its default.",
             needs=edit_text_settings(subject.model, wanted),
-            readers=vllm(features.TRANSFORMERS_4),
         )
 
 

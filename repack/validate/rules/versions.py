@@ -4,122 +4,21 @@ from collections.abc import Iterator
 
 from repack import wording
 from repack.checkpoint.checkpoint import CONFIG
-from repack.checkpoint.json_file import Json
-from repack.engines import features
 from repack.engines.problem import (
-    REFUSED,
     TRANSFORMERS,
     WRONG_NUMBERS,
     Problem,
-    vllm,
 )
 from repack.formats.methods.compressed_tensors import BITMASK_FORMATS, CompressedTensors
 from repack.formats.methods.method import KEY, LEGACY_KEY
 from repack.formats.spec import Quirk
 from repack.model.model import Model
-from repack.model.needs import EditJson, Need
-from repack.validate.edits import Path, edit_quantization, quantization_place
+from repack.model.needs import EditJson
+from repack.validate.edits import edit_quantization, quantization_place
 from repack.validate.modules import comparable_kinds
 from repack.validate.subject import Subject, config_rule, header_rule
 
 _SPARSE_FORMATS = ("marlin-24", *BITMASK_FORMATS)
-_GROUP_KEYS = {"targets", "weights", "input_activations", "output_activations", "format"}
-_ARGUMENT_KEYS = {
-    *("num_bits", "type", "symmetric", "group_size", "strategy", "block_structure"),
-    *("sub_block_structure", "dynamic", "actorder", "scale_dtype", "zp_dtype"),
-    *("observer", "observer_kwargs"),
-}
-_NEEDLESS = {"scale_dtype": (None,), "zp_dtype": (None, "torch.int8")}
-
-
-def _groups(model: Model) -> Iterator[tuple[Path, Json]]:
-    if isinstance(model.method, CompressedTensors):
-        for name, group in (model.method.raw.get("config_groups") or {}).items():
-            yield ("config_groups", name), group
-
-
-def _schemes(model: Model) -> Iterator[tuple[Path, Json]]:
-    for path, group in _groups(model):
-        for key in ("weights", "input_activations", "output_activations"):
-            if group.get(key):
-                yield (*path, key), group[key]
-    if isinstance(model.method, CompressedTensors) and model.method.raw.get("kv_cache_scheme"):
-        yield ("kv_cache_scheme",), model.method.raw["kv_cache_scheme"]
-
-
-def _deleting(model: Model, paths: list[Path]) -> tuple[Need, ...]:
-    return tuple(edit for path in paths for edit in edit_quantization(model, path, delete=True))
-
-
-@config_rule(
-    "warning",
-    remedy="Delete the keys, or upgrade the reader.",
-    symptoms=(r"Extra inputs are not permitted", r"block_structure[\s\S]{0,80}valid string"),
-)
-def config_key_too_new(subject: Subject) -> Iterator[Problem]:
-    """A compressed-tensors scheme has a key that some readers forbid.
-
-    compressed-tensors 0.12.2 (vLLM 0.13) refuses `scale_dtype` and `zp_dtype`. They are reported
-    when they hold their defaults, and can simply go. A key that 0.21 does not know either is an
-    error. vLLM 0.10.0 also wants `block_structure` as a string, and must be upgraded.
-    """
-    model = subject.model
-    needless = [
-        (*path, key)
-        for path, scheme in _schemes(model)
-        for key, defaults in _NEEDLESS.items()
-        if key in scheme and scheme[key] in defaults
-    ]
-    if needless:
-        keys = wording.listing(dict.fromkeys(path[-1] for path in needless))
-        yield Problem(
-            REFUSED,
-            f"The config spells out the default of {keys}. compressed-tensors 0.12.2 (vLLM 0.13) "
-            "stops with `Extra inputs are not permitted`.",
-            needs=_deleting(model, needless),
-            readers=vllm(features.CT_REFUSES_SCALE_DTYPE),
-        )
-    holders = [(path, group, _GROUP_KEYS) for path, group in _groups(model)]
-    holders += [(path, scheme, _ARGUMENT_KEYS) for path, scheme in _schemes(model)]
-    unknown = {
-        (*path, key): holder[key]
-        for path, holder, known in holders
-        for key in holder.keys() - known
-    }
-    if unknown:
-        paths = sorted(unknown)
-        yield Problem(
-            REFUSED,
-            f"compressed-tensors 0.21 does not know {wording.listing(map('.'.join, paths))}, and "
-            "vLLM stops with `Extra inputs are not permitted`.",
-            needs=() if any(v is not None for v in unknown.values()) else _deleting(model, paths),
-        )
-
-
-@config_rule(
-    "warning",
-    remedy="Set actorder to null. It changes nothing without groups.",
-    symptoms=(r"Must use group.{0,40}activation ordering",),
-)
-def actorder_without_groups(subject: Subject) -> Iterator[Problem]:
-    """A per-channel or per-tensor scheme has an activation order.
-
-    llm-compressor 0.11 writes `actorder: static` on them, and the compressed-tensors of vLLM 0.22
-    refuses the config.
-    """
-    model = subject.model
-    paths = [
-        (*path, "actorder")
-        for path, scheme in _schemes(model)
-        if scheme.get("actorder") and scheme.get("strategy") in ("channel", "tensor", "block")
-    ]
-    if paths:
-        yield Problem(
-            REFUSED,
-            f"{'.'.join(paths[0])} is set on a scheme with no groups, which older readers refuse.",
-            needs=tuple(edit for path in paths for edit in edit_quantization(model, path, None)),
-            readers=vllm(features.CT_ACTORDER_NEEDS_GROUPS),
-        )
 
 
 @config_rule(

@@ -140,7 +140,7 @@ def test_what_counts_as_stuck(output, loops, stuck):
 @pytest.mark.parametrize("source", ["", "config.json"])
 def test_the_server_is_asked_even_if_the_weights_cannot_be_read(coder_copy, server, source):
     with edit_json(coder_copy / "config.json") as config:
-        config["quantization_config"] = {"quant_method": "hqq"}
+        config["quantization_config"] = {"quant_method": "torchao"}
     report = check(coder_copy / source, server)
     assert (report.verdict, len(report.probe.endpoint_samples)) == ("incomplete", 8)
     server.reply = lambda prompt: "!" * 32

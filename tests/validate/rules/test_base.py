@@ -54,7 +54,10 @@ def test_a_float_tensor_is_copied_unless_the_norms_were_rewritten(name, pair):
 
 
 def test_a_lost_draft_layer_is_a_warning(tmp_path):
-    folder, base = write_pair(tmp_path, family_config("qwen3") | {"model_type": "new"})
+    folder, base = write_pair(tmp_path, family_config("qwen2"))
+    for each in (folder, base):
+        with edit_json(each / "config.json") as config:
+            config |= {"model_type": "seed_oss", "architectures": ["SeedOssForCausalLM"]}
     with edit_tensors(base) as tensors:
         tensors["mtp.norm.weight"] = tensors["model.norm.weight"]
     sole_fault(folder, "lost-tensor", "warning", "mtp.norm", base=base)

@@ -5,7 +5,7 @@ import pytest
 
 import repack
 from tests.support.editing import edit_json, edit_quantization, edit_scheme
-from tests.support.findings import assert_repaired, sole_fault
+from tests.support.findings import assert_repaired, faults, sole_fault
 from tests.support.paths import CHECKPOINTS
 
 
@@ -72,8 +72,10 @@ def test_rope_settings_are_written_for_both_versions(copy):
     folder = copy("fp8-block-scale-inv")
     with edit_json(folder / "config.json") as config:
         config["rope_parameters"] = {"rope_theta": 5e5, "rope_type": "linear", "factor": 2.0}
-    sole_fault(folder, "rope-settings", "warning", "rope_theta")
-    config = json.loads((assert_repaired(folder) / "config.json").read_bytes())
+    assert faults(folder) == []
+    old = {"engine": "vllm==0.11.0", "gpu": "h100"}
+    sole_fault(folder, "rope-settings", "error", "rope_theta", **old)
+    config = json.loads((assert_repaired(folder, **old) / "config.json").read_bytes())
     assert config["rope_theta"] == 5e5
     assert config["rope_scaling"] == {"rope_type": "linear", "factor": 2.0}
 

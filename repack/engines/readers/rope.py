@@ -1,0 +1,112 @@
+"""RoPE settings, as transformers' config classes and vLLM's rotary embeddings take them."""
+
+from collections.abc import Iterator
+from math import inf
+from typing import TypeGuard
+
+from repack import wording
+from repack.checkpoint.checkpoint import CONFIG
+from repack.checkpoint.json_file import Json
+from repack.engines.problem import NOT_KNOWN, REFUSED, Consequence, Problem
+from repack.engines.readers.tables import registries_around
+from repack.engines.releases import Release
+from repack.model.config_classes import VOCABULARIES, ConfigClass, text_section
+
+_OLD_NAMES = {"su": "longrope", "mrope": "default"}
+_FACTOR_LISTS = ("short_factor", "long_factor")
+_POSITIVE = (
+    *("rope_theta", "factor", "low_freq_factor", "high_freq_factor", "partial_rotary_factor"),
+    "original_max_position_embeddings",
+)
+_NUMBERS = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
+_SHARED = ("rope_theta", "partial_rotary_factor")
+"""These may also stand beside the RoPE settings, in the config itself."""
+
+Fault = tuple[Consequence, str]
+
+
+def rope_problems(config: Json, release: Release) -> Iterator[Problem]:
+    section = text_section(config)
+    config_class, stated, settings = section.config_class, section.stated, section.settings
+    if config_class is None or config_class.rope_types is None:
+        return
+    key = "rope_scaling" if stated.get("rope_scaling") else "rope_parameters"
+    rope = stated.get(key) or {}
+    faults: dict[Fault, None] = {}
+    if not isinstance(rope, dict):
+        faults[REFUSED, f"{key} must be an object or null, not {rope!r:.40}"] = None
+    else:
+        shared = {name: stated[name] for name in _SHARED if name in stated}
+        for part in [part for part in rope.values() if isinstance(part, dict)] or [rope]:
+            faults |= dict.fromkeys(_faults(key, shared | part, settings, config_class, release))
+    for consequence, fault in faults:
+        yield Problem(consequence, f"{CONFIG}: {fault}.", code="invalid-config")
+
+
+def _faults(
+    key: str, rope: Json, settings: Json, config_class: ConfigClass, release: Release
+) -> Iterator[Fault]:
+    stated = rope.get("rope_type", rope.get("type", "default"))
+    if not isinstance(stated, str):
+        yield REFUSED, f"{key} must name its rope_type in text, not {stated!r:.40}"
+        return
+    renamed = (config_class.rope_types or {}).get(stated, stated)
+    rope_type, old = _OLD_NAMES.get(renamed, renamed), rope.get("type", stated)
+    required = VOCABULARIES["5"].rope_keys.get(rope_type)
+    in_vllm = {"default", *_OLD_NAMES.values()}.union(
+        *(registry.rope_types for registry in registries_around(release))
+    )
+    if not rope_type:
+        yield REFUSED, f"the config class of this model does not take the rope_type {stated!r:.40}"
+    elif _OLD_NAMES.get(str(old), old) != rope_type:
+        yield REFUSED, f"{key} is read as {rope_type!r:.40}, and its type is {old!r:.40}"
+    elif rope_type not in in_vllm:
+        yield REFUSED, f"{key} has the rope_type {stated!r:.40}, which {release} does not know"
+    elif required is None:
+        yield NOT_KNOWN, f"{key} has the rope_type {stated}, which only some model classes know"
+    elif missing := [name for name in required if rope.get(name) is None]:
+        yield REFUSED, f"{key} of the type {stated} needs {wording.listing(missing)}"
+    elif rope_type == "longrope":
+        yield from _factor_lists(key, rope, settings, config_class)
+    yield from _numbers(rope)
+
+
+def _numbers(rope: Json) -> Iterator[Fault]:
+    for name in (*_POSITIVE, *_NUMBERS):
+        value, least = rope.get(name), 0 if name in _POSITIVE else -inf
+        is_stated = value is not None or (name == "rope_theta" and name in rope)
+        if is_stated and not (_is_number(value) and least < value < inf):
+            kind = "a positive number" if name in _POSITIVE else "a number"
+            yield REFUSED, f"RoPE's {name} must be {kind}, not {value!r:.40}"
+    if _is_number(share := rope.get("partial_rotary_factor")) and share > 1:
+        yield REFUSED, f"partial_rotary_factor must be at most 1, not {share}"
+
+
+def _factor_lists(
+    key: str, rope: Json, settings: Json, config_class: ConfigClass
+) -> Iterator[Fault]:
+    """One factor for each pair of rotated channels."""
+    hidden, heads = settings.get("hidden_size"), settings.get("num_attention_heads")
+    share = rope.get("partial_rotary_factor") or settings.get("partial_rotary_factor") or 1
+    if not (type(hidden) is type(heads) is int and heads > 0 and _is_number(share) and share <= 1):
+        return
+    stated = (settings.get(name) for name in ("qk_rope_head_dim", "head_dim"))
+    widths = {"the head size": next((w for w in stated if type(w) is int), hidden // heads)}
+    if config_class.rope_ignores_head_dim:
+        widths["hidden_size over num_attention_heads"] = hidden // heads
+    for name in _FACTOR_LISTS:
+        factors = rope[name]
+        if not isinstance(factors, list) or not all(map(_is_number, factors)):
+            yield REFUSED, f"{key}.{name} must be a list of numbers, not {factors!r:.40}"
+            return
+        for origin, width in widths.items():
+            if len(factors) != (wanted := int(width * share) // 2):
+                yield (
+                    REFUSED,
+                    f"{key}.{name} has {len(factors)} entries, and {origin} needs {wanted}",
+                )
+                return
+
+
+def _is_number(value: object) -> TypeGuard[float]:
+    return type(value) in (int, float)

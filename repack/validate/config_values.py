@@ -1,0 +1,108 @@
+"""config.json, as the config class of its model type judges it."""
+
+from collections.abc import Iterator
+
+from repack.checkpoint.checkpoint import CONFIG
+from repack.checkpoint.json_file import Json
+from repack.engines.problem import NOT_KNOWN, REFUSED, Problem
+from repack.engines.readers.tables import registry_of
+from repack.engines.releases import Release
+from repack.model.config_classes import CONFIG_CLASSES, VOCABULARIES, Section, sections
+from repack.model.needs import EditJson
+from repack.model.tables import Accepted
+from repack.validate.respelling import must_be, respellings
+
+_DTYPE_NICKNAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_ACTIVATION_KEYS = ("hidden_act", "hidden_activation", "activation_function")
+_OBJECT = Accepted(("null", "an object"))
+_COMMON = {
+    "architectures": Accepted(("null", "a list"), items=("text",)),
+    "auto_map": Accepted(("an object",)),
+    "id2label": _OBJECT,
+    "quantization_config": _OBJECT,
+}
+"""Settings that the readers use without checking their type first."""
+
+
+def setting_problems(config: Json, release: Release) -> Iterator[Problem]:
+    is_strict = registry_of(release).transformers >= 5
+    for section in sections(config):
+        yield from _types(section, is_strict=is_strict)
+        yield from _dtype(section)
+        if section.config_class:
+            yield from _parts(section)
+            yield from _activations(section)
+            yield from _layer_types(section, is_strict=is_strict)
+
+
+def _refusal(section: Section, key: str, fault: str, *repairs: object) -> Problem:
+    path = (*section.path, key)
+    needs = tuple(EditJson(CONFIG, path, value) for value in repairs)
+    return Problem(REFUSED, f"{CONFIG}: {'.'.join(path)} {fault}.", needs=needs)
+
+
+def _types(section: Section, *, is_strict: bool) -> Iterator[Problem]:
+    """transformers 4 checks no type. It does with any number, and fails in many ways on text."""
+    config_class = section.config_class
+    for key, value in section.stated.items():
+        accepted = _COMMON.get(key)
+        if config_class and not accepted:
+            accepted = config_class.accepted.get(config_class.aliases.get(key, key))
+        if accepted is None or accepted.takes(value):
+            continue
+        is_certain = is_strict or key in _COMMON
+        if is_certain or isinstance(value, str | list | dict):
+            path = (*section.path, key)
+            yield Problem(
+                REFUSED if is_certain else NOT_KNOWN,
+                f"{CONFIG}: {must_be(path, value, accepted)}.",
+                needs=tuple(
+                    EditJson(CONFIG, path, right) for right in respellings(value, accepted)
+                ),
+            )
+
+
+def _dtype(section: Section) -> Iterator[Problem]:
+    key = "torch_dtype" if section.stated.get("dtype") is None else "dtype"
+    stated, known = section.stated.get(key), VOCABULARIES["5"].dtypes
+    if stated is not None and not (isinstance(stated, str) and stated in known):
+        name = str(stated).lower().removeprefix("torch.")
+        meant = known & {_DTYPE_NICKNAMES.get(name, name)}
+        fault = f"must name a dtype as torch does, such as bfloat16, not {stated!r:.40}"
+        yield _refusal(section, key, fault, *meant)
+
+
+def _parts(section: Section) -> Iterator[Problem]:
+    assert section.config_class
+    for key, part in section.config_class.parts.items():
+        inner = section.stated.get(key)
+        named = inner.get("model_type", part.model_type) if isinstance(inner, dict) else None
+        if named and not part.is_fixed and str(named) not in CONFIG_CLASSES:
+            fault = f"has the model_type {named!r:.40}, which transformers does not know"
+            yield _refusal(section, key, fault)
+
+
+def _activations(section: Section) -> Iterator[Problem]:
+    """A class whose default is not a common name has names of its own."""
+    assert section.config_class
+    known, defaults = VOCABULARIES["5"].activations, section.config_class.defaults
+    for key in _ACTIVATION_KEYS:
+        stated, usual = section.stated.get(key), defaults.get(key)
+        if isinstance(stated, str) and stated not in known and str(usual) in known:
+            fault = f"is {stated!r:.40}, which is not an activation that transformers knows"
+            yield _refusal(section, key, fault, *known & {stated.lower()})
+
+
+def _layer_types(section: Section, *, is_strict: bool) -> Iterator[Problem]:
+    assert section.config_class
+    vocabulary, stated = VOCABULARIES["5"], section.stated.get("layer_types")
+    if stated is None or not is_strict or not section.config_class.in_transformers:
+        return
+    if not isinstance(stated, list):
+        if "layer_types" not in section.config_class.accepted:
+            yield _refusal(section, "layer_types", f"must be a list, not {stated!r:.40}")
+        return
+    known = {*vocabulary.layer_types, *section.config_class.layer_types}
+    if unknown := [name for name in stated if str(name) not in known]:
+        fault = f"has {unknown[0]!r:.40}, which is not a type of layer that transformers knows"
+        yield _refusal(section, "layer_types", fault)
