@@ -104,7 +104,8 @@ def test_inspect_tells_what_runs_what_is_fixable_and_what_is_not():
         result = run("inspect", CHECKPOINTS / name, "--gpu", "a100,v100", "--tp", "1,2", "--json")
         return [(cell["status"], cell["lossy"]) for cell in json.loads(result.stdout)["targets"]]
 
-    assert statuses(HEALTHY.name) == [("runs", False), ("fixable", False), *[("fixable", True)] * 2]
+    assert statuses(HEALTHY.name) == [("runs", False), ("fixable", False), *[("no", False)] * 2]
+    assert statuses("gptq-v1-w4-desc-act")[0] == ("fixable", True)
     assert statuses("ct-w4a16-moe")[0] == ("runs", False)
 
 

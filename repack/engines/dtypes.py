@@ -21,8 +21,12 @@ def resolve_dtype(model: Model, target: Target, capability: int) -> str:
     stated = _HALVES.get(model.dtype or "")
     if not target.release.has(features.DTYPE_FITS_GPU):
         return stated or ("bfloat16" if _is_unstable(model) else "float16")
-    usable = ["bfloat16"] * (capability >= BFLOAT16_CAPABILITY)
-    usable += ["float16"] * (not _bans_float16(model, target)) + ["float32"]
+    is_usable = {
+        "bfloat16": capability >= BFLOAT16_CAPABILITY,
+        "float16": not _bans_float16(model, target),
+        "float32": True,
+    }
+    usable = [dtype for dtype in is_usable if is_usable[dtype]]
     return stated if stated and stated in usable else usable[0]
 
 

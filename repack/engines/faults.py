@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from repack.engines import features
-from repack.engines.kernels.eight_bit import FP8_CAPABILITY
+from repack.engines.kernels.placement import FP8_CAPABILITY, HOPPER
 from repack.engines.layers import quantizes_at_load
 from repack.engines.problem import (
     REFUSED,
@@ -29,7 +29,12 @@ def gpu_faults(
             f"The published build of {release} has kernels for sm_75 (T4) and newer only. "
             "An older GPU needs a build from source."
         )
-        yield Problem(SUSPICIOUS, message, code="kernel-limit")
+        yield Problem(REFUSED, message, code="kernel-limit")
+    if capability > HOPPER and release.has(features.HOPPER_AND_OLDER_ONLY):
+        message = f"{release} has kernels up to sm_90 (H100) only. Blackwell needs 0.8.0 or later."
+        yield Problem(REFUSED, message, code="gpu-too-new")
+    if model.method.rotations:
+        yield from _online_rotations(model, target)
 
     uses_marlin = 80 <= capability < FP8_CAPABILITY
     crashes = uses_marlin and release.has(features.ONLINE_FP8_MARLIN_CRASH)
@@ -58,6 +63,23 @@ def gpu_faults(
             'tokens stop with "Unsupported max_frags_z: 0". Install FlashInfer 0.1.1 or later.'
         )
         yield Problem(SUSPICIOUS, message, code="flashinfer-head-size")
+
+
+def _online_rotations(model: Model, target: Target) -> Iterator[Problem]:
+    release = target.release
+    rotated = [name for name in model.modules if model.method.rotations_of([name], "Linear")]
+    if not release.has(features.ONLINE_ROTATIONS):
+        message = release.lacks(features.ONLINE_ROTATIONS, "rotations at run time")
+        yield Problem(REFUSED, message, rotated, code="online-rotation")
+    elif target.tp > 1:
+        message = 'vLLM stops with "Online transforms with tensor parallelism is not supported".'
+        yield Problem(REFUSED, message, rotated, code="online-rotation")
+    if biased := [name for name in rotated if "bias" in model.modules[name].parts]:
+        message = (
+            "These modules have a bias and a rotation at run time. vLLM loads them, and stops with "
+            '"assert bias is None" at the first forward pass.'
+        )
+        yield Problem(REFUSED, message, biased, code="online-rotation")
 
 
 def _fp8_cache(geometry: Geometry, capability: int) -> Iterator[Problem]:

@@ -9,6 +9,7 @@ from repack.engines.dtypes import dtype_problems, resolve_dtype
 from repack.engines.faults import TURING, gpu_faults
 from repack.engines.gpus import CAPABILITIES, generation
 from repack.engines.kernels.choose import choose_kernel
+from repack.engines.kernels.context import context_of
 from repack.engines.kernels.placement import HOPPER, Placement
 from repack.engines.layers import (
     NOT_LINEAR,
@@ -112,12 +113,12 @@ def _on_gpu(
     ]
     kernels: dict[str, set[str]] = {}
     slow = set()
-    sparse_targets = has_sparse_targets(model)
+    sparse_targets, context = has_sparse_targets(model), context_of(model)
     for layer, shard in shards:
         encoding = layer.encoding
         if layer.role == "embedding" or (layer.role in NOT_LINEAR and encoding.format == "dense"):
             continue
-        placement = Placement(target, capability, dtype, method, encoding, shard)
+        placement = Placement(target, capability, dtype, method, encoding, shard, context)
         is_routed = layer.role == "experts" and not runs_experts_apart(model, target)
         kernel = choose_kernel(placement, is_routed=is_routed, sparse_targets=sparse_targets)
         if kernel and layer.role != UNPLACED:

@@ -176,9 +176,6 @@ def _settings(model: Model, target: Target) -> Iterator[Problem]:
     method = model.method
     if message := _unread_config(model, target):
         yield Problem(REFUSED, message, code="missing-setting", cures=(Relabel(),))
-    if method.rotations and target.tp > 1:
-        message = "vLLM applies the rotations of a transform_config on one GPU only."
-        yield Problem(REFUSED, message, code="unsupported-scheme")
     optional = ("sym",) if target.release.has(features.PLAIN_GPTQ) else ()
     if missing := [key for key in method.missing_keys if key not in optional]:
         yield Problem(

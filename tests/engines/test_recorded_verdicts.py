@@ -30,6 +30,16 @@ ACCEPTED_BUT_WRONG = {
     "unseen: group-split": {
         "DeepSeek-V2-Lite ct-nvfp4",  # at TP 8 a rank's 1368 inputs get 85 scales, for 85.5 groups
     },
+    "unseen: kernel-fault": {
+        "ct 30B pad1024",  # Marlin's experts, one group wide on each rank
+    },
+    "unseen: kernel-limit": {
+        "fp8 block64 0.5B",  # Marlin and Humming take blocks of 128 only
+        "ct block64 0.5B",
+        "ct block64 135M",
+        "ct-w8a8-int8",  # on Blackwell
+        "ct-w8a8-int8 moe",
+    },
 }
 
 

@@ -12,7 +12,6 @@ from repack.engines.kernels.weight_only import (
     fits_marlin,
     mixed_precision,
     refuse_marlin_shape,
-    require_float16,
 )
 
 
@@ -23,15 +22,17 @@ def awq(layer: Placement) -> str | None:
     if shard:
         layer.require_whole_words(*shard.outputs, noun="outputs")
     if not scheme.group_size and layer.splits_inputs:
-        message = f"AWQ cannot cut inputs that form one group (group_size -1). {MISALIGNED}"
+        message = (
+            f"AWQ cannot cut inputs that form one group (group_size -1). {MISALIGNED.sentence}"
+        )
         layer.refuse("group-split", message, *layer.usable_groups(), TO_COMPRESSED_TENSORS)
         return None
     if not layer.require_whole_groups(MISALIGNED):
         return None
 
     if is_plain_awq(layer):
-        if not layer.has(features.PLAIN_AWQ_BFLOAT16):
-            require_float16(layer, "awq")
+        if layer.method == "awq" and not layer.has(features.PLAIN_AWQ_BFLOAT16):
+            layer.require_method_dtype("float16", "awq")
         if layer.has(features.AWQ_MARLIN):
             cures = layer.regroupings() if scheme.group_size not in MARLIN_GROUPS else []
             reason = f"Marlin does not take this AWQ config ({scheme}) on this GPU"

@@ -1,51 +1,90 @@
-"""Sends a layer to the kernels of its format."""
+"""Sends a layer to the code that vLLM has for its method and format."""
 
 from collections.abc import Callable
 
 from repack.engines import features
-from repack.engines.kernels import awq, eight_bit, experts, fp4, gptq, packed, sparse
-from repack.engines.kernels.placement import Placement
-from repack.engines.problem import (
-    NOT_KNOWN,
+from repack.engines.kernels import (
+    auto_round,
+    awq,
+    float_experts,
+    fp8,
+    gptq,
+    int8,
+    integer_experts,
+    microscaled,
+    modelopt,
+    packed,
+    quark,
+    sparse,
+    vendors,
 )
+from repack.engines.kernels.expert_limits import check_experts
+from repack.engines.kernels.limits import check_linear
+from repack.engines.kernels.placement import TO_COMPRESSED_TENSORS, Placement
 from repack.formats.methods.compressed_tensors import BITMASK_FORMATS
 
 Chooser = Callable[[Placement], str | None]
 
 UNQUANTIZED = "unquantized"
+
+
+def _uncompressed(layer: Placement) -> str | None:
+    message = "These weights are floats beside their scales, and vLLM reads only the codes."
+    layer.refuse_scheme(message, TO_COMPRESSED_TENSORS)
+    return None
+
+
 _CHOOSERS: dict[str, tuple[Chooser, Chooser]] = {
-    "gptq": (gptq.gptq, experts.gptq_experts),
-    "awq": (awq.awq, experts.awq_experts),
-    "pack-quantized": (packed.pack_quantized, experts.packed_experts),
-    "float-quantized": (eight_bit.fp8, experts.fp8_experts),
-    "fp8-scale-inv": (eight_bit.fp8, experts.fp8_experts),
-    "int-quantized": (eight_bit.int8, experts.int8_experts),
-    "nvfp4-pack-quantized": (fp4.nvfp4, experts.nvfp4_experts),
-    "mxfp4-pack-quantized": (fp4.mxfp4, experts.mxfp4_experts),
+    "gptq": (gptq.gptq, integer_experts.gptq_experts),
+    "awq": (awq.awq, integer_experts.awq_experts),
+    "pack-quantized": (packed.pack_quantized, integer_experts.packed_experts),
+    "int-quantized": (int8.int8, integer_experts.int8_experts),
+    "float-quantized": (fp8.fp8, float_experts.fp8_experts),
+    "fp8-scale-inv": (fp8.fp8, float_experts.fp8_experts),
+    "nvfp4-pack-quantized": (microscaled.nvfp4, float_experts.nvfp4_experts),
+    "mxfp4-pack-quantized": (microscaled.mxfp4, float_experts.mxfp4_experts),
+    "mxfp8-quantized": (microscaled.mxfp8, float_experts.mxfp8_experts),
+    "uncompressed": (_uncompressed, _uncompressed),
+    "modelopt-fp8": (modelopt.fp8_linear, modelopt.fp8_experts),
+    "modelopt-nvfp4": (modelopt.nvfp4_linear, modelopt.nvfp4_experts),
+    "quark-fp8": (quark.fp8_linear, quark.fp8_experts),
+    "quark-mxfp4": (quark.mxfp4_linear, quark.mxfp4_experts),
+    "mxfp4-blocks": (vendors.experts_only, vendors.gpt_oss_experts),
+    "deepseek-fp4": (vendors.experts_only, vendors.deepseek_fp4_experts),
+    "deepseek-fp8": (vendors.fp8_linear, vendors.fp8_experts),
+    "mistral-fp8": (vendors.fp8_linear, vendors.fp8_experts),
     "marlin-24": (sparse.marlin24, sparse.marlin24),
     **dict.fromkeys(BITMASK_FORMATS, (sparse.bitmask, sparse.bitmask)),
 }
 """For each format: what chooses the kernel of a linear layer, and of routed experts."""
 
+_BORROWED_FORMATS: dict[tuple[str, str], tuple[Chooser, Chooser]] = {
+    ("auto-round", "gptq"): (auto_round.linear, auto_round.experts),
+    ("auto-round", "awq"): (auto_round.linear, auto_round.experts),
+    ("modelopt", "mxfp8-quantized"): (modelopt.mxfp8_linear, modelopt.mxfp8_experts),
+}
+"""The same, for a method that stores another's format and has its own code in vLLM."""
+
 
 def choose_kernel(layer: Placement, *, is_routed: bool, sparse_targets: bool) -> str | None:
     """The kernel's name, or None if there is none. Problems are recorded in `layer`."""
-    encoding = layer.encoding
-    looks_for_sparsity = layer.has(features.SPARSE_CUTLASS) or layer.has(
-        features.SPARSE_CUTLASS_STUB
-    )
-    is_stored_dense = encoding.format not in BITMASK_FORMATS
-    if (
-        sparse_targets
-        and looks_for_sparsity
-        and is_stored_dense
-        and sparse.suits_sparse_cutlass(layer)
-    ):
+    format = layer.encoding.format
+    if sparse_targets and _looks_for_sparsity(layer) and sparse.suits_sparse_cutlass(layer):
         return sparse.sparse_cutlass(layer)
-    if encoding.format == "dense":
+    if format == "dense":
         return UNQUANTIZED
-    if choosers := _CHOOSERS.get(encoding.format):
-        return choosers[is_routed](layer)
-    message = f"repack does not know which of vLLM's kernels takes {encoding}, if any does."
-    layer.report(NOT_KNOWN, "unknown-kernel", message)
-    return None
+    choosers = _BORROWED_FORMATS.get((layer.method, format)) or _CHOOSERS.get(format)
+    if choosers is None:
+        layer.admit_unknown()
+        return None
+    linear, experts = choosers
+    choose, check = (experts, check_experts) if is_routed else (linear, check_linear)
+    kernel = choose(layer)
+    if kernel and layer.encoding.weights:
+        check(layer, kernel)
+    return kernel
+
+
+def _looks_for_sparsity(layer: Placement) -> bool:
+    spans = features.SPARSE_CUTLASS, features.SPARSE_CUTLASS_STUB
+    return layer.encoding.format not in BITMASK_FORMATS and any(map(layer.has, spans))

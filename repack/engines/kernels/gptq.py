@@ -5,6 +5,7 @@ from repack.engines.kernels.placement import (
     MARLIN_GROUPS,
     TO_COMPRESSED_TENSORS,
     TO_DENSE,
+    Outcome,
     Placement,
 )
 from repack.engines.kernels.weight_only import (
@@ -13,27 +14,39 @@ from repack.engines.kernels.weight_only import (
     mixed_precision,
     refuse_marlin_groups,
     require_act_order,
-    require_float16,
+    takes_machete,
 )
 from repack.engines.problem import SLOW, WRONG_NUMBERS
 from repack.formats.spec import Quirk
 from repack.model.needs import Convert
 
 PASCAL = range(60, 70)
+_MACHETE_CRASHES = Outcome(
+    'vLLM loads this, and Machete stops in "create_arguments" at the first forward pass.'
+)
 
 
 def gptq(layer: Placement) -> str | None:
-    if layer.shard:
-        layer.require_whole_words(layer.shard.inputs, noun="inputs")
-        layer.require_whole_words(*layer.shard.outputs, noun="outputs")
+    require_whole_words(layer)
     if is_plain_gptq(layer):
         return _exllama(layer)
     if not accepts_gptq(layer):
         return None
     if layer.scheme.group_size not in MARLIN_GROUPS:
         return refuse_marlin_groups(layer, TO_COMPRESSED_TENSORS)
-    outcome = layer.wrong_scales if layer.has(features.HUMMING) else NOT_WHOLE_GROUPS
-    return mixed_precision(layer) if layer.require_whole_groups(outcome) else None
+    return mixed_precision(layer) if layer.require_whole_groups(_cut_group(layer)) else None
+
+
+def require_whole_words(layer: Placement) -> None:
+    if layer.shard:
+        layer.require_whole_words(layer.shard.inputs, noun="inputs")
+        layer.require_whole_words(*layer.shard.outputs, noun="outputs")
+
+
+def _cut_group(layer: Placement) -> Outcome:
+    if takes_machete(layer):
+        return _MACHETE_CRASHES
+    return layer.wrong_scales if layer.has(features.HUMMING) else NOT_WHOLE_GROUPS
 
 
 def is_plain_gptq(layer: Placement) -> bool:
@@ -73,7 +86,8 @@ def _exllama(layer: Placement) -> str | None:
     if scheme.bits not in (2, 3, 4, 8):
         layer.refuse_scheme(f"vLLM has no kernel for {scheme.bits}-bit GPTQ.")
         return None
-    require_float16(layer, "gptq")
+    if layer.method == "gptq":
+        layer.require_method_dtype("float16", "gptq")
     if Quirk.V2_ZEROS in layer.encoding.quirks and not layer.has(features.GPTQ_V2):
         message = (
             f"{layer.target.release} does not know gptq_v2, and adds 1 to every zero point. "

@@ -27,7 +27,7 @@ def pack_quantized(layer: Placement) -> str | None:
                 'access". vLLM 0.5.4 mends that.'
             )
             layer.refuse("channel-scales-lost", message, *layer.usable_groups())
-    if shard and not scheme.symmetric and shard.outputs[0].ranks * len(shard.outputs) > 1:
+    if shard and not scheme.symmetric and (len(shard.outputs) > 1 or shard.outputs[0].ranks > 1):
         layer.require_whole_words(*shard.outputs, noun="outputs")
     if not layer.require_whole_groups(NOT_WHOLE_GROUPS):
         return None
@@ -52,21 +52,19 @@ def accepts_packed(layer: Placement) -> bool:
     if scheme.strategy not in ("channel", "group") or scheme.dynamic or not 2 <= scheme.bits <= 8:
         layer.refuse_as_unknown()
         return False
-    to_gptq = [Convert("gptq")] * layer.has(features.PLAIN_GPTQ)
-    return (
-        layer.require(features.CT_PACKED, "pack-quantized weights", *to_gptq)
-        and (
-            scheme.symmetric
-            or layer.require(
-                features.CT_ZERO_POINTS, "pack-quantized zero points", Convert("awq"), *to_gptq
-            )
-        )
-        and (
-            scheme.bits in (4, 8)
-            or layer.require(features.CT_ANY_BITS, f"{scheme.bits}-bit pack-quantized", *to_gptq)
-        )
-        and layer.require_gpu(layer.marlin_floor, "pack-quantized weights", *to_gptq)
-    )
+    to_gptq = [Convert("gptq")] if layer.has(features.PLAIN_GPTQ) else []
+    if not layer.require(features.CT_PACKED, "pack-quantized weights", *to_gptq):
+        return False
+    if not scheme.symmetric and not layer.require(
+        features.CT_ZERO_POINTS, "pack-quantized zero points", Convert("awq"), *to_gptq
+    ):
+        return False
+    if scheme.bits not in (4, 8):
+        span = features.CT_ANY_BITS if scheme.symmetric else features.CT_ANY_BITS_ASYMMETRIC
+        what = "pack-quantized" if scheme.symmetric else "pack-quantized with zero points"
+        if not layer.require(span, f"{scheme.bits}-bit {what}", *to_gptq):
+            return False
+    return layer.require_gpu(layer.marlin_floor, "pack-quantized weights", *to_gptq)
 
 
 def _fp8_inputs(layer: Placement) -> str | None:

@@ -2,28 +2,39 @@
 
 from dataclasses import dataclass, field
 from math import gcd
+from typing import NamedTuple
 
 from repack.engines import features
 from repack.engines.features import Span
 from repack.engines.gpus import generation
-from repack.engines.problem import (
-    REFUSED,
-    SLOW,
-    WRONG_NUMBERS,
-    Consequence,
-    Problem,
-)
+from repack.engines.kernels.context import Context
+from repack.engines.problem import NOT_KNOWN, REFUSED, SLOW, WRONG_NUMBERS, Consequence, Problem
 from repack.engines.sharding import Cut, Shard
 from repack.engines.target import Target
 from repack.formats.spec import Encoding, Scheme
 from repack.model.needs import Convert, Need, Regroup
 
+FP8_CAPABILITY = 89
 HOPPER = 90
+BLACKWELL = 100
+DATACENTER_BLACKWELL = range(100, 110)
+DESKTOP_BLACKWELL = range(120, 130)
 MARLIN_GROUPS = (0, 32, 64, 128)
 """The group sizes that Marlin takes. 0 is one group for each channel."""
 
 TO_COMPRESSED_TENSORS = Convert("compressed-tensors")
 TO_DENSE = Convert("dense")
+
+
+class Outcome(NamedTuple):
+    """What vLLM does with a shape that it cannot take."""
+
+    sentence: str
+    consequence: Consequence = REFUSED
+
+
+def stops_with(error: str) -> Outcome:
+    return Outcome(f'vLLM stops with "{error}".')
 
 
 @dataclass(slots=True)
@@ -35,6 +46,10 @@ class Placement:
     encoding: Encoding
     shard: Shard | None
     """None if the layer's shape is unknown. Every limit on shapes is then taken as met."""
+
+    context: Context = field(default_factory=Context)
+    is_gated: bool = True
+    """Routed experts have a gate beside their up projection."""
 
     problems: list[Problem] = field(default_factory=list)
 
@@ -60,8 +75,20 @@ class Placement:
         return self.shard is not None and self.shard.inputs.ranks > 1
 
     @property
-    def wrong_scales(self) -> str:
-        return f"{self.target.release} loads this without an error and applies the wrong scales."
+    def has_trtllm(self) -> bool:
+        """Whether FlashInfer can use TensorRT-LLM's kernels."""
+        return self.target.cuda_toolkit and self.capability in DATACENTER_BLACKWELL
+
+    @property
+    def expert_cuts(self) -> tuple[Cut, ...]:
+        """The inputs of routed experts: those of gate and up, and those of down."""
+        return (*self.shard.outputs, self.shard.inputs) if self.shard else ()
+
+    @property
+    def wrong_scales(self) -> Outcome:
+        release = self.target.release
+        sentence = f"{release} loads this without an error and applies the wrong scales."
+        return Outcome(sentence, WRONG_NUMBERS)
 
     def has(self, span: Span) -> bool:
         return self.target.release.has(span)
@@ -86,6 +113,25 @@ class Placement:
             'It stops with "No compressed-tensors compatible scheme was found".'
         )
 
+    def refuse_experts(self, *cures: Need) -> None:
+        release = self.target.release
+        message = f"{release} has no kernel for experts of this shape in {self.encoding}."
+        self.refuse_scheme(message, *cures)
+
+    def admit_unknown(self) -> None:
+        message = (
+            f"repack does not know which of the kernels of {self.target.release} takes "
+            f"{self.encoding} under {self.method}, if any does."
+        )
+        self.report(NOT_KNOWN, "unknown-kernel", message)
+
+    def weight_only(self, kernel: str, reason: str) -> str:
+        """A kernel that leaves activations in 16 bits: slower, if they were meant not to be."""
+        if self.encoding.activations:
+            message = f"{reason}, so activations stay in 16 bits, on a weight-only kernel."
+            self.report(SLOW, "slow-kernel", message)
+        return kernel
+
     def fall_back(self, kernel: str, best: str, reason: str, *cures: Need) -> None:
         message = f"{reason}, so vLLM falls back from {best} to {kernel}."
         self.report(SLOW, "slow-kernel", message, *cures)
@@ -102,14 +148,35 @@ class Placement:
             self.refuse("gpu-too-old", message, *cures, TO_DENSE)
         return self.capability >= floor
 
-    def require_whole_groups(self, outcome: str, cut: Cut | None = None) -> bool:
-        """Whether a rank's inputs end where a group does. `outcome` is what vLLM does if not."""
-        cut, size = cut or (self.shard.inputs if self.shard else None), self.scheme.group_size
-        if cut is None or not size or not cut.size % size:
+    def require_dtype(self, dtype: str, error: str, *cures: Need) -> bool:
+        """Whether the model runs in `dtype`. float32 is refused for all kernels elsewhere."""
+        if self.dtype not in (dtype, "float32"):
+            message = f'{self.target.release} stops with "{error}". Use --dtype {dtype}.'
+            self.refuse("dtype-refused", message, *cures)
+        return self.dtype == dtype
+
+    def require_method_dtype(self, dtype: str, method: str, *cures: Need) -> bool:
+        error = f"torch.{self.dtype} is not supported for quantization method {method}"
+        return self.require_dtype(dtype, error, *cures)
+
+    def require_whole_groups(self, outcome: Outcome, *cuts: Cut) -> bool:
+        """Whether a rank's inputs, or else these cuts, end where a group does."""
+        size = self.scheme.group_size
+        if self.shard is None or not size:
             return True
-        message = f"{cut.share('inputs')}, which cuts a group of {size}. {outcome}"
-        consequence = WRONG_NUMBERS if outcome == self.wrong_scales else REFUSED
-        self.report(consequence, "group-split", message, *cut.padding(size), *self.regroupings(cut))
+        strays = [cut for cut in cuts or [self.shard.inputs] if cut.size % size]
+        for cut in strays:
+            message = f"{cut.share('inputs')}, which cuts a group of {size}. {outcome.sentence}"
+            cures = *cut.padding(size), *self.regroupings(cut)
+            self.report(outcome.consequence, "group-split", message, *cures)
+        return not strays
+
+    def require_tile(self, code: str, outcome: str, *, inputs: int = 1, outputs: int = 1) -> bool:
+        """Whether the shard is made of whole tiles. `outcome` is what vLLM does if not."""
+        if fits := self.fits(inputs=inputs, outputs=outputs):
+            return fits
+        reason, padding = self.tile_misfit(inputs=inputs, outputs=outputs)
+        self.refuse(code, f"{reason}. {outcome}", *padding, TO_DENSE)
         return False
 
     def require_whole_words(self, *cuts: Cut, noun: str) -> None:
@@ -125,17 +192,17 @@ class Placement:
                 return
 
     def regroupings(self, cut: Cut | None = None) -> list[Need]:
-        """The cures that repeat scales for smaller groups, which divide `cut`."""
+        """The cures that repeat scales for smaller groups, which divide `cut` or the inputs."""
+        cut = cut or (self.shard.inputs if self.shard else None)
+        return self.usable_groups(dividing=cut.size if cut else 0)
+
+    def usable_groups(self, *, dividing: int = 0) -> list[Need]:
+        """The cures for a group size that no kernel takes. Padding may have to follow."""
         scheme = self.scheme
         if scheme.act_order or (scheme.type == "float" and scheme.strategy != "block"):
             return []
-        cut = cut or (self.shard.inputs if self.shard else None)
-        room = gcd(scheme.group_size, cut.size if cut else 0)
+        room = gcd(scheme.group_size, dividing)
         return [Regroup(s) for s in (128, 64, 32) if s != scheme.group_size and not room % s]
-
-    def usable_groups(self) -> list[Need]:
-        """The cures for a group size that no kernel takes. Padding may have to follow."""
-        return self.regroupings(Cut("one", 0))
 
     def tile_misfit(self, *, inputs: int, outputs: int) -> tuple[str, tuple[Need, ...]]:
         """Which side of the shard does not fit a kernel's tile, and the cures."""
@@ -146,9 +213,9 @@ class Placement:
             return words, shard.inputs.padding(inputs)
         whole = sum(cut.whole for cut in shard.outputs)
         words = f"The layer has {whole} outputs"
-        words += f", {shard.width} on each rank" * (whole != shard.width)
-        step = (
-            outputs // gcd(outputs, len(shard.outputs)) if len({*shard.outputs}) == 1 else outputs
-        )
+        if whole != shard.width:
+            words += f", {shard.width} on each rank"
+        has_equal_parts = len(set(shard.outputs)) == 1
+        step = outputs // gcd(outputs, len(shard.outputs)) if has_equal_parts else outputs
         stray = next(cut for cut in shard.outputs if cut.size % step)
         return f"{words}, not a multiple of {outputs}", stray.padding(step)

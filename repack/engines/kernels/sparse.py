@@ -26,7 +26,7 @@ def marlin24(layer: Placement) -> str | None:
     if layer.shard and not layer.fits(inputs=_INPUT_TILE, outputs=_OUTPUT_TILE):
         reason, _ = layer.tile_misfit(inputs=_INPUT_TILE, outputs=_OUTPUT_TILE)
         error = f"prob_m = {layer.shard.width} is not divisible by thread_m = {_OUTPUT_TILE}"
-        quoted = f' with "{error}"' * layer.fits(inputs=_INPUT_TILE)
+        quoted = f' with "{error}"' if layer.fits(inputs=_INPUT_TILE) else ""
         message = f"{reason}. The marlin-24 kernel stops{quoted} at the first forward pass."
         layer.refuse("kernel-shape", message, TO_COMPRESSED_TENSORS, TO_DENSE)
     return "Marlin 2:4"

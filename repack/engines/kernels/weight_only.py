@@ -1,29 +1,20 @@
 """The kernels that GPTQ, AWQ and pack-quantized weights share."""
 
 from repack.engines import features
-from repack.engines.kernels.placement import (
-    HOPPER,
-    MARLIN_GROUPS,
-    TO_DENSE,
-    Placement,
-)
+from repack.engines.kernels.placement import HOPPER, MARLIN_GROUPS, TO_DENSE, Placement, stops_with
 from repack.model.needs import Need, OrderColumns
 
-MACHETE_GROUPS = (0, 64, 128)
 MARLIN_TILE = {"inputs": 128, "outputs": 64}
 MACHETE_TILE = {"inputs": 64, "outputs": 128}
-MISALIGNED = 'vLLM stops with "The input size is not aligned with the quantized weight shape".'
-NOT_WHOLE_GROUPS = 'vLLM stops with "input_size_per_partition is not divisible by group_size".'
+MISALIGNED = stops_with("The input size is not aligned with the quantized weight shape")
+NOT_WHOLE_GROUPS = stops_with("input_size_per_partition is not divisible by group_size")
 
 
 def mixed_precision(layer: Placement) -> str | None:
     """The first kernel in vLLM's list that takes the layer."""
     scheme = layer.scheme
-    reorders_shards = scheme.act_order and layer.splits_inputs
-    has_machete = layer.capability == HOPPER and layer.has(features.MACHETE)
-    best = "Machete" if has_machete and scheme.bits in (4, 8) and not reorders_shards else None
-    if best and scheme.group_size in MACHETE_GROUPS and layer.fits(**MACHETE_TILE):
-        return best
+    if takes_machete(layer):
+        return "Machete"
 
     marlin_type = scheme.bits == 4 or (scheme.bits == 8 and scheme.symmetric)
     if marlin_type and scheme.group_size in MARLIN_GROUPS and fits_marlin(layer):
@@ -40,10 +31,11 @@ def mixed_precision(layer: Placement) -> str | None:
     else:
         return refuse_marlin_shape(layer)
 
-    best = best or (layer.marlin_or_humming if marlin_type else kernel)
-    groups, tile = (
-        (MACHETE_GROUPS, MACHETE_TILE) if best == "Machete" else (MARLIN_GROUPS, MARLIN_TILE)
-    )
+    if _suits_machete(layer):
+        best, groups, tile = "Machete", _machete_groups(layer), MACHETE_TILE
+    else:
+        best = layer.marlin_or_humming if marlin_type else kernel
+        groups, tile = MARLIN_GROUPS, MARLIN_TILE
     if kernel != best and scheme.group_size not in groups:
         reason = f"{best} takes no groups of {scheme.group_size}"
         layer.fall_back(kernel, best, reason, *layer.regroupings())
@@ -51,6 +43,22 @@ def mixed_precision(layer: Placement) -> str | None:
         reason, padding = layer.tile_misfit(**tile)
         layer.fall_back(kernel, best, reason, *padding)
     return kernel
+
+
+def takes_machete(layer: Placement) -> bool:
+    """It does not check that the inputs are whole groups."""
+    has_groups = layer.scheme.group_size in _machete_groups(layer)
+    return _suits_machete(layer) and has_groups and layer.fits(**MACHETE_TILE)
+
+
+def _suits_machete(layer: Placement) -> bool:
+    reorders_shards = layer.scheme.act_order and layer.splits_inputs
+    has_machete = layer.capability == HOPPER and layer.has(features.MACHETE)
+    return has_machete and layer.scheme.bits in (4, 8) and not reorders_shards
+
+
+def _machete_groups(layer: Placement) -> tuple[int, ...]:
+    return (0, 64, 128) if layer.has(features.MACHETE_GROUPS_OF_64) else (0, 128)
 
 
 def fits_marlin(layer: Placement) -> bool:
@@ -68,10 +76,9 @@ def refuse_marlin_groups(layer: Placement, *cures: Need) -> str | None:
 
 
 def refuse_marlin_shape(layer: Placement) -> str | None:
-    reason, padding = layer.tile_misfit(**MARLIN_TILE)
     limit = "min_thread_n = 64" if layer.fits(inputs=128) else "min_thread_k = 128"
-    message = f'{reason}. {layer.target.release} stops with "is not divisible by {limit}".'
-    layer.refuse("kernel-shape", message, *padding, TO_DENSE)
+    outcome = f'{layer.target.release} stops with "is not divisible by {limit}".'
+    layer.require_tile("kernel-shape", outcome, **MARLIN_TILE)
     return None
 
 
@@ -79,12 +86,3 @@ def require_act_order(layer: Placement, span: features.Span, setting: str) -> No
     if layer.scheme.act_order and not layer.has(span):
         message = layer.target.release.lacks(span, f"act-order ({setting})")
         layer.refuse("act-order", message, OrderColumns(), TO_DENSE)
-
-
-def require_float16(layer: Placement, method: str) -> None:
-    if layer.dtype == "bfloat16":
-        layer.refuse(
-            "dtype-refused",
-            f'{layer.target.release} stops with "torch.bfloat16 is not supported for quantization '
-            f'method {method}". Use --dtype float16.',
-        )

@@ -29,6 +29,9 @@ config_rule.describe(
         r"'NoneType' object has no attribute 'num_bits'",
         r"W4A8 kernels require group quantization",
         r"Only group size 128 supported",
+        r"Asymmetric quantization not supported for num_bits",
+        r"No quark compatible scheme was found",
+        r"Only 4-bit and 8-bit symmetric quantization is supported",
     ),
 )
 
@@ -43,6 +46,7 @@ config_rule.describe(
     blame="target",
     symptoms=(
         r"Unknown quantization method: \w+",
+        r"Unsupported packing_format: \w+",
         r"is deprecated and will be removed in future versions of vLLM",
     ),
 )
@@ -61,6 +65,22 @@ config_rule.describe(
     symptoms=(
         r"activation ordering \(desc_act=True\) is no longer supported",
         r"actorder='\w+' has been removed",
+    ),
+)
+
+config_rule.describe(
+    "online-rotation",
+    """vLLM cannot apply the checkpoint's rotations at run time.
+
+    QuIP and SpinQuant's R4 multiply a module's inputs or outputs by a matrix as it runs. vLLM does
+    that on one GPU only, and not for a module with a bias. Rotations that are folded into the
+    weights, such as SpinQuant's R1 and R2, have no such limits.
+    """,
+    remedy="Serve it at TP 1, or quantize it again without rotations at run time.",
+    blame="target",
+    symptoms=(
+        r"Online transforms with tensor parallelism is not supported",
+        r"assert bias is None",
     ),
 )
 

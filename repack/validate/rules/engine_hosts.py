@@ -7,7 +7,8 @@ config_rule.describe(
     """The scheme needs a newer GPU.
 
     Since vLLM 0.22, every quantized scheme needs sm_75 (T4) or newer. Before 0.14, Marlin needs
-    sm_80 (A100).
+    sm_80 (A100). Some methods ask for more than their kernels do: Quark's FP8 needs sm_89 (L4),
+    and the same weights as compressed-tensors do not.
     """,
     remedy="Use a newer GPU or an older release, or `repack fix --format dense`.",
     blame="target",
@@ -26,8 +27,8 @@ config_rule.describe(
     """The model, the method or the GPU does not run in this dtype.
 
     Gemma 2 and 3 are refused in float16, where they overflow. bfloat16 needs sm_80 (A100).
-    Quantized kernels do not take float32, and the plain GPTQ and AWQ kernels of older releases take
-    float16 only.
+    Quantized kernels do not take float32. Marlin takes MXFP4 and MXFP8 in bfloat16 only, and the
+    plain GPTQ and AWQ kernels of older releases take float16 only.
     """,
     remedy="Choose another --dtype.",
     blame="target",
@@ -116,19 +117,14 @@ config_rule.describe(
 )
 
 config_rule.describe(
-    "kernel-limit",
-    """vLLM accepts the model, but its kernel may refuse to run.
+    "gpu-too-new",
+    """The release has no kernels for this GPU.
 
-    These limits lie past the point to which repack's verdicts are compared with real vLLM. They are
-    known from its source and its binary, so they are warnings.
+    Builds of vLLM before 0.8 stop at sm_90 (H100), and so do the builds of PyTorch that they pin.
     """,
-    "warning",
-    remedy="Send one request on the real GPU before you rely on it.",
+    remedy="Use a newer release.",
     blame="target",
-    symptoms=(
-        r"Int8 not supported on SM\d*",
-        r"last dimension of `x` \d+ must be divisible by `group_size`",
-    ),
+    symptoms=(r"sm_1\d\d is not compatible with the current PyTorch installation",),
 )
 
 config_rule.describe(

@@ -55,9 +55,9 @@ config_rule.describe(
 
     Tensor parallelism cuts the inputs of `o_proj` and `down_proj`, and each share must hold whole
     groups. A width that is no multiple of the group size fails on one GPU too. vLLM refuses AWQ and
-    pack-quantized weights like this, but recent releases load GPTQ and FP4 without an error and
-    pair the weights with the wrong scales. Padding with zeros and splitting the groups are both
-    exact.
+    pack-quantized weights like this. Recent releases load GPTQ and FP4 without an error: Machete
+    then crashes at the first forward pass, and Humming pairs the weights with the wrong scales.
+    Padding with zeros and splitting the groups are both exact.
     """,
     remedy="Use a TP size that works, or pad or regroup with `repack fix`.",
     blame="target",
@@ -120,6 +120,43 @@ config_rule.describe(
         r"(hidden_size|per_partition)=\d+ must be divisible by 256",
         r"assert .?b\.shape\[0\] % 16 == 0",
     ),
+)
+
+config_rule.describe(
+    "kernel-limit",
+    """vLLM chooses a kernel and loads the weights, and the kernel then refuses them.
+
+    vLLM does not know all that its kernels ask for, so these models stop while their weights are
+    repacked, or at the first forward pass. Marlin takes FP8 blocks of 128 only, Humming takes whole
+    blocks only, and CUTLASS has no INT8 for Blackwell. docs/vllm.md lists every such limit.
+    """,
+    remedy="Use another TP size, GPU or release, or reshape or convert it with `repack fix`.",
+    blame="target",
+    symptoms=(
+        r"Int8 not supported on SM\d*",
+        r"last dimension of `x` \d+ must be divisible by `group_size`",
+        r"weight(_scale)? shape mismatched: attr",
+        r"No compatible Humming input schema",
+        r"Humming does not support asymmetric",
+        r"assert self\.is_static_input_scheme is False",
+        r"BLOCK_SIZE_K // group_size must be one of",
+        r"size_k must divisible by BLOCK_SIZE_K",
+        r"unsupported by Marlin tiles",
+        r"Intermediate size padding for w1 and w3",
+    ),
+)
+
+config_rule.describe(
+    "kernel-fault",
+    """A kernel computes wrong numbers for this shape, and raises no error.
+
+    Marlin's experts are wrong when a rank's expert width is exactly one group. Smaller groups or
+    wider experts avoid that, and both are exact. On an H100, recent releases use Humming instead,
+    which is right, so there it is a warning. Marlin is also wrong for act-order weights at a TP
+    size above 1, in the last releases that took them.
+    """,
+    remedy="Use a TP size that works, or pad or regroup with `repack fix`.",
+    blame="target",
 )
 
 config_rule.describe(

@@ -1,0 +1,165 @@
+"""Routed experts with integer weights.
+
+A shard's inputs are the expert width, and its outputs the hidden size.
+"""
+
+from math import gcd
+
+from repack.engines import features
+from repack.engines.kernels import awq, gptq, int8, packed
+from repack.engines.kernels.placement import (
+    HOPPER,
+    MARLIN_GROUPS,
+    TO_COMPRESSED_TENSORS,
+    Outcome,
+    Placement,
+    stops_with,
+)
+from repack.model.needs import ChannelScales, Convert, Need
+
+SMALLEST_GROUP = 32
+_ASSERTS = Outcome("vLLM stops with a bare AssertionError.")
+
+
+def gptq_experts(layer: Placement) -> str | None:
+    if not layer.require(features.GPTQ_EXPERTS, "GPTQ experts"):
+        return None
+    if gptq.is_plain_gptq(layer):
+        return halved_groups(layer)
+    if not gptq.accepts_gptq(layer):
+        return None
+    require_whole_words(layer)
+    return layer.marlin_or_humming if _suits_marlin(layer) else halved_groups(layer)
+
+
+def awq_experts(layer: Placement) -> str | None:
+    if not layer.require(features.AWQ_EXPERTS, "AWQ experts") or not awq.accepts_awq(layer):
+        return None
+    require_whole_words(layer)
+    if not layer.scheme.group_size:
+        return _refuse_channels(layer)
+    return layer.marlin_or_humming if _suits_marlin(layer) else halved_groups(layer)
+
+
+def packed_experts(layer: Placement) -> str | None:
+    scheme = layer.scheme
+    if not layer.require(features.CT_EXPERTS, "compressed-tensors experts", Convert("gptq")):
+        return None
+    if not packed.accepts_packed(layer) or not (
+        scheme.symmetric
+        or layer.require(features.CT_ASYMMETRIC_EXPERTS, "asymmetric experts", Convert("awq"))
+    ):
+        return None
+    outcome = stops_with("WNA16 MoE requires the size to be divisible by group_size")
+    if not layer.require_whole_groups(outcome, *layer.expert_cuts):
+        return None
+    require_whole_words(layer)
+    if layer.encoding.activations:
+        return _fp8_inputs(layer)
+
+    if scheme.bits == 8 and not scheme.symmetric:
+        return _no_backend(layer)
+    common_type = scheme.bits in (4, 8)
+    humming_declines = scheme.bits == 4 and not scheme.symmetric and scheme.group_size != 32
+    prefers_humming = layer.prefers_humming and not humming_declines
+    if common_type and _suits_marlin(layer) and not prefers_humming:
+        is_trtllm = (scheme.bits, scheme.group_size, scheme.symmetric) == (4, 32, True)
+        return "FlashInfer" if is_trtllm and layer.has_trtllm else "Marlin"
+    if not scheme.group_size:
+        return _refuse_channels(layer)
+    if prefers_humming or (not common_type and layer.has(features.HUMMING)):
+        return "Humming"
+    return _triton(layer) if common_type else _no_backend(layer)
+
+
+def _fp8_inputs(layer: Placement) -> str | None:
+    scheme, inputs = layer.scheme, layer.encoding.activations
+    assert inputs
+    if (scheme.bits, scheme.group_size, scheme.symmetric, inputs.type) != (4, 128, True, "float"):
+        return _no_backend(layer)
+    layer.require_tile("kernel-shape", _ASSERTS.sentence, inputs=256, outputs=256)
+    return "CUTLASS" if layer.capability == HOPPER and layer.dtype == "bfloat16" else "Humming"
+
+
+def _suits_marlin(layer: Placement) -> bool:
+    size = layer.scheme.group_size
+    tile = 1 if layer.has(features.MARLIN_PADS) else 64
+    return size in MARLIN_GROUPS and layer.fits(inputs=max(size, tile), outputs=128)
+
+
+def halved_groups(layer: Placement) -> str | None:
+    """GPTQ and AWQ experts that Marlin declines: vLLM halves the groups until they fit."""
+    scheme = layer.scheme
+    if not layer.has(features.TRITON_INTEGER_EXPERTS) or scheme.bits not in (4, 8):
+        return _no_backend(layer)
+    if not scheme.group_size:
+        return _refuse_channels(layer)
+    for cut in layer.expert_cuts:
+        fitted = gcd(scheme.group_size, cut.size)
+        if cut.whole % scheme.group_size:
+            outcome = Outcome("vLLM rounds the number of groups down, and fails while loading.")
+        elif fitted < min(SMALLEST_GROUP, scheme.group_size):
+            outcome = _ASSERTS
+        else:
+            continue
+        layer.require_whole_groups(outcome, cut)
+        return None
+    if scheme.symmetric and layer.encoding.format == "awq":
+        message = (
+            "Marlin declines these experts, and with zero_point: false the loader that takes over "
+            "has no place for their qzeros. vLLM stops with \"has no parameter 'w13_qzeros'\"."
+        )
+        layer.refuse("expert-zero-points", message, Convert("awq"), TO_COMPRESSED_TENSORS)
+        return None
+    if not scheme.symmetric and layer.target.expert_parallel and layer.target.tp > 1:
+        message = (
+            "Marlin declines these experts, and the loader that takes over cannot place zero "
+            "points under expert parallelism. vLLM stops with an IndexError."
+        )
+        layer.refuse("expert-zero-points", message, *layer.regroupings(), TO_COMPRESSED_TENSORS)
+        return None
+    return "Humming" if layer.prefers_humming else _triton(layer)
+
+
+def _triton(layer: Placement) -> str:
+    size = layer.scheme.group_size
+    cures: list[Need] = layer.regroupings()
+    if size not in MARLIN_GROUPS:
+        reason = f"Marlin takes no groups of {size}"
+    elif _suits_marlin(layer):
+        reason, cures = f"Marlin does not take {layer.scheme} on this GPU", []
+    else:
+        reason, padding = layer.tile_misfit(inputs=max(size, 64), outputs=128)
+        cures = [*padding, *cures] if layer.fits(outputs=128) else []
+    layer.fall_back("Triton", "Marlin", reason, *cures)
+    return "Triton"
+
+
+def _refuse_channels(layer: Placement) -> str | None:
+    cures = layer.usable_groups()
+    if layer.encoding.format != "pack-quantized":
+        cures.append(TO_COMPRESSED_TENSORS)
+    layer.refuse_scheme(
+        "vLLM has no kernel for these experts with one scale for each channel, and stops with an "
+        "AssertionError or a negative dimension. They need groups.",
+        *cures,
+    )
+    return None
+
+
+def _no_backend(layer: Placement, *cures: Need) -> str | None:
+    layer.refuse_experts(*cures)
+    return None
+
+
+def int8_experts(layer: Placement) -> str | None:
+    if not int8.accepts_int8(layer) or not layer.require(features.INT8_EXPERTS, "INT8 experts"):
+        return None
+    assert layer.encoding.activations
+    if not layer.encoding.activations.dynamic:
+        return _no_backend(layer)
+    return "Triton" if layer.scheme.strategy == "channel" else _no_backend(layer, ChannelScales())
+
+
+def require_whole_words(layer: Placement) -> None:
+    layer.require_whole_words(*layer.expert_cuts, noun="inputs")
