@@ -29,7 +29,11 @@ class OutputError(RepackError):
     """The output could not be written."""
 
 
-class ClusterError(RepackError):
+class WorkerError(RepackError):
+    """A process that did part of the work was killed."""
+
+
+class ClusterError(WorkerError):
     """The Dask cluster lost its scheduler or all its workers."""
 
 

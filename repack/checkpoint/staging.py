@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from repack import wording
-from repack.checkpoint.mapping import cut_short
 from repack.errors import CheckpointError, OutputError, UsageError
+from repack.mapping import cut_short
 
 SPARE_BYTES = 1 << 20
 

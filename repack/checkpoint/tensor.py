@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from repack.caching import cached_property
-from repack.checkpoint.mapping import map_file
 from repack.errors import CheckpointError, UsageError
+from repack.mapping import map_file
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
@@ -80,7 +80,7 @@ class TensorFile:
         if self.path is None:
             raise UsageError(f"{self.name}: only its header was fetched")
         try:
-            return map_file(self.path)
+            return np.asarray(map_file(self.path))
         except OSError as error:
             raise CheckpointError(f"{self.path}: {error.strerror}") from None
 

@@ -3,19 +3,22 @@
 import ctypes
 import mmap
 import os
+import signal
+import threading
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-
-import numpy as np
-from numpy.typing import NDArray
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
+_OTHER_BUS_ERROR = "a weight file changed while it was being read, or its disk failed"
+
 _maps: "weakref.WeakSet[_Map]" = weakref.WeakSet()
+_bus_handler: object = None  # C keeps only its address
 
 
 class _Map:
@@ -34,11 +37,11 @@ class _Map:
         }
 
 
-def map_file(path: Path) -> NDArray[np.uint8]:
-    """A read-only array of the file's bytes, mapped for as long as any view of it lives."""
+def map_file(path: Path) -> object:
+    """The file's bytes, for `numpy.asarray`: read-only, and mapped as long as any view lives."""
     mapped = _Map(path)
     _maps.add(mapped)
-    return np.asarray(mapped)
+    return mapped
 
 
 def cut_short() -> str | None:
@@ -48,3 +51,20 @@ def cut_short() -> str | None:
             if mapped.path.stat().st_size < mapped.size:
                 return f"{mapped.path}: it was cut short while it was being read"
     return None
+
+
+def on_bus_error(report: Callable[[str], object]) -> None:
+    """Report why, and exit, once a thread reads a mapped file past its end or from a bad disk."""
+    global _bus_handler
+    first_fault = threading.Lock()
+
+    def handle(_: int) -> None:
+        first_fault.acquire()
+        try:
+            report(cut_short() or _OTHER_BUS_ERROR)
+        finally:
+            os._exit(2)
+
+    # Python's own handlers wait for the faulting instruction to finish, which it never does.
+    _bus_handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(handle)
+    _libc.signal(int(signal.SIGBUS), _bus_handler)
