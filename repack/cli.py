@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 HUB_COMMANDS = ("upload", "serve")
 INTERRUPTED = 130
+NEEDLESS_PACKAGES = {"accelerate", "kernels", "librosa", "scipy", "sklearn", "torchaudio"}
+"""Numba and transformers take seconds to import these, if they find them. Only lm-eval uses any."""
 
 
 class _Commands(click.Group):
@@ -68,6 +70,8 @@ def main() -> None:
     handle_signals()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads slow NumPy's import
     os.environ.setdefault("GOMP_SPINCOUNT", "0")  # torch's idle threads starve a busy machine
+    if "eval" not in sys.argv:
+        sys.modules.update(dict.fromkeys(NEEDLESS_PACKAGES - sys.modules.keys()))  # type: ignore[arg-type]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

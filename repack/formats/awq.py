@@ -8,6 +8,7 @@ import numpy as np
 from repack.caching import cached_property
 from repack.checkpoint.tensor import NUMPY_DTYPES, Array
 from repack.formats.bits import pack, unpack
+from repack.formats.coded import frozen
 from repack.formats.format import (
     Format,
     Layout,
@@ -63,16 +64,14 @@ class Awq(Format):
         }
 
     def words(self, rows: slice, columns: slice) -> Array:
-        first = rows.start // 8
-        stored = self.output_words(rows, columns)
-        planes = np.zeros((8, ceil_div(len(stored), 8), stored.shape[1]), np.uint32)
-        for column, plane in enumerate(planes):
-            plane[: len(stored[column::8])] = stored[column::8]
-        _transpose_nibbles(planes)
-        words = np.empty((*planes.shape[1:], 8), np.uint32)
-        for plane, output in zip(planes, OUTPUT_OF_NIBBLE, strict=True):
-            words[..., output] = plane
-        return words.reshape(len(words), -1).T[rows.start - 8 * first : rows.stop - 8 * first]
+        from repack.formats import kernels
+
+        stored, skip = self.output_words(rows, columns), rows.start % 8
+        if len(stored) % 8:
+            stored = np.pad(stored, ((0, -len(stored) % 8), (0, 0)))
+        words = np.empty((len(stored) // 8, 8 * stored.shape[1]), np.uint32)
+        kernels.from_awq(frozen(stored), words)
+        return words.T[skip : skip + rows.stop - rows.start]
 
     @property
     def has_output_words(self) -> bool:
@@ -123,23 +122,12 @@ def _output_words(weight: Weight) -> Iterator[Array]:
 
 def _encode(words: Array) -> Array:
     """From words that run along the inputs to words that run along the outputs."""
-    planes = np.stack([words[:, output::8] for output in OUTPUT_OF_NIBBLE])
-    _transpose_nibbles(planes)
-    return planes.transpose(1, 0, 2).reshape(-1, planes.shape[2])
+    from repack.formats import kernels
+
+    stored = np.empty((8 * len(words), words.shape[1] // 8), np.uint32)
+    kernels.to_awq(frozen(words), stored)
+    return stored
 
 
 def _reorder(fields: Array, order: list[int]) -> Array:
     return fields.reshape(len(fields), -1, 8).take(order, axis=2).reshape(fields.shape)
-
-
-def _transpose_nibbles(planes: Array) -> None:
-    """Swap nibble j of plane i with nibble i of plane j, in place, for eight planes of words."""
-    for distance, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
-        pairs = planes.reshape(4 // distance, 2, -1)
-        first, second = pairs[:, 0], pairs[:, 1]
-        change = first >> 4 * distance
-        change ^= second
-        change &= mask
-        second ^= change
-        change <<= 4 * distance
-        first ^= change

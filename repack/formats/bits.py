@@ -29,6 +29,18 @@ def row_major(matrix: Array) -> Array:
     return np.ascontiguousarray(compact(matrix))
 
 
+def in_rows(words: Array) -> Array:
+    """`row_major` for many words, which a kernel transposes if they run down the columns."""
+    if words.strides[0] >= words.strides[1] or 1 in words.shape:
+        return np.ascontiguousarray(words)
+    from repack.formats import kernels
+
+    rows, columns = np.empty(words.shape, np.uint32), words.T.view(np.uint32)
+    columns.flags.writeable = False  # or Numba would compile it twice
+    kernels.transpose(columns, rows)
+    return rows
+
+
 def as_words(matrix: Array) -> Array:
     """The bytes of each row as words, with zeros to fill the last."""
     if matrix.strides[1] != matrix.itemsize:

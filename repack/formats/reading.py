@@ -22,7 +22,8 @@ from repack.formats.format import (
 from repack.formats.spec import Encoding, Matrix, Quirk, WeightSpec
 
 for _file in pkgutil.iter_modules(formats.__path__):  # each format registers itself
-    importlib.import_module(f"{formats.__name__}.{_file.name}")
+    if _file.name != "kernels":  # which is slow to import
+        importlib.import_module(f"{formats.__name__}.{_file.name}")
 
 FORMATS = {each.name: each for each in sorted(Format.all.values(), key=attrgetter("precedence"))}
 SCALE_SUFFIXES = tuple(dict.fromkeys(format.scale for format in FORMATS.values()))

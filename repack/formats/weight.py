@@ -2,24 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from math import lcm
+from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from repack.caching import cached_property
 from repack.checkpoint.tensor import DTYPE_BITS, NUMPY_DTYPES, Array, Values
-from repack.formats.bits import RUN, compact, row_major, unpack, word_count, word_span
+from repack.formats.bits import RUN, in_rows, row_major, unpack, word_count
+from repack.formats.coded import E2M1, E4M3, F32, FLOATS, INTEGER, Coded, frozen
 from repack.formats.derived import Reciprocal
 from repack.formats.spec import Quirk, WeightSpec, ceil_div, round_up
 
 STRIP_BYTES = 2 << 20  # small enough for the cache, and large enough that threads seldom meet
 TILE_SIDE = 1040  # not a power of two, whose strides would crowd a few cache sets
+BAND_ROWS = 256
+BAND_COLUMNS = 512
+"""Reading across the grain takes this many together, so that it uses whole cache lines."""
 
-FLOAT_CODES = {
-    4: np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32),
-    8: np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32),
-}
+EVERY_BYTE = np.arange(256, dtype=np.uint8)
 
 
 def strips(length: int, bytes_each: float, multiple: int = 1) -> Iterator[slice]:
@@ -84,26 +84,26 @@ class Weight(ABC):
         return strips(rows, columns * (bytes_per_weight or self.bits / 8), multiple=8)
 
     def tiles(
-        self, rows: slice, columns: slice, bytes_per_weight: float, multiple: int = 1
+        self, rows: slice, columns: slice, bytes_per_weight: float
     ) -> Iterator[tuple[slice, slice]]:
         """Cut a range into cache-sized pieces, of a shape that is cheap to read."""
         if not self.column_major:
             step = _per_strip((columns.stop - columns.start) * bytes_per_weight, 8)
             return ((band, columns) for band in _cut(rows, step))
-        step = _per_strip(TILE_SIDE * bytes_per_weight, lcm(RUN, multiple))
+        step = _per_strip(TILE_SIDE * bytes_per_weight, RUN)
         return ((band, span) for band in _cut(rows, TILE_SIDE) for span in _cut(columns, step))
+
+    def bands(self, rows: slice, bytes_per_weight: float) -> Iterator[slice]:
+        """Cut some rows into ranges that are cheap to read at their full width."""
+        if self.column_major:
+            return _cut(rows, BAND_ROWS)
+        return _cut(rows, _per_strip(self.spec.shape[1] * bytes_per_weight, 8))
 
     def packed_rows(self) -> Iterator[Array]:
         """All the words, as consecutive C-ordered pieces of `[outputs, words]`."""
         height, width = self.spec.shape
-        if not self.column_major:
-            yield from (row_major(self.words(rows, slice(0, width))) for rows in self.row_strips())
-            return
-        for band in _cut(slice(0, height), TILE_SIDE):
-            piece = np.empty((band.stop - band.start, word_count(width, self.bits)), np.uint32)
-            for _, span in self.tiles(band, slice(0, width), self.bits / 8):
-                piece[:, word_span(span, self.bits)] = compact(self.words(band, span))
-            yield piece
+        for rows in self.bands(slice(0, height), self.bits / 8):
+            yield in_rows(self.words(rows, slice(0, width)))
 
     def all_words(self) -> Array:
         """A C-ordered copy of all the words."""
@@ -116,15 +116,9 @@ class Weight(ABC):
     def packed_columns(self) -> Iterator[Array]:
         """All the words, as consecutive C-ordered pieces of `[words, outputs]`."""
         height, width = self.spec.shape
-        if self.column_major:
-            for span in strips(width, height * self.bits / 8, RUN):
-                yield row_major(self.words(slice(0, height), span).T)
-            return
-        for span in _cut(slice(0, width), 2 * TILE_SIDE):
-            piece = np.empty((word_count(span.stop - span.start, self.bits), height), np.uint32)
-            for band, _ in self.tiles(slice(0, height), span, self.bits / 8):
-                piece[:, band] = compact(self.words(band, span)).T
-            yield piece
+        multiple = RUN if self.column_major else BAND_COLUMNS
+        for span in strips(width, height * self.bits / 8, multiple):
+            yield in_rows(self.words(slice(0, height), span).T)
 
     @property
     def has_output_words(self) -> bool:
@@ -148,6 +142,9 @@ class Weight(ABC):
 
     def multipliers(self, scales: Array) -> Array:
         """The factors that stored scales stand for. No other code knows which scales divide."""
+        if scales.itemsize == 1 and scales.size > len(EVERY_BYTE):  # a table is much faster
+            table = self.multipliers(EVERY_BYTE.view(scales.dtype))
+            return table.take(scales.view(np.uint8))
         factors = scales.astype(np.float32, order="C")
         with np.errstate(all="ignore"):
             if Quirk.DIVIDING_SCALES in self.spec.encoding.quirks:
@@ -191,27 +188,49 @@ class Weight(ABC):
             return self.spread(self.zero_points, rows, columns)
         return self.spec.midpoint
 
+    def coded(self, rows: slice, columns: slice | None = None) -> Coded:
+        """A range, as the kernels take it."""
+        start, stop = (columns.start, columns.stop) if columns else (0, self.spec.shape[1])
+        span, scheme = slice(start - start % RUN, stop), self.spec.encoding.weights
+        extent = int(start - span.start), int(stop - start)
+        if scheme is None and self.spec.dtype not in FLOATS:
+            return Coded(frozen(self.values(rows, span)).view(np.uint8), F32, 32, *extent)
+        data = frozen(in_rows(self.words(rows, span)).view(np.uint8))
+        if scheme is None:
+            return Coded(data, FLOATS[self.spec.dtype], self.bits, *extent)
+
+        number = INTEGER if scheme.type == "int" else {4: E2M1, 8: E4M3}[scheme.bits]
+        height, width = tile = scheme.tile(self.spec.shape)
+        bands = slice(rows.start // height, ceil_div(rows.stop, height))
+        groups = slice(start // width, ceil_div(stop, width))
+        more: dict[str, Any] = {"corner": (int(rows.start % height), int(start % width))}
+        if self.group_index is not None:
+            groups, more["groups"] = slice(None), frozen(self.column_groups[start:stop])
+        if self.zero_points is not None:
+            more["zero_points"] = frozen(self.zero_points[bands, groups])
+        scales = self.scales[bands, groups]
+        divides = Quirk.DIVIDING_SCALES in self.spec.encoding.quirks  # a reciprocal rounds twice
+        factors = frozen(scales.astype(np.float32) if divides else self.multipliers(scales))
+        return Coded(data, number, self.bits, *extent, factors, tile=tile, divides=divides, **more)
+
+    def decode(self, rows: slice, columns: slice | None, dtype: str, out: Array) -> Array:
+        """Fills `out`, a C-ordered matrix, with a range's values, each rounded once to `dtype`."""
+        from repack.formats import kernels
+
+        kernels.decode(self.coded(rows, columns), FLOATS[dtype], out.view(np.uint8))
+        return out
+
     def values(self, rows: slice, columns: slice | None = None) -> Array:
         """A range, decoded to float32."""
-        codes = self.codes(rows, columns)
-        scheme = self.spec.encoding.weights
-        if scheme is None:
-            return codes.view(NUMPY_DTYPES[self.spec.dtype]).astype(np.float32)
-        if scheme.type == "float":
-            values: Array = FLOAT_CODES[scheme.bits].take(codes)
-        else:
-            values = codes.astype(np.float32)
-            values -= self.zero_codes(rows, columns)
-        with np.errstate(all="ignore"):
-            if Quirk.DIVIDING_SCALES in self.spec.encoding.quirks:  # `factors` would round twice
-                values /= self.spread(self.scales, rows, columns).astype(np.float32)
-            else:
-                values *= self.spread(self.factors, rows, columns)
-        return values
+        if self.spec.encoding.weights is None:
+            return self.codes(rows, columns).view(NUMPY_DTYPES[self.spec.dtype]).astype(np.float32)
+        width = columns.stop - columns.start if columns else self.spec.shape[1]
+        out = np.empty((rows.stop - rows.start, width), np.float32)
+        return self.decode(rows, columns, "F32", out)
 
     def dequantize(self) -> Array:
         """The whole weight in float32."""
         values = np.empty(self.spec.shape, np.float32)
-        for rows in self.row_strips(bytes_per_weight=4):
-            values[rows] = self.values(rows)
+        for rows in self.bands(slice(0, len(values)), 1):
+            self.decode(rows, None, "F32", values[rows])
         return values

@@ -1,20 +1,22 @@
 """Decodes weights on a GPU. Threads send the packed codes ahead, through pinned memory."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 import numpy as np
 import torch
+from ml_dtypes import float4_e2m1fn
 
 from repack.checkpoint.tensor import NUMPY_DTYPES, Array
-from repack.formats.spec import WeightSpec, ceil_div
-from repack.formats.weight import FLOAT_CODES, Weight
+from repack.formats.awq import NIBBLE_OF_OUTPUT
+from repack.formats.spec import Quirk, WeightSpec, ceil_div
+from repack.formats.weight import EVERY_BYTE, Weight
 from repack.model.module import Module
 from repack.runtime.device import Compute
-from repack.runtime.strips import Strip, open_weight, read_scaling, row_ranges, torch_dtype
+from repack.runtime.strips import Strip, open_weight, row_ranges, torch_dtype
 
 PARCEL_BYTES = 128 << 20
 PARCELS_AHEAD = 12
@@ -24,45 +26,90 @@ SENDERS = 8
 
 @dataclass(frozen=True)
 class Parcel:
-    """Some rows of a weight on the device, still packed. `grids` is empty if it is dense."""
+    """Some rows of a weight on the device, as they are stored. The CPU only copies them."""
 
     spec: WeightSpec
     words: torch.Tensor
-    grids: tuple[torch.Tensor, ...] = ()
-    run: int = 0
+    has_output_words: bool = False
+    first_row: int = 0
+    """Where in its tile the first row is."""
+
+    grids: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """The scales and, if there are any, zero points, columns' groups, and what scales stand for."""
 
 
 def pack_parcel(weight: Weight, rows: slice, send: Callable[[Array], torch.Tensor]) -> Parcel:
-    words = send(weight.words(rows, slice(0, weight.spec.shape[1])).view(np.int32))
-    if weight.spec.encoding.weights is None:
-        return Parcel(weight.spec, words)
-    scaling = read_scaling(weight, rows)
-    grids = send(scaling.factors), send(scaling.zero_points), send(scaling.groups)
-    return Parcel(weight.spec, words, grids, scaling.run)
+    spec, columns = weight.spec, slice(0, weight.spec.shape[1])
+    read = weight.output_words if weight.has_output_words else weight.words
+    words = send(read(rows, columns).view(np.int32))
+    if spec.encoding.weights is None:
+        return Parcel(spec, words)
+    height = spec.scheme.tile(spec.shape)[0]
+    tiles = slice(rows.start // height, ceil_div(rows.stop, height))
+    scales = weight.scales[tiles]
+    grids = {"scales": send(scales.view(f"i{scales.itemsize}"))}
+    if scales.itemsize == 1:
+        grids["factors"] = send(weight.multipliers(EVERY_BYTE.view(scales.dtype)))
+    if weight.zero_points is not None:
+        grids["zeros"] = send(weight.zero_points[tiles])
+    if weight.group_index is not None:
+        grids["groups"] = send(weight.column_groups)
+    return Parcel(spec, words, weight.has_output_words, rows.start % height, grids)
 
 
 def decode_parcel(parcel: Parcel, rows: slice, dtype: torch.dtype) -> torch.Tensor:
     """`Weight.values` of some of the parcel's rows, rounded once to `dtype`."""
-    spec, width = parcel.spec, parcel.spec.shape[1]
-    words = parcel.words[rows]
-    data = words.reshape(-1).view(torch.uint8).view(len(words), -1)
-    if not parcel.grids:
-        return data.view(torch_dtype(NUMPY_DTYPES[spec.dtype]))[:, :width].to(dtype)
+    spec, grids = parcel.spec, parcel.grids
+    if not grids:
+        values = _as_bytes(parcel.words[rows]).view(torch_dtype(NUMPY_DTYPES[spec.dtype]))
+        return values[:, : spec.shape[1]].to(dtype)
 
-    codes = _unpack(data, spec.scheme.bits, width)
-    factors, zeros, groups = parcel.grids[0][rows], parcel.grids[1][rows], parcel.grids[2]
-    if parcel.run and width % parcel.run == 0:
-        codes = torch.unflatten(codes, 1, (-1, parcel.run))
-        factors, zeros = factors[..., None], zeros[..., None]
-    else:
-        factors, zeros = factors.index_select(1, groups), zeros.index_select(1, groups)
+    codes, (height, size) = _codes(parcel, rows), spec.scheme.tile(spec.shape)
+    is_even = "groups" not in grids and spec.shape[1] % size == 0
+    codes = torch.unflatten(codes, 1, (-1, size)) if is_even else codes
+
+    def spread(grid: torch.Tensor) -> torch.Tensor:
+        if height == 1:
+            grid = grid[rows]
+        else:
+            grid = grid[(_count(rows.stop, grid.device)[rows] + parcel.first_row) // height]
+        if is_even:
+            return grid[..., None]
+        groups = (
+            grids["groups"] if "groups" in grids else _count(spec.shape[1], grid.device) // size
+        )
+        return grid.index_select(1, groups)
+
     if spec.scheme.type == "int":
-        values = codes.float().sub_(zeros)
+        values = codes.float().sub_(spread(grids["zeros"]) if "zeros" in grids else spec.midpoint)
     elif spec.scheme.bits == 8:
         values = codes.view(torch.float8_e4m3fn).float()
     else:
         values = _fp4_numbers(codes.device)[codes.int()]
-    return torch.mul(values, factors, out=values.new_empty(values.shape, dtype=dtype)).flatten(1)
+    scales = spread(grids["scales"])
+    if "factors" in grids:
+        scales = grids["factors"][scales.int()]  # a negative byte counts from the end, rightly
+    else:
+        scales = scales.view(torch_dtype(NUMPY_DTYPES[spec.dtype])).float()
+    divides = Quirk.DIVIDING_SCALES in spec.encoding.quirks and "factors" not in grids
+    apply = torch.div if divides else torch.mul
+    return apply(values, scales, out=values.new_empty(values.shape, dtype=dtype)).flatten(1)
+
+
+def _codes(parcel: Parcel, rows: slice) -> torch.Tensor:
+    if not parcel.has_output_words:
+        return _unpack(_as_bytes(parcel.words[rows]), parcel.spec.scheme.bits, parcel.spec.shape[1])
+    words = parcel.words[:, rows.start // 8 : ceil_div(rows.stop, 8)].T.contiguous()
+    planes = [(words >> 4 * nibble).to(torch.uint8) for nibble in NIBBLE_OF_OUTPUT]
+    return torch.stack(planes, dim=1).flatten(0, 1).bitwise_and_(15)
+
+
+def _as_bytes(words: torch.Tensor) -> torch.Tensor:
+    return words.reshape(-1).view(torch.uint8).view(len(words), -1)
+
+
+def _count(length: int, device: torch.device) -> torch.Tensor:
+    return torch.arange(length, device=device)
 
 
 def _unpack(data: torch.Tensor, bits: int, count: int) -> torch.Tensor:
@@ -79,7 +126,7 @@ def _unpack(data: torch.Tensor, bits: int, count: int) -> torch.Tensor:
 
 @cache
 def _fp4_numbers(device: torch.device) -> torch.Tensor:
-    return torch.tensor(FLOAT_CODES[4], device=device)
+    return torch.tensor(EVERY_BYTE[:16].view(float4_e2m1fn).astype(np.float32), device=device)
 
 
 class GpuDecoder:
@@ -98,10 +145,10 @@ class GpuDecoder:
 
     def strips(self, module: Module, keep: bool) -> Iterator[Strip]:
         for stop in self._plan(module):
-            parcel, first = self._receive(stop), self._route[stop][1].start
+            parcel, span = self._receive(stop), self._route[stop][1]
             if keep:
                 self._kept.add(stop)
-            height, width = len(parcel.words), parcel.spec.shape[1]
+            first, height, width = span.start, span.stop - span.start, parcel.spec.shape[1]
             for rows in row_ranges(height, width, self._compute.strip_weights):
                 values = decode_parcel(parcel, rows, self._compute.dtype)
                 yield slice(first + rows.start, first + rows.stop), values
@@ -129,7 +176,7 @@ class GpuDecoder:
             self._sent.pop(passed).cancel()  # such as an expert that no token chose
         parcel = self._sent.pop(stop).result()
         computing = torch.cuda.current_stream(self._compute.device)
-        for tensor in (parcel.words, *parcel.grids):
+        for tensor in (parcel.words, *parcel.grids.values()):
             tensor.record_stream(computing)
         # A parcel's memory is not free until the GPU has used it, so do not run far ahead.
         computing.synchronize()

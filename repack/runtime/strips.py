@@ -4,13 +4,12 @@ import warnings
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import replace
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 
 from repack.checkpoint.tensor import Array
-from repack.formats.format import zero_point_grid
 from repack.formats.spec import ceil_div, round_up
 from repack.formats.weight import Weight
 from repack.model.module import Module
@@ -26,32 +25,6 @@ class Decoder(Protocol):
         """A module's weight. Unless it is to be kept, each strip may overwrite the last."""
 
     def close(self) -> None: ...
-
-
-class Scaling(NamedTuple):
-    """Turns some rows' codes into values. Both grids have one row for each of those rows."""
-
-    factors: Array
-    zero_points: Array
-    groups: Array
-    """Each column's place in the grids."""
-
-    run: int
-    """How many adjacent columns share a place, or 0 if groups are not in order."""
-
-    def part(self, rows: slice) -> "Scaling":
-        return self._replace(factors=self.factors[rows], zero_points=self.zero_points[rows])
-
-
-def read_scaling(weight: Weight, rows: slice) -> Scaling:
-    tile_rows, tile_columns = weight.spec.scheme.tile(weight.spec.shape)
-    tiles = rows if tile_rows == 1 else np.arange(rows.start, rows.stop) // tile_rows
-    return Scaling(
-        weight.factors[tiles],
-        zero_point_grid(weight)[tiles],
-        weight.column_groups,
-        tile_columns if weight.group_index is None else 0,
-    )
 
 
 def open_weight(module: Module) -> Weight:

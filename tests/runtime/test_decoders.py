@@ -1,4 +1,4 @@
-"""The CPU's kernels and the GPU's torch code, bit for bit against `Weight.values`."""
+"""The CPU's decoder and the GPU's torch code, bit for bit against `Weight.values`."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -7,16 +7,15 @@ import numpy as np
 import pytest
 import torch
 
-from repack.formats.spec import Encoding, Quirk
-from repack.formats.weight import FLOAT_CODES
+from repack.formats.spec import Encoding
 from repack.runtime import cpu, gpu
 from repack.runtime.device import describe_compute
 from tests.support import synthetic
 from tests.support.networks import CPU, load
-from tests.support.paths import CHECKPOINTS
+from tests.support.paths import ROOT
 
 DTYPES = [torch.bfloat16, torch.float32]
-PRODUCED = sorted(path.name for path in CHECKPOINTS.iterdir() if path.is_dir())
+PRODUCED = sorted(path.parent for path in (ROOT / "fixtures").glob("*/*/expected.json"))
 
 
 def on_cpu(module, dtype):
@@ -48,12 +47,7 @@ def decode(request, monkeypatch):
 
 
 def assert_decodes(decode, module):
-    weight = module.weight()
-    values = weight.dequantize()
-    if Quirk.DIVIDING_SCALES in weight.spec.encoding.quirks:  # decoders take the reciprocals
-        rows = slice(0, len(values))
-        values = FLOAT_CODES[8][weight.codes(rows)] * weight.spread(weight.factors, rows)
-    values = torch.from_numpy(values)
+    values = torch.from_numpy(module.weight().dequantize())
     for dtype in DTYPES:
         decoded, expected = decode(module, dtype), values.to(dtype)
         assert torch.equal(decoded.isnan(), expected.isnan()), module.name
@@ -61,10 +55,11 @@ def assert_decodes(decode, module):
         assert torch.equal(*bits), module.name
 
 
-@pytest.mark.parametrize("name", PRODUCED)
-def test_every_producers_weights(decode, name):
-    for module in load(CHECKPOINTS / name).modules.values():
-        assert_decodes(decode, module)
+@pytest.mark.parametrize("folder", PRODUCED, ids=lambda folder: folder.name)
+def test_every_producers_weights(decode, folder):
+    for module in load(folder).modules.values():
+        if module.parts:
+            assert_decodes(decode, module)
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 7, 8])

@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from repack.checkpoint.tensor import Array
-from repack.formats.bits import RUN, WORD_BITS, compact, constant_row
+from repack.formats.bits import RUN, WORD_BITS, compact, constant_row, in_rows
 from repack.formats.format import zero_point_grid
 from repack.formats.weight import Weight
 from repack.rewrite.proof.pairing import Pairing, Range, matching_tiles
@@ -64,7 +64,10 @@ def is_zero(weight: Weight, rows: slice, columns: slice) -> bool:
             return False
         zeros = None if zeros is None or (zeros[tiles, groups] == midpoint).all() else zeros
     for band, span in weight.tiles(rows, columns, weight.bits / 8):
-        if zeros is None and _is_whole_words(span, weight.bits):
+        if zeros is None and weight.has_output_words and band.start % 8 == band.stop % 8 == 0:
+            if (weight.output_words(band, span) != constant_row(midpoint, weight.bits, 8)).any():
+                return False
+        elif zeros is None and _is_whole_words(span, weight.bits):
             expected = constant_row(midpoint, weight.bits, span.stop - span.start)
             if (weight.words(band, span) != expected).any():
                 return False
@@ -82,7 +85,8 @@ def _number_type(weight: Weight) -> tuple[str, int]:
 
 def _same(first: Array, second: Array) -> bool:
     if (first.strides[0] < first.strides[1]) != (second.strides[0] < second.strides[1]):
-        first, second = compact(first), compact(second)
+        arrange = in_rows if first.dtype == np.uint32 else compact
+        first, second = arrange(first), arrange(second)
     return not (first != second).any()
 
 

@@ -1,16 +1,15 @@
 """How far apart two weights are, on their decoded values."""
 
 from dataclasses import dataclass
+from itertools import product
 from math import isfinite, sqrt
 
 import numpy as np
 
-from repack.checkpoint.tensor import NUMPY_DTYPES, Array
+from repack.checkpoint.tensor import Array
 from repack.formats.weight import Weight
 from repack.rewrite.proof.exact import has_plain_padding, is_padded_with_zeros
-from repack.rewrite.proof.pairing import Pairing, matching_tiles
-
-HALF_STEP = 0.5001  # with room for float32's own rounding
+from repack.rewrite.proof.pairing import Pairing
 
 
 @dataclass(frozen=True)
@@ -38,15 +37,15 @@ class Tally:
     squared_size: float = 0.0
     largest: float = 0.0
 
-    def add(self, first: Array, second: Array) -> Array:
-        """Count in some values, and return the size of each error."""
+    def add(self, first: Array, second: Array) -> None:
         with np.errstate(all="ignore"):
-            error: Array = first - second
-            np.abs(error, out=error)
-            self.squared_error += _sum_of_squares(error)
-            self.squared_size += _sum_of_squares(first)
-        self.largest = float(np.maximum(self.largest, error.max(initial=0)))
-        return error
+            error = np.abs(first - second)
+            self.count(_sum_of_squares(error), _sum_of_squares(first), error.max(initial=0))
+
+    def count(self, squared_error: float, squared_size: float, largest: float) -> None:
+        self.squared_error += squared_error
+        self.squared_size += squared_size
+        self.largest = float(np.maximum(self.largest, largest))
 
     def difference(self, *, is_rounding: bool = False) -> Difference:
         relative = sqrt(self.squared_error / (self.squared_size or 1))
@@ -61,16 +60,19 @@ def measure(a: Weight, b: Weight, rows: Pairing, columns: Pairing) -> Difference
         return Difference(
             f"shapes {list(a.spec.shape)} and {list(b.spec.shape)} differ by more than zeros"
         )
-    half_steps = HALF_STEP * np.abs(b.factors) if b.spec.encoding.weights else np.empty(0)
+    from repack.formats import kernels
+
     tally, is_rounding = Tally(), has_plain_padding(b, rows, columns)
-    for here, there in matching_tiles(a, b, rows, columns, bytes_per_weight=4):
-        first, second = a.values(*here), b.values(*there)
-        error = tally.add(first, second)
-        if is_rounding and b.spec.encoding.weights:
-            is_rounding = bool((error <= b.spread(half_steps, *there)).all())
-        elif is_rounding:
-            nearest = first.astype(NUMPY_DTYPES[b.spec.dtype]).astype(np.float32)
-            is_rounding = np.array_equal(nearest, second)
+    guide = a if a.column_major else b
+    for (row_span, down), (span, across) in product(rows.spans, columns.spans):
+        for band in guide.bands(row_span, 1):
+            there = b.coded(
+                slice(band.start + down, band.stop + down),
+                slice(span.start + across, span.stop + across),
+            )
+            *errors, is_nearest = kernels.measure(a.coded(band, span), there)
+            tally.count(*errors)
+            is_rounding &= is_nearest
     return tally.difference(is_rounding=is_rounding)
 
 

@@ -1,13 +1,15 @@
 """The two transforms that round: to floats, and to ordered 8-bit groups."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from repack.caching import cached_property
 from repack.checkpoint.tensor import NUMPY_DTYPES, Array
-from repack.formats.bits import pack
-from repack.formats.spec import DENSE, Scheme, WeightSpec, ceil_div
+from repack.formats.bits import as_words, pack
+from repack.formats.coded import FLOATS
+from repack.formats.spec import DENSE, Scheme, WeightSpec
 from repack.formats.weight import Weight
 
 LARGEST_CODE = 127
@@ -18,11 +20,17 @@ class Densified(Weight):
     def __init__(self, source: Weight, dtype: str) -> None:
         self.source = source
         self.spec = WeightSpec(source.spec.shape, DENSE, dtype)
-        self.column_major = source.column_major
+
+    def bands(self, rows: slice, bytes_per_weight: float) -> Iterator[slice]:
+        return self.source.bands(rows, bytes_per_weight)
 
     def words(self, rows: slice, columns: slice) -> Array:
-        values = self.source.values(rows, columns)
-        return pack(values.astype(NUMPY_DTYPES[self.spec.dtype]), self.bits)
+        dtype = self.spec.dtype
+        if dtype not in FLOATS:
+            return as_words(self.source.values(rows, columns).astype(NUMPY_DTYPES[dtype]))
+        shape = rows.stop - rows.start, columns.stop - columns.start
+        out = np.empty(shape, NUMPY_DTYPES[dtype])
+        return as_words(self.source.decode(rows, columns, dtype, out))
 
 
 class Requantized(Weight):
@@ -42,15 +50,15 @@ class Requantized(Weight):
     @cached_property
     def _rounded(self) -> tuple[Array, Array]:
         """The codes and scales of the whole module, from one pass."""
+        from repack.formats import kernels
+
         (height, width), size = self.spec.shape, self.spec.scheme.group_size
         dtype = NUMPY_DTYPES[self.spec.dtype]
         codes, scales = np.empty((height, width), np.uint8), np.empty(self.spec.grid, dtype)
-        for band, span in self.source.tiles(slice(0, height), slice(0, width), 4, multiple=size):
-            values = self.source.values(band, span)
-            peaks = np.maximum.reduceat(np.abs(values), np.arange(0, values.shape[1], size), 1)
+        for band in self.source.bands(slice(0, height), 4):
+            values, peaks = self.source.values(band), np.empty(scales[band].shape, np.float32)
+            kernels.find_peaks(values, size, peaks)
             # Rounded up, so that no code is clipped and no scale is zero.
-            steps = np.nextafter((peaks / LARGEST_CODE).astype(dtype), dtype.type(np.inf))
-            scales[band, span.start // size : ceil_div(span.stop, size)] = steps
-            values /= steps.astype(np.float32).repeat(size, axis=1)[:, : values.shape[1]]
-            codes[band, span] = np.rint(values, out=values) + self.spec.midpoint
+            scales[band] = np.nextafter((peaks / LARGEST_CODE).astype(dtype), dtype.type(np.inf))
+            kernels.round_to_bytes(values, size, scales[band].astype(np.float32), codes[band])
         return codes, scales

@@ -1,0 +1,63 @@
+"""The compiled loops against NumPy's and ml_dtypes' own arithmetic."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from repack.checkpoint.tensor import NUMPY_DTYPES
+from repack.formats import kernels
+from repack.formats.bits import pack
+from repack.formats.coded import E2M1, E4M3, F32, FLOATS, Coded, frozen
+
+
+def coded_floats(values, number=F32):
+    return Coded(frozen(values[None]).view(np.uint8), number, 8 * values.itemsize, 0, len(values))
+
+
+def decoded(coded, dtype):
+    out = np.empty((1, coded.width), NUMPY_DTYPES[dtype])
+    kernels.decode(coded, FLOATS[dtype], out.view(np.uint8))
+    return out[0]
+
+
+def assert_same_bits(found, expected):
+    is_nan = np.isnan(expected.astype(np.float32))
+    np.testing.assert_array_equal(np.isnan(found.astype(np.float32)), is_nan)
+    assert found[~is_nan].tobytes() == expected[~is_nan].tobytes()
+
+
+@pytest.mark.parametrize(
+    ("number", "bits", "dtype"),
+    [
+        (E2M1, 4, ml_dtypes.float4_e2m1fn),
+        (E4M3, 8, ml_dtypes.float8_e4m3fn),
+        (FLOATS["F16"], 16, np.float16),
+        (FLOATS["BF16"], 16, ml_dtypes.bfloat16),
+    ],
+)
+def test_every_code_stands_for_its_number(number, bits, dtype):
+    codes = np.arange(1 << bits).astype(f"u{np.dtype(dtype).itemsize}")
+    coded = Coded(frozen(pack(codes[None], bits)).view(np.uint8), number, bits, 0, len(codes))
+    with np.errstate(invalid="ignore"):
+        assert_same_bits(decoded(coded, "F32"), codes.view(dtype).astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", ["F16", "BF16"])
+def test_rounding_at_and_beside_every_tie(dtype):
+    ties = np.arange(1 << 20, dtype=np.uint32) << 12
+    values = np.concatenate([ties - 1, ties, ties + 1]).view(np.float32)
+    with np.errstate(all="ignore"):
+        assert_same_bits(decoded(coded_floats(values), dtype), values.astype(NUMPY_DTYPES[dtype]))
+
+
+@pytest.mark.parametrize("dtype", ["F16", "BF16"])
+@pytest.mark.parametrize("position", [0, 517, 1000])
+def test_one_value_that_is_not_the_nearest_is_seen(dtype, position):
+    values = np.random.default_rng(0).normal(0, 0.02, 1001).astype(np.float32)
+    rounded = values.astype(NUMPY_DTYPES[dtype])
+    errors = values.astype(np.float64) - rounded.astype(np.float64)
+    *sums, is_rounding = kernels.measure(coded_floats(values), coded_floats(rounded, FLOATS[dtype]))
+    assert is_rounding
+    assert sums == pytest.approx([errors @ errors, values @ values, abs(errors).max()], rel=1e-5)
+    rounded.view(np.uint16)[position] ^= 1
+    assert not kernels.measure(coded_floats(values), coded_floats(rounded, FLOATS[dtype]))[3]
