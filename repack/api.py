@@ -34,6 +34,7 @@ class EngineOptions(TypedDict, total=False):
     quantization: str | None
     expert_parallel: bool
     cuda_toolkit: bool
+    trust_remote_code: bool
 
 
 def load(source: Source, *, revision: str | None = None) -> Model:

@@ -44,6 +44,9 @@ engine = _together(
     click.option("--quantization", metavar="fp8", help="As passed to the engine."),
     click.option("--expert-parallel", is_flag=True, help="Share out whole experts among the GPUs."),
     click.option("--cuda-toolkit", is_flag=True, help="The serving host has nvcc."),
+    click.option(
+        "--trust-remote-code", is_flag=True, help="The engine may run the checkpoint's code."
+    ),
 )
 gpu = click.option("--gpu", help="A name such as a100 or 4090, sm_80, or auto.")
 target = _together(tp, gpu, engine)

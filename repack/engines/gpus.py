@@ -4,6 +4,7 @@ import difflib
 import re
 import subprocess
 from dataclasses import dataclass, replace
+from math import isclose
 
 from repack import wording
 from repack.errors import UsageError
@@ -25,49 +26,61 @@ class Gpu:
         return self.name
 
 
-# A card sold in several sizes has its commonest. `a100-40gb` names another.
+# In MiB, as nvidia-smi shows them with the default ECC setting. A card sold in several sizes has
+# its commonest, and `a100-40gb` names another.
 _CARDS = {
-    60: {"P100": 16},
-    61: {"P4": 8, "P40": 24, "GTX 1080 Ti": 11},
-    70: {"V100": 32},
-    75: {"T4": 16, "RTX 2080 Ti": 11},
-    80: {"A30": 24, "A100": 80, "A800": 80},
+    60: {"P100": 16_384},
+    61: {"P4": 7_680, "P40": 23_040, "GTX 1080 Ti": 11_264},
+    70: {"V100": 32_768},
+    75: {"T4": 15_360, "RTX 2080 Ti": 11_264},
+    80: {"A30": 24_576, "A100": 81_920, "A800": 81_920},
     86: {
-        "A2": 16,
-        "A10": 24,
-        "A10G": 24,
-        "A16": 16,
-        "A40": 48,
-        "A4000": 16,
-        "A5000": 24,
-        "A6000": 48,
-        "RTX 3060": 12,
-        "RTX 3070": 8,
-        "RTX 3080": 10,
-        "RTX 3090": 24,
-        "RTX 3090 Ti": 24,
+        "A2": 15_356,
+        "A10": 23_028,
+        "A10G": 23_028,
+        "A16": 15_356,
+        "A40": 46_068,
+        "A4000": 16_376,
+        "A5000": 24_564,
+        "A6000": 49_140,
+        "RTX 3060": 12_288,
+        "RTX 3070": 8_192,
+        "RTX 3080": 10_240,
+        "RTX 3090": 24_576,
+        "RTX 3090 Ti": 24_564,
     },
     89: {
-        "L4": 24,
-        "L20": 48,
-        "L40": 48,
-        "L40S": 48,
-        "RTX 6000 Ada": 48,
-        "RTX 4060": 8,
-        "RTX 4060 Ti": 16,
-        "RTX 4070": 12,
-        "RTX 4080": 16,
-        "RTX 4090": 24,
+        "L4": 23_034,
+        "L20": 46_068,
+        "L40": 46_068,
+        "L40S": 46_068,
+        "RTX 6000 Ada": 49_140,
+        "RTX 4060": 8_188,
+        "RTX 4060 Ti": 16_380,
+        "RTX 4070": 12_282,
+        "RTX 4080": 16_376,
+        "RTX 4090": 24_564,
     },
-    90: {"H20": 96, "H100": 80, "H200": 141, "H800": 80, "GH200": 96},
-    100: {"B200": 180, "GB200": 186},
-    103: {"B300": 288},
-    120: {"RTX 5070": 12, "RTX 5080": 16, "RTX 5090": 32, "RTX PRO 6000": 96},
+    90: {
+        "H20": 97_871,
+        "H100": 81_559,
+        "H100 NVL": 95_830,
+        "H200": 143_771,
+        "H200 NVL": 143_771,
+        "H800": 81_559,
+        "GH200": 97_871,
+    },
+    100: {"B200": 183_359, "GB200": 189_471},
+    103: {"B300": 275_040},
+    120: {"RTX 5070": 12_227, "RTX 5080": 16_303, "RTX 5090": 32_607, "RTX PRO 6000": 97_887},
 }
 GPUS = tuple(
-    Gpu(name, capability, memory * GIB)
+    Gpu(name, capability, mebibytes << 20)
     for capability, cards in _CARDS.items()
-    for name, memory in cards.items()
+    for name, mebibytes in cards.items()
+)
+_SAME_SIZE = (
+    0.08  # ECC and rounding put a card's real size this far from the one that it is sold as
 )
 _OTHER_CAPABILITIES = (62, 72, 87, 101, 103, 110, 121)
 _EXAMPLES = {
@@ -84,7 +97,7 @@ _EXAMPLES = {
 }
 
 _MEMORY = re.compile(r"[\s_-](\d{1,3})\s?gi?b?\b")
-_FILLER = re.compile(r"nvidia|geforce|tesla|[rg]tx|sxm\d?|pcie|nvl|hbm\de?|generation|[\s_-]")
+_FILLER = re.compile(r"nvidia|geforce|tesla|[rg]tx|sxm\d?|pcie|hbm\de?|generation|[\s_-]")
 _CAPABILITY = re.compile(r"sm[\s_-]?(\d{1,2})\.?(\d)[af]?")
 
 
@@ -116,7 +129,7 @@ def find_gpu(name: str) -> Gpu:
             "Any card can be named by its compute capability, such as sm_80."
         )
     gpu, memory = _BY_KEY[key], _MEMORY.search(typed)
-    if memory and int(memory[1]) * GIB != gpu.memory:
+    if memory and not isclose(int(memory[1]) * GIB, gpu.memory or 0, rel_tol=_SAME_SIZE):
         return replace(gpu, name=f"{gpu.name} {memory[1]}GB", memory=int(memory[1]) * GIB)
     return gpu
 

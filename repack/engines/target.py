@@ -10,6 +10,7 @@ from repack.errors import UsageError
 
 MOST_RANKS = 1024
 DTYPES = ("auto", "float16", "bfloat16", "float32")
+KV_CACHE_DTYPES = ("auto", "fp8")
 QUANTIZATIONS = ("fp8", "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors")
 _DTYPE_ALIASES = {
     **dict.fromkeys(("half", "fp16"), "float16"),
@@ -32,6 +33,13 @@ class Target:
     trust_remote_code: bool = False
     """The engine may run the checkpoint's code. repack never does."""
 
+    max_model_len: int | None = None
+    """The context that must fit. With none, the longest that does is served."""
+
+    kv_cache_dtype: str = "auto"
+    gpu_memory_utilization: float | None = None
+    """None stands for the engine's default."""
+
     def __str__(self) -> str:
         words = {
             str(self.release): True,
@@ -42,6 +50,9 @@ class Target:
             "expert parallel": self.expert_parallel,
             "CUDA toolkit": self.cuda_toolkit,
             "remote code": self.trust_remote_code,
+            f"{self.max_model_len or 0:,} tokens": self.max_model_len,
+            "FP8 cache": self.kv_cache_dtype == "fp8",
+            f"{self.gpu_memory_utilization or 0:.0%} of the memory": self.gpu_memory_utilization,
         }
         return ", ".join(word for word, applies in words.items() if applies)
 
@@ -57,6 +68,9 @@ class Target:
             "expert_parallel": self.expert_parallel,
             "cuda_toolkit": self.cuda_toolkit,
             "trust_remote_code": self.trust_remote_code,
+            "max_model_len": self.max_model_len,
+            "kv_cache_dtype": self.kv_cache_dtype,
+            "gpu_memory_utilization": self.gpu_memory_utilization,
         }
 
     def flags(self) -> list[str]:
@@ -67,8 +81,11 @@ class Target:
             "--engine": self.release != Release() and f"vllm=={self.release.number}",
             "--dtype": self.dtype != "auto" and self.dtype,
             "--quantization": self.quantization,
+            "--max-model-len": self.max_model_len,
+            "--kv-cache-dtype": self.kv_cache_dtype != "auto" and self.kv_cache_dtype,
+            "--gpu-memory-utilization": self.gpu_memory_utilization,
         }
-        flags = [word for option, value in options.items() if value for word in (option, value)]
+        flags = [str(word) for option in options.items() if option[1] for word in option]
         switches = {
             "--expert-parallel": self.expert_parallel,
             "--cuda-toolkit": self.cuda_toolkit,
@@ -87,10 +104,20 @@ def parse_target(
     expert_parallel: bool = False,
     cuda_toolkit: bool = False,
     trust_remote_code: bool = False,
+    max_model_len: int | None = None,
+    kv_cache_dtype: str = "auto",
+    gpu_memory_utilization: float | None = None,
 ) -> Target:
     """The target that the user typed. Raises UsageError."""
     if not isinstance(tp, int) or isinstance(tp, bool) or not 1 <= tp <= MOST_RANKS:
         raise UsageError(f"--tp must be a whole number from 1 to {MOST_RANKS:,}, not {tp!r:.40}")
+    if max_model_len is not None and not (type(max_model_len) is int and max_model_len > 0):
+        raise UsageError(f"--max-model-len must be a number of tokens, not {max_model_len!r:.40}")
+    share = gpu_memory_utilization
+    if share is not None and not (type(share) in (int, float) and 0 < share <= 1):
+        raise UsageError(
+            f"--gpu-memory-utilization must be above 0 and at most 1, not {share!r:.40}"
+        )
     dtype = str(dtype).lower().removeprefix("torch.")
     return Target(
         tp,
@@ -101,6 +128,9 @@ def parse_target(
         bool(expert_parallel),
         bool(cuda_toolkit),
         bool(trust_remote_code),
+        max_model_len,
+        _choose("--kv-cache-dtype", kv_cache_dtype, KV_CACHE_DTYPES),
+        gpu_memory_utilization,
     )
 
 

@@ -76,12 +76,16 @@ class Accepted(msgspec.Struct, frozen=True):
     def takes(self, value: object) -> bool:
         if isinstance(value, list) and not all(kind_of(item) in self.items for item in value):
             return False
+        return self.takes_kind(value)
+
+    def takes_kind(self, value: object) -> bool:
+        """Whatever it may hold."""
         return kind_of(value) in self.kinds or value in self.words
 
     def __str__(self) -> str:
         implied = {kind for wider in self.kinds for kind in _IMPLIED.get(wider, ())}
         kinds = [kind for kind in self.kinds if kind not in implied]
-        if "a list" in kinds and len(self.items) < len(KINDS):
+        if "a list" in kinds and 0 < len(self.items) < len(KINDS):
             kinds[kinds.index("a list")] = f"a list in which each is {Accepted(self.items)}"
         return wording.listing([*map(repr, self.words), *kinds], "or")
 
@@ -99,6 +103,8 @@ def kind_of(value: object) -> str:
         case float() if value.is_integer():
             return "a whole number with a decimal point"
         case float():
+            return "a number with a decimal point"
+        case {"__float__": "Infinity" | "-Infinity" | "NaN"}:  # as transformers writes those
             return "a number with a decimal point"
         case str() if value.isdecimal():
             return "a number as text"

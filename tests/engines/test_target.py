@@ -29,7 +29,15 @@ from repack.errors import UsageError
 )
 def test_gpus_by_the_names_that_people_type(typed, capability, gibibytes):
     gpu = find_gpu(typed)
-    assert (gpu.capability, gpu.memory) == (capability, gibibytes << 30)
+    assert gpu.capability == capability
+    assert gpu.memory == pytest.approx(gibibytes << 30, rel=0.07)
+
+
+@pytest.mark.parametrize(
+    ("typed", "mebibytes"), [("l4", 23034), ("L4 24GB", 23034), ("NVIDIA H100 NVL", 95830)]
+)
+def test_a_card_has_its_real_size(typed, mebibytes):
+    assert find_gpu(typed).memory == mebibytes << 20
 
 
 @pytest.mark.parametrize(("typed", "capability"), [("sm_80", 80), ("SM90a", 90), ("sm_120", 120)])
