@@ -66,7 +66,10 @@ def _check_single_group(layer: Placement, shard: Shard, kernel: str) -> None:
         cures += cut.padding(2 * size)
     fact = f"{(cut if cut.size == size else shard.outputs[0]).share('inputs')}, exactly one group."
     fault = "misplaces the scales of gate and up, and computes wrong numbers without an error"
-    if kernel == "Marlin":
+    if kernel == "Marlin" and cut.size != size:  # a hidden size that only test models have
+        message = f"{fact} By its source, vLLM prepares these experts for Marlin, {fault}."
+        layer.report(SUSPICIOUS, "kernel-fault", message, *cures)
+    elif kernel == "Marlin":
         message = f"{fact} vLLM prepares these experts for Marlin, {fault}."
         layer.report(WRONG_NUMBERS, "kernel-fault", message, *cures, TO_DENSE)
     else:
@@ -139,4 +142,7 @@ def _check_padded_router(layer: Placement, shard: Shard) -> None:
         f"For Marlin, vLLM pads the hidden size of MXFP4 experts from {shard.width} to a multiple "
         f'of 256. {doubt or "So "}the router stops with "shapes cannot be multiplied".'
     )
-    layer.report(REFUSED if is_known else NOT_KNOWN, "kernel-limit", message, TO_DENSE)
+    consequence = REFUSED if is_known else NOT_KNOWN
+    if layer.encoding.format == "deepseek-fp4":  # read from its own class, and never run
+        consequence = SUSPICIOUS
+    layer.report(consequence, "kernel-limit", message, TO_DENSE)
