@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -12,12 +13,13 @@ import pytest
 from click.testing import CliRunner
 from nbclient import NotebookClient
 
+import repack
 from repack import cli
 from repack.validate import rule, subject
 from tests.support import geometries as real
-from tests.support.editing import copy_checkpoint
+from tests.support.editing import copy_checkpoint, edit_json
 from tests.support.hub_models import HEALTHY
-from tests.support.paths import ROOT
+from tests.support.paths import CHECKPOINTS, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FOLDERS = {
@@ -87,8 +89,26 @@ def test_the_commands_run(page, desk):
 def test_the_python_runs(name, desk, monkeypatch):
     monkeypatch.setattr(subject.config_rule, "checks", dict(subject.config_rule.checks))
     monkeypatch.setattr(rule, "RULES", dict(rule.RULES))
-    (code,) = blocks(ROOT / name, "python")
+    (code,) = (block for block in blocks(ROOT / name, "python") if "(Method)" not in block)
     exec(f"import repack\n{code}", {})
+
+
+def test_the_recipe_for_a_method_needs_no_other_file(tmp_path):
+    (code,) = (b for b in blocks(ROOT / "docs/contributing.md", "python") if "(Method)" in b)
+    shutil.copytree(ROOT / "repack", tmp_path / "repack")
+    (tmp_path / "repack/formats/methods/fbgemm.py").write_text(code)
+    source = copy_checkpoint("ct-fp8-dynamic-channel", tmp_path / "source")
+    with edit_json(source / "config.json") as config:
+        config["quantization_config"] = {"quant_method": "fbgemm_fp8"}
+
+    def run(*words):
+        command = [sys.executable, "-m", "repack", *words, "--json"]
+        return json.loads(subprocess.run(command, cwd=tmp_path, capture_output=True).stdout)
+
+    findings = run("check", "source", "--depth", "weights")["findings"]
+    assert {finding["code"] for finding in findings} <= {"unknown-kernel", "unsupported-format"}
+    run("fix", "source", "out", "--format", "compressed-tensors")
+    assert not repack.diff(CHECKPOINTS / "ct-fp8-dynamic-channel", tmp_path / "out").differences
 
 
 def test_the_notebook_runs_and_shows_html():

@@ -28,10 +28,12 @@ TUNING_STEPS = 20  # auto-round's 200 steps on 2,048 tokens take hours on a CPU
 def modelopt(preset: str, model, tokenizer, out: Path, score) -> float:
     import modelopt.torch.quantization as quantization
     from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.export.unified_export_hf import requantize_resmooth_fused_llm_layers
 
     quantization.tensor_quant.dynamic_block_quantize_op = round_to_nvfp4
     batch = calibration_batch(tokenizer)
     quantization.quantize(model, getattr(quantization, preset), lambda m: m.base_model(batch))
+    requantize_resmooth_fused_llm_layers(model)  # as exporting does: fused layers share a scale
     perplexity = score(model)
     export_hf_checkpoint(model, export_dir=out)
     tokenizer.save_pretrained(out)
@@ -65,6 +67,7 @@ def auto_round(model, tokenizer, out: Path, score) -> float:
 RECIPES = {
     "modelopt-fp8": partial(modelopt, "FP8_DEFAULT_CFG"),
     "modelopt-nvfp4": partial(modelopt, "NVFP4_DEFAULT_CFG"),
+    "modelopt-nvfp4a16": partial(modelopt, "W4A16_NVFP4_CFG"),
     "auto-round": auto_round,
 }
 

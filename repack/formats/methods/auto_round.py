@@ -51,7 +51,6 @@ class _Settings(msgspec.Struct):
 class AutoRoundMethod(Method):
     name = "auto-round"
     aliases = ("auto_round", "intel/auto-round", "inc")
-    precedence = 5
     formats = ("gptq", "awq")
     side_files = ("quantization_config.json",)
     required_keys = (("bits",), ("group_size",))

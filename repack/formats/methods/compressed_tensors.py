@@ -115,6 +115,7 @@ class _Targets:
 
 class CompressedTensors(Method):
     name = "compressed-tensors"
+    precedence = 0
     formats = (
         "pack-quantized",
         "int-quantized",

@@ -9,7 +9,7 @@ import msgspec
 from repack import limits
 from repack.checkpoint.checkpoint import Checkpoint
 from repack.checkpoint.json_file import Json
-from repack.errors import CheckpointError
+from repack.errors import CheckpointError, UnsupportedError
 from repack.formats.format import Parts
 from repack.formats.spec import DENSE, Encoding, Scheme
 
@@ -72,7 +72,7 @@ class Method:
     telltale_keys: ClassVar[tuple[str, ...]] = ()
     """Keys that give it away in an old config, which has no `quant_method`."""
 
-    precedence: ClassVar[int] = 0
+    precedence: ClassVar[int] = 5
     """Of the methods that fit a config or a set of formats, the lowest is taken."""
 
     formats: ClassVar[tuple[str, ...]] = ()
@@ -199,6 +199,8 @@ class Method:
     @classmethod
     def describe(cls, linears: Mapping[str, Encoding], kv_scheme: Scheme | None) -> Json:
         """A config for these modules. Raises UnsupportedError if the method cannot state them."""
+        if cls is not Method:
+            raise UnsupportedError(f"repack does not write {cls.name} configs")
         return {}
 
 

@@ -20,7 +20,6 @@ class _Settings(msgspec.Struct):
 class Mxfp4Method(Method):
     name = "mxfp4"
     aliases = ("gpt_oss_mxfp4",)
-    precedence = 5
     formats = ("mxfp4-blocks",)
     ignore_keys = ("modules_to_not_convert",)
     lasting_keys = ignore_keys

@@ -68,7 +68,6 @@ class _Settings(msgspec.Struct):
 class QuarkMethod(Method):
     name = "quark"
     telltale_keys = ("global_quant_config",)
-    precedence = 5
     formats = ("quark-fp8", "quark-mxfp4")
     required_keys = (("export",), ("global_quant_config",))
     ignore_keys = ("exclude",)
