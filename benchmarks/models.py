@@ -3,15 +3,29 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from repack.checkpoint.source import open_checkpoint
 from repack.checkpoint.writer import DEFAULT_SHARD_BYTES, Entry, create_shards, write_tensor
+from repack.formats.methods.auto_round import PACKINGS
+from repack.formats.methods.modelopt import ALGORITHMS
+from repack.formats.spec import MXFP4, Encoding
 from tests.support.editing import edit_json, edit_tensors, raw
 from tests.support.families import family_config
-from tests.support.synthetic import write_checkpoint
+from tests.support.synthetic import integer, write_checkpoint
 
 PRUNED = " 2:4"
+TINY = " tiny"
+"""A float16 model, many of whose weights are subnormal there."""
+
+MORE_SCHEMES = {
+    "auto-round": ("auto-round", replace(PACKINGS["auto_round:auto_gptq"], weights=integer())),
+    "modelopt-fp8": ("modelopt", ALGORITHMS["FP8"]),
+    "modelopt-nvfp4": ("modelopt", ALGORITHMS["NVFP4"]),
+    "mxfp8": ("compressed-tensors", ALGORITHMS["MXFP8"]),
+    "quark-mxfp4": ("quark", Encoding("quark-mxfp4", MXFP4)),
+}
 
 
 def geometry(family, hidden, mlp, heads, kv_heads, vocabulary, **more):
@@ -55,7 +69,10 @@ def write_layers(
     shard_bytes: int = DEFAULT_SHARD_BYTES,
 ) -> Path:
     """Every layer is a copy of the first. Without `values` files are sparse and take no room."""
-    seed = write_checkpoint(folder, config | {"num_hidden_layers": 1}, scheme.removesuffix(PRUNED))
+    name = scheme.removesuffix(PRUNED).removesuffix(TINY)
+    if scheme.endswith(TINY):
+        config = config | {"torch_dtype": "float16"}
+    seed = write_checkpoint(folder, config | {"num_hidden_layers": 1}, MORE_SCHEMES.get(name, name))
     if scheme.endswith(PRUNED):
         _prune(seed)
     checkpoint = open_checkpoint(seed.rename(folder.with_name(f"{folder.name}-seed")))
@@ -95,6 +112,9 @@ def _prune(folder: Path) -> None:
 
 def _deepened(config: dict, layers: int) -> dict:
     """The config for more layers, each with the first one's ignored modules."""
-    ignored = config.get("quantization_config", {}).get("ignore", [])
-    ignored[:] = {n.replace(".0.", f".{layer}."): 0 for n in ignored for layer in range(layers)}
+    labels = config.get("quantization_config", {})
+    for ignored in (
+        labels.get(key, []) for key in ("ignore", "ignored_layers", "modules_to_not_convert")
+    ):
+        ignored[:] = {n.replace(".0.", f".{layer}."): 0 for n in ignored for layer in range(layers)}
     return config | {"num_hidden_layers": layers}

@@ -10,40 +10,37 @@ from dataclasses import dataclass
 
 import psutil
 
-POLL_SECONDS = 0.03
+POLL_SECONDS = 0.1
 
 
 @dataclass
 class Run:
     seconds: float = 0
-    cpu_seconds: float = 0
     anonymous: int = 0
-    resident: int = 0
-    """Includes the pages of mapped files."""
+    """Summed over its processes, so what they share counts more than once."""
 
     gpu: int = 0
     output: str = ""
 
     def __str__(self) -> str:
-        return (
-            f"{self.seconds:6.1f} s, {self.cpu_seconds:6.1f} s of CPU, "
-            f"{self.anonymous / 1e9:.2f} GB anonymous, {self.resident / 1e9:.2f} GB resident"
-        ) + (f", {self.gpu / 1e9:.2f} GB of GPU memory" if self.gpu else "")
+        on_gpu = f", {self.gpu / 1e9:.2f} GB of GPU memory" if self.gpu else ""
+        return f"{self.seconds:6.1f} s, {self.anonymous / 1e9:.2f} GB{on_gpu}"
 
 
 def run_process(
-    *command: object, statuses: tuple[int, ...] = (0,), gpu_bytes: Callable[[], int] = int
+    *command: object,
+    statuses: tuple[int, ...] = (0,),
+    watches_memory: bool = True,
+    gpu_bytes: Callable[[], int] = int,
 ) -> Run:
     """Stops the benchmark if the command exits with another status."""
     run, is_over = Run(), threading.Event()
 
     def watch() -> None:
-        while not is_over.wait(POLL_SECONDS):
+        while watches_memory and not is_over.wait(POLL_SECONDS):
             with suppress(psutil.Error):
-                memory = process.memory_info()
-                run.anonymous = max(run.anonymous, memory.rss - memory.shared)
-                run.resident = max(run.resident, memory.rss)
-                run.cpu_seconds = sum(process.cpu_times()[:2])
+                uses = [each.memory_info() for each in (process, *process.children())]
+                run.anonymous = max(run.anonymous, sum(use.rss - use.shared for use in uses))
             run.gpu = max(run.gpu, gpu_bytes())
 
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:

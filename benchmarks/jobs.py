@@ -1,0 +1,118 @@
+"""The matrix of what is timed: each job, the checkpoint that it is given, and its peers."""
+
+import shlex
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from benchmarks.models import GEOMETRIES, TINY, write_layers
+
+
+@dataclass(frozen=True)
+class Source:
+    geometry: str
+    scheme: str
+    layers: int
+    values: bool = True
+
+    def write(self, folder: Path, share: float = 1) -> Path:
+        layers = max(1, round(self.layers * share))
+        return write_layers(
+            folder, GEOMETRIES[self.geometry], self.scheme, layers, values=self.values
+        )
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Source
+    command: str
+    options: dict = field(default_factory=dict)
+    """A value of "SOURCE" stands for the checkpoint's folder."""
+
+    peers: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        command = shlex.join([self.command, *flags(self.options)])
+        return f"`{command}`, {self.source.geometry} {self.source.scheme}"
+
+    def through(self, interface: str, source: Path, out: Path) -> list[object]:
+        second = {"fix": [out], "diff": [source]}.get(self.command, [])
+        paths = [str(path) for path in (source, *second)]
+        options = {k: paths[0] if v == "SOURCE" else v for k, v in self.options.items()}
+        if interface == "CLI":
+            return [sys.executable, "-m", "repack", self.command, *paths, *flags(options)]
+        call = f"print(repack.{self.command}(*{paths!r}, **{options!r}).to_json())"
+        return [sys.executable, "-c", f"import repack; {call}"]
+
+
+def flags(options: dict) -> list[str]:
+    pairs = ((f"--{key.replace('_', '-')}", value) for key, value in options.items())
+    return [str(word) for pair in pairs for word in pair if word is not True]
+
+
+def scan(source: Source, **options: object) -> Job:
+    return Job(source, "check", {"depth": "weights", **options}, ("cat",))
+
+
+def fix(source: Source, *more_peers: str, **options: object) -> Job:
+    return Job(source, "fix", options, ("cp", *more_peers))
+
+
+def wide(scheme: str, layers: int) -> Source:
+    return Source("8B-wide", scheme, layers)
+
+
+def header_jobs() -> list[Job]:
+    sources = Source("70B", "w4a16", 80, values=False), Source("MoE", "w4a16", 94, values=False)
+    return [Job(s, "check", {"depth": "headers", "gpu": "a100"}, ("vLLM",)) for s in sources]
+
+
+def scan_jobs() -> list[Job]:
+    """Of 8 GB each."""
+    four_bits = ("gptq", "awq", "auto-round", "nvfp4", "modelopt-nvfp4", "quark-mxfp4", "w4a16 2:4")
+    eight_bits = ("fp8", "fp8-block", "modelopt-fp8", "mxfp8", "w8a8")
+    packed = wide("w4a16", 72)
+    return [
+        scan(packed),
+        scan(packed, base="SOURCE"),
+        Job(packed, "diff", peers=("cat",)),
+        *(scan(wide(scheme, 72)) for scheme in four_bits),
+        *(scan(wide(scheme, 37)) for scheme in eight_bits),
+        *(scan(wide(scheme, 19)) for scheme in ("dense", "dense 2:4")),
+        scan(Source("30B-wide-MoE", "w4a16", 26)),
+        scan(Source("narrow-MoE", "w4a16", 90)),
+    ]
+
+
+def padding_jobs() -> list[Job]:
+    """Of about 4 GB."""
+    return [
+        *(fix(Source("72B-wide", s, 9), tp=8, gpu="a100") for s in ("w4a16", "gptq", "awq")),
+        fix(Source("7B-wide", "fp8-block", 17), tp=8, gpu="h100"),
+        fix(wide("fp8", 18), scales="channel"),
+        fix(Source("30B-wide-MoE", "w4a16", 12), tp=4, gpu="a100"),
+        fix(Source("narrow-MoE", "w4a16", 45), tp=4, gpu="a100"),
+    ]
+
+
+def conversion_jobs() -> list[Job]:
+    """With outputs of about 4 GB, and beside compressed-tensors at a size that it finishes."""
+    packed, to_compressed = wide("w4a16", 36), {"format": "compressed-tensors"}
+    return [
+        *(fix(wide(scheme, 36), **to_compressed) for scheme in ("awq", "gptq", "modelopt-nvfp4")),
+        fix(wide("awq", 10), "convert AWQ", **to_compressed),
+        *(fix(packed, format=format) for format in ("gptq", "awq")),
+        fix(wide("fp8-block", 8), "dequantize FP8", format="dense"),
+        fix(wide(f"fp8-block{TINY}", 8), format="dense"),
+        *(fix(wide(s, 9), format="dense") for s in ("w4a16", "awq", "modelopt-nvfp4", "mxfp8")),
+        fix(Source("30B-wide-MoE", "fp8-block", 3), format="dense"),
+        fix(wide("gptq-act-order", 12), allow_lossy=True),
+    ]
+
+
+GROUPS = {
+    "Headers": header_jobs,
+    "Values": scan_jobs,
+    "Padding": padding_jobs,
+    "Conversions": conversion_jobs,
+}

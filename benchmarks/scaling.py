@@ -1,0 +1,49 @@
+"""Times jobs on two cores and on all of them. It needs 16 cores and 60 GB to be of use.
+
+From the repository's root, with files in memory: TMPDIR=/dev/shm python -m benchmarks.scaling
+"""
+
+import argparse
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from benchmarks.jobs import Source, fix, scan, wide
+from benchmarks.process import run_process
+from repack import wording
+
+JOBS = [
+    scan(wide("fp8", 160)),
+    scan(Source("30B-wide-MoE", "w4a16", 96)),
+    fix(wide("awq", 160), format="compressed-tensors"),
+    fix(wide("fp8-block", 64), format="dense"),
+    fix(wide("gptq-act-order", 48), allow_lossy=True),
+]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="*", default=[""], help="words of a job")
+    parser.add_argument("--share", type=float, default=1, help="of the usual number of layers")
+    arguments = parser.parse_args()
+    cores = sorted(os.sched_getaffinity(0))
+    print(
+        f"| Job | Size | 2 cores | {len(cores)} cores | Gain | Memory |\n|---|---|---|---|---|---|"
+    )
+    for job in (job for job in JOBS if any(word in str(job) for word in arguments.only)):
+        with tempfile.TemporaryDirectory() as scratch:
+            source = job.source.write(Path(scratch, "source"), arguments.share)
+            out, runs = Path(scratch, "out"), []
+            for allowed in (cores, cores[:2], cores):  # the first compiles, and warms the memory
+                shutil.rmtree(out, ignore_errors=True)
+                pinned = "taskset", "-c", ",".join(map(str, allowed))
+                runs.append(run_process(*pinned, *job.through("CLI", source, out)))
+            size = wording.size(sum(path.stat().st_size for path in source.iterdir()))
+        few, many = (run.seconds for run in runs[1:])
+        times = f"{few:.2f} s | {many:.2f} s | {few / many:.1f}x"
+        print(f"| {job} | {size} | {times} | {wording.size(runs[2].anonymous)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
