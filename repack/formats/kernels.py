@@ -6,7 +6,8 @@ Importing this module takes a third of a second, so import it only to decode.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numba import float32, int32, njit, uint8, uint16, uint32, uint64
@@ -22,8 +23,10 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def kernel(function: Function, **options: object) -> Function:
-    compiled: Function = njit(nogil=True, cache=True, error_model="numpy", **options)(function)
-    return compiled
+    compiled = njit(nogil=True, error_model="numpy", **options)(function)
+    with suppress(RuntimeError):  # no folder can be written, as in a read-only container
+        compiled.enable_caching()
+    return cast(Function, compiled)
 
 
 def inlined(function: Function) -> Function:
@@ -33,6 +36,11 @@ def inlined(function: Function) -> Function:
 def reduction(function: Function) -> Function:
     """Its sums may be taken in any order."""
     return kernel(function, fastmath={"reassoc"})
+
+
+def warm_up() -> None:
+    """Start Numba now, so that processes forked later need not each do it."""
+    _from_bits(0)
 
 
 @kernel

@@ -9,7 +9,7 @@ from repack.checkpoint.tensor import Values
 from repack.checkpoint.writer import Entry, Place, create_shards, write_tensor
 from repack.errors import FixRefusedError, UnsupportedError
 from repack.formats.reading import FORMATS, full_layout
-from repack.formats.spec import WeightSpec
+from repack.formats.spec import Encoding, WeightSpec
 from repack.rewrite.pipeline import ModuleJob
 from repack.rewrite.stacking import Destination, stacked_destination
 from repack.workers import Workers
@@ -23,6 +23,8 @@ class Task:
     job: ModuleJob | None = None
     destinations: Mapping[str, Destination] = field(default_factory=dict)
     """Where each part of the job's module goes, by suffix."""
+
+    uses_kernels: bool = False
 
     @property
     def entries(self) -> dict[str, Entry]:
@@ -38,7 +40,8 @@ def encoding_task(job: ModuleJob, spec: WeightSpec, copies: Mapping[str, Values]
             destinations[suffix] = Destination(f"{module.name}.{suffix}", entry)
         elif destination := stacked_destination(module.stack, module.expert, suffix, entry):
             destinations[suffix] = destination
-    return Task(copies, job, destinations)
+    assert module.spec
+    return Task(copies, job, destinations, _uses_kernels(module.spec.encoding, spec.encoding))
 
 
 def task_bytes(tasks: Sequence[Task]) -> int:
@@ -50,6 +53,10 @@ def write_tasks(tasks: Sequence[Task], folder: Path, shard_bytes: int, workers: 
     work = [(task, _places(task, places)) for task in tasks]
     # A file takes one writer at a time, so neighbouring tasks should be in different files.
     work.sort(key=lambda item: max((place.offset for place in item[1].values()), default=0))
+    if any(task.uses_kernels for task in tasks):
+        from repack.formats import kernels
+
+        kernels.warm_up()
     workers.run("Writing", _write, work, lambda item: sum(p.nbytes for p in item[1].values()))
 
 
@@ -68,6 +75,14 @@ def _groups(tasks: Sequence[Task]) -> Iterator[dict[str, Entry]]:
 def _places(task: Task, places: Mapping[str, Place]) -> dict[str, Place]:
     encoded = {each.name: each.place(places[each.name]) for each in task.destinations.values()}
     return encoded | {name: places[name] for name in task.copies}
+
+
+def _uses_kernels(before: Encoding, after: Encoding) -> bool:
+    """Whether the weight is decoded or transposed on the way. A wrong answer only costs time."""
+    if before.weights is None or after.weights is None:
+        return before.weights != after.weights
+    is_turned = FORMATS[before.format].column_major or FORMATS[after.format].column_major
+    return before.weights.act_order or (is_turned and before.format != after.format)
 
 
 @cache
