@@ -5,13 +5,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Literal, TypedDict, Unpack
 
 from repack.checkpoint.checkpoint import Checkpoint
+from repack.checkpoint.json_file import Json
 from repack.checkpoint.source import Source, expand_home, is_hub_id
 from repack.checkpoint.writer import DEFAULT_SHARD_BYTES
 from repack.engines.serving import serve_command
 from repack.engines.target import parse_target
 from repack.errors import UsageError
 from repack.model.model import Model
-from repack.model.opening import open_decodable, open_model, open_sound
+from repack.model.opening import name_base, open_decodable, open_model, open_sound
 from repack.report.check import Report
 from repack.validate.check import check_forward_pass, check_headers, check_weights
 from repack.validate.finding import STAGES, Stage
@@ -48,7 +49,9 @@ def check(
     tp: int = 1,
     gpu: str | None = None,
     depth: Stage | None = None,
-    base: Source | None = None,
+    base: Source | Checkpoint | None = None,
+    max_kl: float | None = None,
+    max_perplexity_ratio: float | None = None,
     strict: bool = False,
     revision: str | None = None,
     text: Source | None = None,
@@ -65,27 +68,40 @@ def check(
     `before_probe` gets the report so far, and the probe's estimate of its time.
     """
     target = parse_target(tp=tp, gpu=gpu, **engine)
-    options = ProbeOptions(text, tokens, device, endpoint)
-    wants_probe = any(option is not None for option in (text, tokens, endpoint))
+    options = ProbeOptions(text, tokens, device, endpoint, max_kl, max_perplexity_ratio)
+    has_gate = max_kl is not None or max_perplexity_ratio is not None
+    wants_probe = has_gate or any(option is not None for option in (text, tokens, endpoint))
     if depth not in (None, *STAGES):
         raise UsageError(f"--depth must be headers, weights or probe, not {depth!r}")
     if wants_probe and depth not in (None, "probe"):
-        raise UsageError("--text, --tokens and --endpoint need --depth probe")
+        raise UsageError(
+            "--text, --tokens, --endpoint, --max-kl and --max-perplexity-ratio need --depth probe"
+        )
+    if has_gate and base is None:
+        raise UsageError("--max-kl and --max-perplexity-ratio need --base, which may be `auto`")
+    wants_samples = base is not None and depth != "headers"
     depth = depth or ("headers" if is_hub_id(source) and not wants_probe else None)
     model = open_model(source, revision, download=depth != "headers")
     depth = depth or ("headers" if model.checkpoint.config_only and not wants_probe else "probe")
-    base_model = None if base is None else open_sound(base, download=depth != "headers")
+    base_model = (
+        None if base is None else open_sound(name_base(base, model), download=depth == "probe")
+    )
     subject = Subject(model, target, base_model)
 
     outcome = check_headers(subject)
     if depth != "headers":
         with start_workers(scheduler, progress) as workers:
             outcome = check_weights(subject, outcome, workers, checksums=depth == "probe")
+    comparison = None
+    if wants_samples:
+        from repack.validate.samples.stage import check_against_base
+
+        outcome, comparison = check_against_base(subject, outcome, progress)
     if outcome.errors or any(finding.needs for finding in outcome.findings):
         from repack.rewrite.offer import with_offers
 
         outcome = replace(outcome, findings=with_offers(subject, outcome.findings))
-    report = Report(subject, outcome, serve_command(model.label, model, target), strict)
+    report = Report(subject, outcome, serve_command(model.label, model, target), strict, comparison)
     if depth != "probe":
         return report
 
@@ -183,6 +199,7 @@ def evaluate(
     source: Source,
     *,
     tasks: str | Sequence[str],
+    base: Source | None = None,
     include_path: Source | None = None,
     limit: int | None = None,
     num_fewshot: int | None = None,
@@ -190,18 +207,28 @@ def evaluate(
     revision: str | None = None,
     progress: Progress = no_progress,
 ) -> "Evaluation":
-    """Run lm-eval's tasks, given by name or as YAML files, on any format that repack reads."""
-    from repack.report.evaluation import Evaluation
+    """Run lm-eval's tasks, given by name or as YAML files, on any format that repack reads.
+
+    With `base`, that model runs them too, and the result has the recovery on each.
+    """
+    from repack.report.evaluation import Baseline, Evaluation
     from repack.runtime import evaluation
 
     model = open_decodable(source, revision)
-    results = evaluation.evaluate(
-        model,
-        tasks.split(",") if isinstance(tasks, str) else tasks,
-        include_path=include_path,
-        limit=limit,
-        num_fewshot=num_fewshot,
-        device=device,
-        progress=progress,
-    )
-    return Evaluation(model.label, results["results"])
+    original = None if base is None else open_decodable(name_base(base, model))
+
+    def score(subject: Model) -> Json:
+        results: Json = evaluation.evaluate(
+            subject,
+            tasks.split(",") if isinstance(tasks, str) else tasks,
+            include_path=include_path,
+            limit=limit,
+            num_fewshot=num_fewshot,
+            device=device,
+            progress=progress,
+        )
+        return results
+
+    own = score(model)
+    baseline = Baseline(original.label, score(original)["results"]) if original else None
+    return Evaluation(model.label, own["results"], own["higher_is_better"], baseline)

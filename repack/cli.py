@@ -87,7 +87,8 @@ def main() -> None:
 @click.argument("source")
 @options.target
 @options.depth
-@options.base
+@options.base_or_auto
+@options.gate
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
 @options.revision
 @click.option("--text", metavar="FILE", help="Probe with this text instead of the built-in one.")
@@ -205,6 +206,7 @@ def diff(console: "Console", a: str, b: str, scheduler: str | None) -> None:
 @repack.command("eval")
 @click.argument("source")
 @click.option("--tasks", required=True, metavar="TASK[,TASK…]", help="Names, or YAML files.")
+@options.base_or_auto
 @click.option("--include-path", metavar="FOLDER", help="A folder of task files.")
 @click.option("--limit", type=click.IntRange(1), help="Documents to score in each task.")
 @click.option("--num-fewshot", type=click.IntRange(0), help="Examples in each prompt.")

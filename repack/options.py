@@ -18,6 +18,18 @@ def _together(*decorators: Decorator) -> Decorator:
 
 revision = click.option("--revision", help="Branch, tag or commit of a Hub id.")
 base = click.option("--base", metavar="MODEL", help="The model before it was quantized.")
+base_or_auto = click.option(
+    "--base", metavar="MODEL|auto", help="The model before it was quantized. auto asks its card."
+)
+gate = _together(
+    click.option("--max-kl", type=float, metavar="NATS", help="Fail above this KL from the base."),
+    click.option(
+        "--max-perplexity-ratio",
+        type=float,
+        metavar="R",
+        help="Fail above this many times the base's perplexity.",
+    ),
+)
 scheduler = click.option(
     "--scheduler", metavar="tcp://…", help="Run on this Dask cluster, which shares the files."
 )

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
+_LAYER = re.compile(r".*?\.\d+\.")
 
 
 def count(number: int, noun: str) -> str:
@@ -30,6 +31,11 @@ def size(nbytes: float) -> str:
 def name_pattern(name: str) -> str:
     """The name, with `*` for its layer and expert numbers."""
     return _INDEX.sub("*", name)
+
+
+def layer_of(name: str) -> str:
+    """The start of the name, up to its first number, or nothing outside the layers."""
+    return match[0] if (match := _LAYER.match(name)) else ""
 
 
 def module_families(names: Iterable[str]) -> dict[str, list[str]]:

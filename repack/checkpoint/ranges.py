@@ -1,7 +1,7 @@
-"""The scales of a Hub repo that is too large to download, fetched by range requests."""
+"""Parts of a Hub repo's weight files, fetched by range requests: its scales, or samples."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -18,6 +18,7 @@ from repack.checkpoint.tensor import Tensor, TensorFile
 from repack.errors import CheckpointError
 
 REQUEST_BYTES = 32 << 20
+NEAR_BYTES = 4 << 10
 USUAL_REQUESTS = 2_000
 """The Hub allows some thousands in five minutes. Past this, neighbours are fetched together."""
 
@@ -37,17 +38,42 @@ class Allowance:
             return True
 
 
-class RangedFile(TensorFile):
-    """A sparse local copy of a remote file. A tensor that is not in it yet comes on demand."""
+class Span(NamedTuple):
+    file: str
+    start: int
+    stop: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Span":
+        return cls(tensor.file.name, tensor.offset, tensor.offset + tensor.nbytes)
+
+
+class SparseFile(TensorFile):
+    """A local copy of a remote file, which reads as zeros wherever nothing was fetched."""
 
     is_whole = False
 
-    def __init__(self, name: str, path: Path, store: Store, allowance: Allowance) -> None:
+    def __init__(self, name: str, path: Path, store: Store) -> None:
         super().__init__(name, path)
-        self.fetched: set[tuple[int, int]] = set()
-        self._store, self._allowance = store, allowance
+        self._store = store
         with path.open("xb") as file:
             file.truncate(store.tree[name])
+
+    def fetch(self, start: int, stop: int) -> None:
+        assert self.path
+        with self.path.open("r+b") as file:
+            file.seek(start)
+            for at in range(start, stop, REQUEST_BYTES):
+                file.write(self._store.read(self.name, at, min(REQUEST_BYTES, stop - at)))
+
+
+class RangedFile(SparseFile):
+    """A tensor that is not in it yet comes on demand, within an allowance."""
+
+    def __init__(self, name: str, path: Path, store: Store, allowance: Allowance) -> None:
+        super().__init__(name, path, store)
+        self.fetched: set[tuple[int, int]] = set()
+        self._allowance = allowance
 
     def has(self, offset: int, nbytes: int) -> bool:
         return (offset, nbytes) in self.fetched
@@ -60,18 +86,28 @@ class RangedFile(TensorFile):
             self.fetched.add((offset, nbytes))
         return super().read(offset, nbytes)
 
-    def fetch(self, start: int, stop: int) -> None:
-        assert self.path
-        with self.path.open("r+b") as file:
-            file.seek(start)
-            for at in range(start, stop, REQUEST_BYTES):
-                file.write(self._store.read(self.name, at, min(REQUEST_BYTES, stop - at)))
 
+class SparseCopy:
+    """A remote checkpoint with empty files in `scratch`, which `fetch` fills in."""
 
-class _Range(NamedTuple):
-    file: str
-    start: int
-    stop: int
+    def __init__(self, remote: Checkpoint, scratch: Path) -> None:
+        self._files = {
+            name: SparseFile(name, path, remote.store) for name, path in _paths(remote, scratch)
+        }
+        self.checkpoint = _with_files(remote, self._files)
+        self.nbytes = 0
+
+    def fetch(self, spans: Iterable[Span]) -> None:
+        """Spans that nearly touch share a request."""
+        joined: list[Span] = []
+        for span in sorted(spans):
+            last = joined[-1] if joined else None
+            if last and last.file == span.file and span.start <= last.stop + NEAR_BYTES:
+                joined[-1] = last._replace(stop=max(last.stop, span.stop))
+            else:
+                joined.append(span)
+        _fetch(self._files, joined)
+        self.nbytes += sum(span.stop - span.start for span in joined)
 
 
 def with_scales(checkpoint: Checkpoint, scratch: Path, limit: float) -> Checkpoint:
@@ -82,20 +118,31 @@ def with_scales(checkpoint: Checkpoint, scratch: Path, limit: float) -> Checkpoi
     wanted = [tensor for tensor in checkpoint.tensors.values() if _is_scale_or_vector(tensor)]
     allowance = Allowance(limit)
     files = {
-        name: RangedFile(name, scratch / f"{number}.part", checkpoint.store, allowance)
-        for number, name in enumerate(checkpoint.shards)
+        name: RangedFile(name, path, checkpoint.store, allowance)
+        for name, path in _paths(checkpoint, scratch)
     }
-    with ThreadPoolExecutor(REMOTE_REQUESTS) as pool:
-        ranges = _ranges(wanted, allowance)
-        list(pool.map(lambda each: files[each.file].fetch(each.start, each.stop), ranges))
+    _fetch(files, _ranges(wanted, allowance))
     for tensor in wanted:
         files[tensor.file.name].fetched.add((tensor.offset, tensor.nbytes))
+    return _with_files(checkpoint, files)
+
+
+def _paths(checkpoint: Checkpoint, scratch: Path) -> list[tuple[str, Path]]:
+    return [(name, scratch / f"{number}.part") for number, name in enumerate(checkpoint.shards)]
+
+
+def _with_files(checkpoint: Checkpoint, files: Mapping[str, SparseFile]) -> Checkpoint:
     shards = {
         file: {name: msgspec.structs.replace(t, file=files[file]) for name, t in shard.items()}
         for file, shard in checkpoint.shards.items()
     }
     tensors = {name: tensor for shard in shards.values() for name, tensor in shard.items()}
     return replace(checkpoint, shards=shards, tensors=tensors)
+
+
+def _fetch(files: Mapping[str, SparseFile], spans: Iterable[Span]) -> None:
+    with ThreadPoolExecutor(REMOTE_REQUESTS) as pool:
+        list(pool.map(lambda span: files[span.file].fetch(span.start, span.stop), spans))
 
 
 def _is_scale_or_vector(tensor: Tensor) -> bool:
@@ -105,9 +152,9 @@ def _is_scale_or_vector(tensor: Tensor) -> bool:
     return len(tensor.shape) < 2 or any(word in suffix for word in ("scale", "zero", "shape"))
 
 
-def _ranges(tensors: Iterable[Tensor], allowance: Allowance) -> list[_Range]:
+def _ranges(tensors: Iterable[Tensor], allowance: Allowance) -> list[Span]:
     """Ranges that cover the tensors. The smallest gaps are bridged, if there would be too many."""
-    spans = sorted(_Range(t.file.name, t.offset, t.offset + t.nbytes) for t in tensors)
+    spans = sorted(map(Span.of, tensors))
     neighbours = enumerate(pairwise(spans), 1)
     gaps = sorted((b.start - a.stop, at) for at, (a, b) in neighbours if a.file == b.file)
     joined: set[int] = set()
@@ -115,7 +162,7 @@ def _ranges(tensors: Iterable[Tensor], allowance: Allowance) -> list[_Range]:
         if gap and (len(spans) - len(joined) <= USUAL_REQUESTS or not allowance.spend(gap)):
             break
         joined.add(at)
-    ranges: list[_Range] = []
+    ranges: list[Span] = []
     for at, span in enumerate(spans):
         ranges.append(ranges.pop()._replace(stop=span.stop) if at in joined else span)
     return ranges

@@ -4,7 +4,7 @@ import os
 import sys
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
@@ -33,7 +33,8 @@ _setting = partial(click.option, show_default=True)
     show_default=True,
     help="The last stage to run.",
 )
-@options.base
+@options.base_or_auto
+@options.gate
 @options.device
 @options.scheduler
 @click.option(
@@ -102,6 +103,12 @@ def upload(console: "Console", source: str, repo_id: str, **choices: Any) -> Non
     multiple=True,
     help="One of several targets. The options above fill in what it leaves out.",
 )
+@_setting(
+    "--base",
+    type=click.Choice(["auto", "none"]),
+    default=Settings.base,
+    help="auto samples a quantized model against the base that its card names.",
+)
 @options.scheduler
 @_setting(
     "--time-limit",
@@ -131,6 +138,7 @@ def serve(
     state: Path,
     depth: Stage,
     targets: tuple[str, ...],
+    base: Literal["auto", "none"],
     scheduler: str | None,
     time_limit: int,
     memory_limit: float,
@@ -155,6 +163,7 @@ def serve(
         watch=watch,
         targets=parse_targets(targets, target),
         depth=depth,
+        base=base,
         scheduler=scheduler,
         time_limit=time_limit,
         memory_limit=memory_limit,

@@ -28,7 +28,7 @@ from repack.hub.upload_plan import UploadPlan, plan_upload
 from repack.model.side_files import CHAT_TEMPLATE, SideFiles
 from repack.report.check import Report
 from repack.report.document import Document, Toned
-from repack.report.result import SCHEMA, Result
+from repack.report.result import STAMP, Result
 from repack.validate.finding import Stage
 from repack.workers import Progress, no_progress
 
@@ -52,7 +52,7 @@ class UploadResult(Result):
 
     def to_dict(self) -> Json:
         return {
-            "schema": SCHEMA,
+            **STAMP,
             "verdict": self.report.verdict,
             "uploaded": self.uploaded,
             "repo_id": self.repo_id,

@@ -1,5 +1,6 @@
 """Opens a source as a model, and refuses one that is too damaged for what follows."""
 
+from repack.checkpoint.card import base_in_card
 from repack.checkpoint.checkpoint import Checkpoint
 from repack.checkpoint.source import Source, open_checkpoint
 from repack.errors import CheckpointError, UnsupportedError, UsageError
@@ -24,7 +25,12 @@ def open_sound(
     return model
 
 
-def open_decodable(source: Source, revision: str | None = None) -> Model:
+def name_base(base: Source | Checkpoint, model: Model) -> Source | Checkpoint:
+    """What `--base` stands for: `auto` is the repo that the model's card names."""
+    return f"hf://{base_in_card(model.checkpoint.store)}" if base == "auto" else base
+
+
+def open_decodable(source: Source | Checkpoint, revision: str | None = None) -> Model:
     """A model whose every weight can be decoded."""
     model = open_sound(source, revision)
     if model.unknown_format:

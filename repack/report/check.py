@@ -18,10 +18,11 @@ from repack.report.document import (
     Toned,
 )
 from repack.report.plot import by_layer
-from repack.report.result import SCHEMA, Result
+from repack.report.result import STAMP, Result
 from repack.validate.check import Outcome
 from repack.validate.finding import Finding, Stage
 from repack.validate.probe.result import ProbeResult
+from repack.validate.samples.result import BaseComparison
 from repack.validate.subject import Subject
 
 _TONES: dict[Verdict, Tone] = {"pass": "good", "fail": "bad", "incomplete": "warn"}
@@ -33,6 +34,8 @@ class Report(Result):
     outcome: Outcome
     serve_command: str
     strict: bool
+    comparison: BaseComparison | None = None
+    remarks: tuple[str, ...] = ()
 
     @property
     def source(self) -> str:
@@ -60,10 +63,11 @@ class Report(Result):
 
     def to_dict(self) -> Json:
         return {
-            "schema": SCHEMA,
+            **STAMP,
             "verdict": self.verdict,
             "source": self.source,
             "commit": self.subject.model.checkpoint.store.commit,
+            "base": self._base_dict(),
             "target": self.target.to_dict(),
             "stages": self.stages,
             "could_not_run": dict(self.outcome.gaps),
@@ -71,7 +75,7 @@ class Report(Result):
             "probe": self.probe.to_dict() if self.probe else None,
             "kernels": dict(self.subject.prediction.kernels),
             "sparsity": self._sparsity(),
-            "notes": list(self.subject.prediction.notes),
+            "notes": self._notes(),
             "serve": self.serve_command if self.verdict == "pass" else None,
         }
 
@@ -79,6 +83,11 @@ class Report(Result):
         facts = [("model", self._summary()), ("target", str(self.target))]
         if commit := self.subject.model.checkpoint.store.commit:
             facts.append(("commit", commit))
+        if base := self.subject.base:
+            at = f" at {commit:.7}" if (commit := base.checkpoint.store.commit) else ""
+            facts.append(("base", base.label + at))
+        if self.comparison:
+            facts.append(("against the base", self.comparison.summary()))
         if self.subject.prediction.kernels:
             facts.append(("kernels", describe_kernels(self.subject.prediction.kernels)))
         if (sparsity := self._sparsity()) is not None:
@@ -86,8 +95,7 @@ class Report(Result):
         blocks: list[Block] = [Facts(facts), *self.findings]
         if self.probe:
             blocks.append(Facts(self.probe.facts(), "Probe"))
-        gaps = [f"The {stage} stage could not run in full: {why}." for stage, why in self._gaps()]
-        blocks.append(Bullets("Notes", [*gaps, *self.subject.prediction.notes]))
+        blocks.append(Bullets("Notes", [*self._gaps(), *self._notes()]))
         serve = Command("Serve it with", self.serve_command) if self.verdict == "pass" else None
         verdict = Toned(self._headline(), _TONES[self.verdict])
         return Document(f"repack check {self.source}", verdict, blocks, serve)
@@ -102,6 +110,16 @@ class Report(Result):
         cells = reach(self.subject, stored, list(gpus), sorted({*TP_SIZES, target.tp}))
         return replace(document, blocks=[*document.blocks, grid(cells, target), *self._plots()])
 
+    def _base_dict(self) -> Json | None:
+        if (base := self.subject.base) is None:
+            return None
+        samples = self.comparison and self.comparison.to_dict()
+        return {"source": base.label, "commit": base.checkpoint.store.commit, "samples": samples}
+
+    def _notes(self) -> list[str]:
+        compared = self.comparison.notes() if self.comparison else []
+        return [*self.remarks, *compared, *self.subject.prediction.notes]
+
     def _summary(self) -> str:
         model = self.subject.model
         stored = (
@@ -112,8 +130,14 @@ class Report(Result):
         schemes = model.unknown_format or wording.listing(encodings, most=3) or "not quantized"
         return f"{model.config.get('model_type', 'unknown type')}, {schemes}"
 
-    def _gaps(self) -> Iterator[tuple[Stage, str]]:
-        return ((stage, why.rstrip(".")) for stage, why in self.outcome.gaps.items())
+    def _gaps(self) -> Iterator[str]:
+        """Each reason once."""
+        stages: dict[str, list[Stage]] = {}
+        for stage, why in self.outcome.gaps.items():
+            stages.setdefault(why.rstrip("."), []).append(stage)
+        for why, names in stages.items():
+            noun = "stage" if len(names) == 1 else "stages"
+            yield f"The {wording.listing(names)} {noun} could not run in full: {why}."
 
     def _headline(self) -> str:
         errors = len(self.outcome.errors)
@@ -123,6 +147,8 @@ class Report(Result):
         )
         by_status: dict[str, list[str]] = {}
         for stage, status in self.stages.items():
+            has_run = stage == "headers" or any(f.stage == stage for f in self.findings)
+            status = "ran in part" if has_run and status == "could not run" else status
             by_status.setdefault(status, []).append(stage)
         stages = (
             f"{status.capitalize()}: {', '.join(names)}." for status, names in by_status.items()
@@ -137,12 +163,18 @@ class Report(Result):
         statistics = self.outcome.statistics.items()
         scales = {name: s.scale_max for name, s in statistics if s.scale_max is not None}
         zeros = {name: s.sparsity for name, s in statistics if s.sparsity is not None}
+        if self.comparison:
+            yield Plot(
+                "Weight error against the base", by_layer(self.comparison.errors), is_share=True
+            )
         yield Plot("Largest scale", by_layer(scales), logarithmic=True)
-        yield Plot("Share of zeros", by_layer(zeros, min))
+        yield Plot("Share of zeros", by_layer(zeros, min), is_share=True)
         if probe := self.probe:
             yield Plot("Peak activation", by_layer(probe.peaks), logarithmic=True)
             yield Plot(
-                "Error against the base", {"hidden state": dict(enumerate(probe.divergence))}
+                "Output error against the base",
+                {"hidden state": dict(enumerate(probe.divergence))},
+                is_share=True,
             )
 
 

@@ -8,7 +8,7 @@ from repack import wording
 from repack.checkpoint.json_file import Json
 from repack.report.document import Bullets, Document, Plot, Table, Toned
 from repack.report.plot import by_layer
-from repack.report.result import SCHEMA, Result
+from repack.report.result import STAMP, Result
 from repack.rewrite.proof.comparison import Comparison
 from repack.rewrite.proof.measure import Difference
 
@@ -35,7 +35,7 @@ class Diff(Result):
 
     def to_dict(self) -> Json:
         return {
-            "schema": SCHEMA,
+            **STAMP,
             "a": self.a,
             "b": self.b,
             "same": self.same,
@@ -94,7 +94,7 @@ def error_table(comparison: Comparison, title: str) -> Table:
 
 
 def error_plot(comparison: Comparison) -> Plot:
-    return Plot("Relative error by layer", by_layer(_relative_errors(comparison)))
+    return Plot("Relative error by layer", by_layer(_relative_errors(comparison)), is_share=True)
 
 
 def _relative_errors(comparison: Comparison) -> dict[str, float]:

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from repack import wording
 from repack.validate.finding import Finding
+from repack.version import __version__
 
 Tone = Literal["good", "warn", "bad", "plain"]
 
@@ -48,6 +49,7 @@ class Plot:
     title: str
     series: Mapping[str, Mapping[int, float]]
     logarithmic: bool = False
+    is_share: bool = False
 
 
 Block = Facts | Table | Paragraphs | Bullets | Plot | Finding
@@ -64,6 +66,7 @@ class Document:
     verdict: Toned | None
     blocks: Sequence[Block]
     next_command: Command | None = None
+    byline: str = f"repack {__version__}"
 
 
 def finding_tone(finding: Finding) -> Tone:

@@ -1,6 +1,7 @@
 """A document as HTML with no scripts and nothing to fetch, for notebooks and for `--html`."""
 
 import html
+import re
 from importlib import resources
 
 from repack.report.document import (
@@ -16,8 +17,10 @@ from repack.report.document import (
     printable,
     split_remedy,
 )
-from repack.report.plot import svg
+from repack.report.plot import draw
 from repack.validate.finding import Finding
+
+_CODE_SPAN = re.compile(r"`([^`]+)`")
 
 
 def render_fragment(document: Document) -> str:
@@ -25,11 +28,15 @@ def render_fragment(document: Document) -> str:
     parts = [f"<style>{style}</style>", _tag("h2", document.title)]
     if verdict := document.verdict:
         parts.append(_tag("p", verdict.text, f"verdict {verdict.tone}"))
-    parts += [_block(block) for block in document.blocks if not isinstance(block, Plot)]
+    parts += [_block(block) for block in document.blocks]
     if command := document.next_command:
         parts += [_tag("h3", command.purpose), _tag("pre", command.line)]
-    plots = "".join(_block(block) for block in document.blocks if isinstance(block, Plot))
-    return '<div class="repack">{}<div class="plots">{}</div></div>'.format("\n".join(parts), plots)
+    figures = "".join(
+        f"<figure>{_tag('h3', plot.title)}{picture}</figure>"
+        for plot, picture in draw([block for block in document.blocks if isinstance(block, Plot)])
+    )
+    parts += f'<div class="plots">{figures}</div>', _tag("small", f"Report by {document.byline}.")
+    return '<div class="repack">{}</div>'.format("\n".join(parts))
 
 
 def render_page(document: Document) -> str:
@@ -48,20 +55,18 @@ def _block(block: Block) -> str:
         case Finding():
             return _finding(block)
         case Facts(rows, title):
-            entries = "".join(_tag("dt", label) + _tag("dd", text) for label, text in rows)
+            entries = "".join(_tag("dt", label) + _prose("dd", text) for label, text in rows)
             return f"{_tag('h3', title)}<dl>{entries}</dl>"
         case Bullets(title, items) if items:
-            return f"{_tag('h3', title)}<ul>{''.join(_tag('li', item) for item in items)}</ul>"
+            return f"{_tag('h3', title)}<ul>{''.join(_prose('li', item) for item in items)}</ul>"
         case Paragraphs(title, texts):
-            return _tag("h3", title) + "".join(_tag("p", text) for text in texts)
+            return _tag("h3", title) + "".join(_prose("p", text) for text in texts)
         case Table(title, header, cells, footnotes) if cells:
             lines = ["".join(_cell("th", text) for text in header)]
             lines += ["".join(_cell("td", *cell) for cell in row) for row in cells]
             body = "".join(f"<tr>{line}</tr>" for line in lines)
-            key = _tag("small", " ".join(footnotes))
+            key = _prose("small", " ".join(footnotes))
             return f'{_tag("h3", title)}<div class="scroll"><table>{body}</table></div>{key}'
-        case Plot() if picture := svg(block):
-            return f"<figure>{_tag('h3', block.title)}{picture}</figure>"
     return ""
 
 
@@ -71,9 +76,14 @@ def _finding(finding: Finding) -> str:
         f'<section class="finding {finding_tone(finding)}">'
         f"<p>{_tag('b', finding.severity)} {_tag('code', finding.code)} "
         f"{_tag('small', f'the {finding.blame} is at fault')}</p>"
-        f"{_tag('code', finding_place(finding))}{_tag('p', finding.message)}"
-        f"{_tag('p', words, 'remedy')}{_tag('pre', command)}</section>"
+        f"{_tag('code', finding_place(finding))}{_prose('p', finding.message)}"
+        f"{_prose('p', words, 'remedy')}{_tag('pre', command)}</section>"
     )
+
+
+def _prose(name: str, text: str, classes: str = "") -> str:
+    """A message marks commands and keys with backticks."""
+    return _CODE_SPAN.sub(r"<code>\1</code>", _tag(name, text, classes))
 
 
 def _tag(name: str, text: str, classes: str = "") -> str:

@@ -9,12 +9,17 @@ from repack.checkpoint.json_file import Json
 from repack.engines.target import Target
 from repack.model.model import Model
 from repack.report.document import Block, Bullets, Document, Facts, Table, Tone, Toned
-from repack.report.result import SCHEMA, Result
+from repack.report.result import STAMP, Result
 from repack.report.summary import ModuleKind, describe_geometry
 from repack.rewrite.reach import Cell, Status
 from repack.validate.finding import Finding
 
 _TONES: dict[Status, Tone] = {"runs": "good", "no": "bad", "unknown": "plain"}
+_KEY = {
+    "fixable": "`repack fix` can make it run, exactly",
+    "lossy fix": "`repack fix` needs --allow-lossy",
+    "too big": "it does not fit in that GPU's memory",
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,7 +45,7 @@ class Inspection(Result):
 
     def to_dict(self) -> Json:
         return {
-            "schema": SCHEMA,
+            **STAMP,
             "source": self.model.label,
             "model_type": self.model.config.get("model_type"),
             "format": self.format,
@@ -104,14 +109,12 @@ def grid(cells: Sequence[Cell], target: Target) -> Table:
     sizes = (min(c.weight_bytes for c in cells if c.tp == tp) for tp in tp_sizes)
     rows.append([Toned("Per GPU"), *(Toned(wording.size(size)) for size in sizes), Toned("")])
     header = ["GPU", *(f"TP {tp}" for tp in tp_sizes), "Kernels"]
-    key = ["* The weights do not fit in 90% of that GPU's memory."] * any(
-        c.fits is False for c in cells
-    )
-    key += ["~ The fix needs --allow-lossy."] * any(cell.is_lossy for cell in cells)
+    used = {cell.text for row in rows for cell in row}
+    key = [f"{word.capitalize()}: {meaning}." for word, meaning in _KEY.items() if word in used]
     return Table(f"Where it runs on {target.release}", header, rows, key)
 
 
 def _status(cell: Cell) -> Toned:
-    marks = "~" * cell.is_lossy + "*" * (cell.fits is False and cell.status != "no")
-    tone = _TONES.get(cell.status, "warn")
-    return Toned(cell.status + marks, "warn" if marks else tone)
+    if cell.fits is False and cell.status != "no":
+        return Toned("too big", "bad")
+    return Toned("lossy fix" if cell.is_lossy else cell.status, _TONES.get(cell.status, "warn"))

@@ -17,7 +17,12 @@ from repack.report.document import (
 from repack.validate.finding import Finding
 
 _PLAIN_WORD = re.compile(
-    r"""["'(]*[+-]?([A-Za-z][A-Za-z0-9'-]*|\d[\d.,]*[A-Za-z%]*\d*)?["').,;:]*"""
+    r"""["']?[+-]?([A-Za-z][A-Za-z0-9'-]*|\d[\d.,]*[A-Za-z%]*\d*)["']?|±|->|"""
+)
+_QUOTED = "|".join(rf"{mark}(?:[^{mark}\\]|\\.){{0,400}}{mark}" for mark in "'\"")
+_PIECE = re.compile(
+    rf"(?P<opening>\(*)(?:`(?P<code>[^`]+)`|(?P<quoted>{_QUOTED})|(?P<word>\S+?))"
+    r"(?P<closing>[).,;:]{0,4})(?=\s|$)"
 )
 
 
@@ -28,6 +33,8 @@ def render(document: Document) -> str:
     sections += [section for block in document.blocks for section in _sections(block)]
     if command := document.next_command:
         sections += [f"{_text(command.purpose)}:", _fenced(command.line)]
+    if document.byline:
+        sections.append(f"*Report by {_text(document.byline)}.*")
     return "\n\n".join(filter(None, sections)) + "\n"
 
 
@@ -63,15 +70,19 @@ def _row(cells: Iterable[str]) -> str:
 
 def _text(text: str) -> str:
     """Anything but a plain word or number goes in a code span, where nothing is interpreted."""
-    words = printable(text).split()
-    return " ".join(word if _PLAIN_WORD.fullmatch(word) else _code(word) for word in words)
+    return " ".join(map(_piece, _PIECE.finditer(printable(text))))
 
 
-def _code(word: str) -> str:
-    if word.strip("`") == word[1:-1] and len(word) > 2 and "`" not in word[1:-1]:
-        return word
-    ticks = _longer_ticks(word, 1)
-    return f"{ticks} {word} {ticks}" if "`" in word else f"`{word}`"
+def _piece(match: re.Match[str]) -> str:
+    """A word, a quotation or a message's own code span, with its punctuation left outside."""
+    body = match["code"] or match["quoted"] or match["word"]
+    is_plain = match["word"] and _PLAIN_WORD.fullmatch(body)
+    return match["opening"] + (body if is_plain else _code(body)) + match["closing"]
+
+
+def _code(text: str) -> str:
+    ticks = _longer_ticks(text, 1)
+    return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
 
 
 def _fenced(line: str) -> str:

@@ -7,8 +7,11 @@ from typing import Any
 
 from repack.checkpoint.json_file import Json
 from repack.report.document import Document
+from repack.version import __version__
 
 SCHEMA = 1
+STAMP = {"schema": SCHEMA, "repack": __version__}
+"""What every result's JSON starts with."""
 
 
 class Result(ABC):
@@ -20,7 +23,7 @@ class Result(ABC):
     def document(self) -> Document: ...
 
     def illustrated(self) -> Document:
-        """The document with whatever more HTML has room for."""
+        """The document with whatever more a page has room for."""
         return self.document()
 
     def to_json(self) -> str:
@@ -29,7 +32,7 @@ class Result(ABC):
     def to_markdown(self) -> str:
         from repack.report import markdown
 
-        return markdown.render(self.document())
+        return markdown.render(self.illustrated())
 
     def to_html(self) -> str:
         """One self-contained page."""

@@ -8,7 +8,7 @@ from repack import wording
 from repack.checkpoint.json_file import Json
 from repack.errors import UsageError
 from repack.report.document import Block, Command, Document, Facts, Paragraphs
-from repack.report.result import SCHEMA, Result
+from repack.report.result import STAMP, Result
 from repack.validate.catalog import all_rules
 from repack.validate.explain import match_log
 from repack.validate.rule import Rule
@@ -25,7 +25,7 @@ class Explanation(Result):
         fields = ("code", "stage", "severity", "blame", "explanation", "remedy")
         rules = [{name: getattr(rule, name) for name in fields} for rule in self.rules]
         command = self.next_command.line if self.next_command else None
-        return {"schema": SCHEMA, "rules": rules, "next_command": command}
+        return {**STAMP, "rules": rules, "next_command": command}
 
     def document(self) -> Document:
         blocks: list[Block] = [Facts([(rule.code, rule.summary) for rule in self.rules])]

@@ -25,7 +25,8 @@ _COLORS: dict[Tone, str | None] = {"good": "green", "warn": "yellow", "bad": "re
 
 def render(document: Document, width: int = 80) -> str:
     """Styled text. The verdict comes last, where the eye lands."""
-    sections = [[click.style(line, bold=True) for line in wrap(document.title, width)]]
+    title = [click.style(line, bold=True) for line in wrap(document.title, width)]
+    sections = [title and [*title, click.style(f"by {document.byline}", dim=True)]]
     sections += [list(_lines(block, width)) for block in document.blocks]
     if verdict := document.verdict:
         sections.append([_style(line, verdict.tone) for line in wrap(verdict.text, width)])

@@ -1,4 +1,5 @@
 import json
+import re
 from html.parser import HTMLParser
 
 import pytest
@@ -8,6 +9,7 @@ import repack
 from repack.engines.problem import REFUSED
 from repack.report import html, markdown
 from repack.report.document import Bullets, Command, Document, Facts, Plot, Table, Toned
+from repack.report.plot import draw
 from repack.report.rules import reference_page
 from repack.validate.catalog import all_rules
 from repack.validate.finding import Finding
@@ -70,6 +72,32 @@ def test_names_stay_text_in_markdown(text):
     page = Page(MarkdownIt("commonmark").enable("table").render(markdown.render(full_of(text))))
     assert not page.tags & {"script", "img", "a", "b", "i", "u"}
     assert not any(sign in page.prose for sign in ("@", "example.com"))
+
+
+def test_markdown_keeps_code_spans_whole_and_figures_plain():
+    text = "Run `repack check x`. KL is 0.3 ± 0.02 (in model.layers.1), after 'a \\n b'."
+    assert markdown.render(Document("", None, [Bullets("", [text])], byline="")).endswith(
+        "- Run `repack check x`. KL is 0.3 ± 0.02 (in `model.layers.1`), after `'a \\n b'`.\n"
+    )
+
+
+def test_plots_have_round_ticks_and_a_series_keeps_its_colour():
+    first = Plot("", {"a": {0: 0.013, 29: 0.27}, "b": {0: 0.1}}, is_share=True)
+    second = Plot("", {"b": {0: 3.7, 29: 2280}}, logarithmic=True)
+    pictures = [picture for _, picture in draw([first, second])]
+    ticks = [re.findall(r'"end">([^<]*)', picture) for picture in pictures]
+    assert ticks == [["0%", "10%", "20%", "30%"], ["1", "10", "100", "1,000", "10,000"]]
+    assert len({re.findall(r'<g fill="(#\w+)"', picture)[-1] for picture in pictures}) == 1
+
+
+def test_a_report_names_what_a_model_card_needs(tmp_path):
+    source = CHECKPOINTS / "ct-w8a16-channel"
+    base = repack.fix(source, tmp_path / "original", format="dense").out
+    report = repack.check(source, base=base, depth="weights", gpu="a100")
+    for text in (report.to_markdown(), report.to_html()):
+        for words in (str(base), repack.__version__, "A100", "int8", "Where it runs"):
+            assert words in text
+    assert "Weight error against the base" in report.to_html()
 
 
 def test_the_page_of_a_check_has_the_grid_and_plots_and_fetches_nothing():

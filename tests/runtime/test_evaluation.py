@@ -6,6 +6,7 @@ import pytest
 from lm_eval import simple_evaluate
 from lm_eval.tasks import TaskManager
 
+import repack
 from repack.errors import UsageError
 from repack.runtime.evaluation import evaluate
 from repack.validate.probe.text import read_passage
@@ -83,6 +84,18 @@ def test_a_format_that_transformers_cannot_load(tasks):
     results = evaluate(model, [str(tasks / "prose.yaml")], limit=3, device="cpu")
     assert results["results"]["prose"]["bits_per_byte,none"] == pytest.approx(8, rel=0.05)
     assert results["n-samples"]["prose"]["effective"] == 3
+
+
+def test_recovery_is_the_share_of_the_bases_score_that_is_kept(tasks):
+    model, base = CHECKPOINTS / "ct-nvfp4", CHECKPOINTS / "ct-w8a16-channel"
+    options = {"tasks": "prose,choice", "include_path": tasks, "device": "cpu"}
+    result, alone = repack.evaluate(model, base=base, **options), repack.evaluate(base, **options)
+    ours, theirs, cost = result.results, alone.results, "byte_perplexity,none"
+    assert result.to_dict()["base"] == {"source": str(base), "results": theirs}
+    assert result.recovery["prose"][cost] == theirs["prose"][cost] / ours["prose"][cost] != 1
+    kept = ours["choice"]["acc,none"] / theirs["choice"]["acc,none"]
+    assert result.recovery["choice"]["acc,none"] == kept
+    assert f"{kept:.1%}" in result.to_markdown()
 
 
 @pytest.mark.parametrize(

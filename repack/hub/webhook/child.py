@@ -7,6 +7,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -19,8 +20,10 @@ from repack.checkpoint.remote_calls import HubUnavailableError
 from repack.engines.problem import worst
 from repack.errors import HubError
 from repack.hub.gaps import stopped_short
+from repack.hub.webhook.base import find_base
 from repack.hub.webhook.isolation import Answer, Checked, Order
 from repack.hub.webhook.settings import GIGABYTE
+from repack.report import markdown
 from repack.report.check import Report
 from repack.validate.finding import Stage
 
@@ -48,11 +51,13 @@ def main(order_file: Path, answer_file: Path) -> None:
         )
         if depth == "headers":
             return
+        base, notes = find_base(checkpoint) if order.settings.base == "auto" else (None, ())
         if obstacle := _why_not_download(order, store, scratch):
-            reports = _check_scales(order, checkpoint, scratch, obstacle)
+            reports = _check_scales(order, checkpoint, base, scratch, obstacle)
         else:
             store.download()
-            reports = _check(order, read_checkpoint(store), depth, order.settings.scheduler)
+            reports = _check(order, read_checkpoint(store), depth, base, order.settings.scheduler)
+        reports[0] = replace(reports[0], remarks=notes)
         answer(Answer(_summary(reports)))
     except HubError as error:
         wait = error.retry_after if isinstance(error, HubUnavailableError) else None
@@ -60,11 +65,18 @@ def main(order_file: Path, answer_file: Path) -> None:
 
 
 def _check(
-    order: Order, checkpoint: Checkpoint, depth: Stage, scheduler: str | None = None
+    order: Order,
+    checkpoint: Checkpoint,
+    depth: Stage,
+    base: Checkpoint | None = None,
+    scheduler: str | None = None,
 ) -> list[Report]:
+    """The base is sampled once, as what it shows holds for every target."""
     return [
-        api.check(checkpoint, depth=depth, scheduler=scheduler, **target)
-        for target in order.settings.targets
+        api.check(
+            checkpoint, depth=depth, base=None if later else base, scheduler=scheduler, **target
+        )
+        for later, target in enumerate(order.settings.targets)
     ]
 
 
@@ -77,7 +89,9 @@ def _why_not_download(order: Order, store: RemoteStore, scratch: Path) -> str | 
     return None
 
 
-def _check_scales(order: Order, headers: Checkpoint, scratch: Path, obstacle: str) -> list[Report]:
+def _check_scales(
+    order: Order, headers: Checkpoint, base: Checkpoint | None, scratch: Path, obstacle: str
+) -> list[Report]:
     checkpoint = with_scales(headers, scratch, order.settings.download_limit * GIGABYTE)
     tensors = checkpoint.tensors.values()
     unread = [tensor.nbytes for tensor in tensors if not tensor.is_fetched]
@@ -89,7 +103,7 @@ def _check_scales(order: Order, headers: Checkpoint, scratch: Path, obstacle: st
     )
     return [
         stopped_short(report, order.settings.depth, report.outcome.gaps.get("weights", gap))
-        for report in _check(order, checkpoint, "weights")
+        for report in _check(order, checkpoint, "weights", base)
     ]
 
 
@@ -97,7 +111,7 @@ def _summary(reports: Sequence[Report]) -> Checked:
     """The reports as one, with the worst first."""
     verdict = worst(each.verdict for each in reports)
     failures_first = sorted(reports, key=lambda each: each.verdict != verdict)
-    return Checked(verdict, "\n".join(each.to_markdown() for each in failures_first))
+    return Checked(verdict, "\n".join(markdown.render(each.document()) for each in failures_first))
 
 
 def _exit_with_parent() -> None:

@@ -32,7 +32,9 @@ def section_key(push: Push) -> str:
 
 def write_section(push: Push, checked: Checked) -> Section:
     place = "this pull request" if push.pull_request else f"branch {push.revision}"
-    heading = markdown.render(Document(f"Commit {push.commit!s:.7} of {place}", None, []))
+    heading = markdown.render(
+        Document(f"Commit {push.commit!s:.7} of {place}", None, [], byline="")
+    )
     text = _shorten(f"{heading}\n{checked.markdown.strip()}", SECTION_CHARACTERS)
     return Section(section_key(push), checked.verdict, text)
 

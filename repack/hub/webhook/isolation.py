@@ -59,6 +59,7 @@ def _run(order: Order, answer_file: Path) -> str | None:
     order_file, output_file = folder / "order.json", folder / "output.txt"
     order_file.write_bytes(msgspec.json.encode(order))
     caches = {"HF_HUB_CACHE": str(folder / "hub"), "HF_XET_CACHE": str(folder / "xet")}
+    caches["TMPDIR"] = str(folder)
     with (
         output_file.open("wb") as output,
         subprocess.Popen(

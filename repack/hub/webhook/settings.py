@@ -1,7 +1,7 @@
 """What the webhook watches, and how it checks."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from repack.errors import UsageError
 from repack.hub.repo_name import is_owner, is_repo_id
@@ -25,6 +25,7 @@ class Settings:
     download_limit: float = 50
     settle: int = 5
     patience: int = 1800
+    base: Literal["auto", "none"] = "auto"
 
     def __post_init__(self) -> None:
         for name in self.watch:

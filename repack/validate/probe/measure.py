@@ -1,5 +1,6 @@
 """Runs the model over the text, and fills in the probe's result."""
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 
@@ -14,6 +15,7 @@ from repack.runtime.runtime import Runtime, open_runtime, require_runnable
 from repack.runtime.scoring import Predictions, Scorer, Window
 from repack.runtime.tokenizer import Tokenizer
 from repack.validate.probe import statistics, text, windows
+from repack.validate.probe.gate import OPENING_BIAS, Gate
 from repack.validate.probe.options import ProbeOptions
 from repack.validate.probe.result import (
     CLEAR_EXCESS,
@@ -29,6 +31,8 @@ LONG_INPUT_TOKENS = 768
 LONG_INPUT_PART = 192
 READ_BYTES_PER_SECOND = 2e9
 STARTING_SECONDS = 2
+MOST_GATE_TOKENS = 32_768
+MORE_TOKENS = "The distance from the base was near a limit, so more tokens were scored."
 
 
 def measure(
@@ -42,16 +46,20 @@ def measure(
     with ExitStack() as stack:
         runtime = stack.enter_context(open_runtime(model, device, subject.prediction.dtype))
         tokenizer, base = Tokenizer(model, runtime.config), None
-        if subject.base:
+        if subject.base and subject.base.checkpoint.store.folder:
             require_runnable(subject.base)
             base = stack.enter_context(closing(Runtime(subject.base, runtime.compute, False)))
-        probe = _Probe(Scorer(runtime, base, progress, "Probing"), tokenizer, announce)
+        scorer = Scorer(runtime, base, progress, "Probing")
+        probe = _Probe(scorer, tokenizer, Gate.of(model, options), announce)
         return probe.run(user_text, options.tokens)
 
 
 class _Probe:
-    def __init__(self, scorer: Scorer, tokenizer: Tokenizer, announce: Callable[[str], None]):
+    def __init__(
+        self, scorer: Scorer, tokenizer: Tokenizer, gate: Gate, announce: Callable[[str], None]
+    ) -> None:
         self._scorer, self._tokenizer, self._announce = scorer, tokenizer, announce
+        self._gate = gate
         self._runtime = runtime = scorer.runtime
         self._runtimes = [each for each in (runtime, scorer.base) if each]
         self._length = windows.window_length(self._runtimes)
@@ -65,15 +73,20 @@ class _Probe:
         budget = tokens or windows.default_budget(self._seconds_per_token)
         if base := self._scorer.base:
             self._require_same_tokens(base)
+            budget = max(budget, windows.FEWEST_DEFAULT_TOKENS)  # so that every passage has a say
         peaks.is_recording = True
         if user_text is None:
             # However slow the device, a wrong RoPE setting must not pass by default.
             least_long = LONG_INPUT_TOKENS if tokens is None else 0
-            self._summarize(*self._score_own_text(budget, least_long))
+            self._judge_own_text(budget, least_long)
             if result.long_input is None and self._length > LONG_INPUT_TOKENS:
                 result.notes.append("Long inputs were not checked. A larger --tokens checks them.")
         else:
             self._score_user_text(user_text, budget)
+        if result.comparison and self._gate.is_users and self._is_in_doubt(bias=1):
+            result.notes.append(
+                "A limit lies within the error of the measurement, so the mean decided."
+            )
         peaks.is_recording = False
         result.peaks = peaks.highest
         if first := peaks.first_non_finite:
@@ -83,6 +96,19 @@ class _Probe:
         except UnsupportedError as error:
             result.notes.append(f"No sample was generated, so looping was not checked: {error}.")
         return result
+
+    def _is_in_doubt(self, bias: float = OPENING_BIAS) -> bool:
+        found = self._result.comparison
+        return found is not None and self._gate.is_in_doubt(found, bias)
+
+    def _judge_own_text(self, budget: int, least_long: int) -> None:
+        whole = windows.own_windows(self._tokenizer, sys.maxsize, self._length, self._result.notes)
+        lengths = [len(window.scored) for window in whole.values()]
+        cut, predictions = self._score_own_text(budget, least_long)
+        self._summarize(cut, predictions, lengths)
+        if self._is_in_doubt() and cut != list(whole.values()):
+            self._summarize(*self._score_own_text(sum(lengths)), lengths)
+            self._result.notes.append(MORE_TOKENS)
 
     def _score_own_text(
         self, budget: int, least_long: int = 0
@@ -94,6 +120,7 @@ class _Probe:
         repeated = windows.repeated_window(self._tokenizer)
         extra = [repeated] if 1 < len(repeated.ids) <= self._length else []
         predictions = self._score(list(named.values()), extra)
+        result.passages = []
         if extra:
             result.repeat_cost = statistics.repeat_cost(predictions.pop().losses)
         for (name, window), (losses, *_) in zip(named.items(), predictions, strict=True):
@@ -111,12 +138,24 @@ class _Probe:
         return list(named.values()), predictions
 
     def _score_user_text(self, user_text: str, budget: int) -> None:
-        result, tokenizer = self._result, self._tokenizer
-        cut = windows.user_windows(tokenizer, user_text, budget, self._length, result.notes)
-        if not cut:
-            raise UsageError("--text: it is too short to score, as it needs two tokens or more")
-        predictions = self._score(cut)
-        self._summarize(cut, predictions)
+        result, tokenizer, asked = self._result, self._tokenizer, budget
+        while True:
+            cut, is_whole = windows.user_windows(tokenizer, user_text, budget, self._length)
+            if not cut:
+                raise UsageError("--text: it is too short to score, as it needs two tokens or more")
+            predictions = self._score(cut)
+            self._summarize(cut, predictions, [len(window.scored) for window in cut])
+            # Past the first window, the start of a text is no different from the rest.
+            bias = OPENING_BIAS if len(cut) == 1 else 1
+            if is_whole or budget >= MOST_GATE_TOKENS or not self._is_in_doubt(bias):
+                break
+            budget = min(4 * budget, MOST_GATE_TOKENS)
+        if budget > asked:
+            result.notes.append(MORE_TOKENS)
+        if not is_whole:
+            result.notes.append(
+                "Only the start of the text was scored. A larger --tokens scores more."
+            )
         assert result.score
         scored_text = tokenizer.decode([token for window in cut for token in window.scored])
         passage = PassageScore("text", result.score, text.usual_bits_per_byte(scored_text))
@@ -152,7 +191,9 @@ class _Probe:
         score = statistics.score_windows(self._tokenizer, [window], [losses])
         return PassageScore(name, score, text.USUAL_BITS_PER_BYTE[name])
 
-    def _summarize(self, cut: Sequence[Window], predictions: Sequence[Predictions]) -> None:
+    def _summarize(
+        self, cut: Sequence[Window], predictions: Sequence[Predictions], lengths: Sequence[int]
+    ) -> None:
         result, losses = self._result, [each.losses for each in predictions]
         result.score = statistics.score_windows(self._tokenizer, cut, losses)
         if base := self._scorer.base:
@@ -161,7 +202,7 @@ class _Probe:
                 return
             result.divergence = self._scorer.divergence
             layers = dict(zip(self._runtime.layers, result.divergence, strict=False))
-            result.comparison = statistics.compare(predictions, layers)
+            result.comparison = statistics.compare(predictions, lengths, layers)
 
     def _require_same_tokens(self, base: Runtime) -> None:
         if base.model.side_files.has_vocabulary:

@@ -1,5 +1,6 @@
 """What the user may ask of the probe."""
 
+import math
 import os
 from dataclasses import dataclass
 from urllib.parse import urlsplit
@@ -22,7 +23,17 @@ class ProbeOptions:
     endpoint: str | None = None
     """The URL of an OpenAI-compatible server that runs the same model."""
 
+    max_kl: float | None = None
+    max_perplexity_ratio: float | None = None
+    """How far the model may be from its base."""
+
     def __post_init__(self) -> None:
+        for option, limit in (
+            ("--max-kl", self.max_kl),
+            ("--max-perplexity-ratio", self.max_perplexity_ratio),
+        ):
+            if limit is not None and not (isinstance(limit, int | float) and 0 < limit < math.inf):
+                raise UsageError(f"{option} must be a positive number, not {limit!r:.40}")
         if self.device not in DEVICES:
             raise UsageError(f"--device must be auto, cpu or cuda, not {self.device!r}")
         if self.tokens is not None and not (

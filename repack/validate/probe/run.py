@@ -23,4 +23,4 @@ def run_probe(
     from repack.validate.probe.measure import measure  # seconds of imports, so bad input goes first
 
     result = measure(subject, options, user_text, progress, announce)
-    return result, judge_probe(subject, result)
+    return result, judge_probe(subject, result, options)

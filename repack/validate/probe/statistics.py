@@ -37,29 +37,38 @@ def summarize_guesses(tokenizer: Tokenizer, predictions: Sequence[Predictions]) 
     return Guesses(tokenizer.decode([token]), times / len(guesses), opening)
 
 
-def compare(predictions: Sequence[Predictions], layers: dict[str, float]) -> Comparison:
-    """`layers` has each layer's relative error against the base."""
+def compare(
+    predictions: Sequence[Predictions], lengths: Sequence[int], layers: dict[str, float]
+) -> Comparison:
+    """Each window counts for its whole length, however much of it was scored.
+
+    `layers` has each layer's relative error against the base.
+    """
+    scored = np.array([len(each.losses) for each in predictions])
+    weights = np.repeat(np.divide(lengths, scored), scored)
     losses, guesses, base_losses, base_guesses, kl = map(
         np.concatenate, zip(*predictions, strict=True)
     )
     with np.errstate(all="ignore"):
-        log_ratio, log_error = _mean_and_error(losses - base_losses)  # paired, so the text cancels
+        log_ratio, log_error = _mean_and_error(losses - base_losses, weights)  # the text cancels
         ratio = float(np.exp(log_ratio))
         median, p99, most = np.percentile(kl, [50, 99, 100]).tolist()
         steps = np.diff([0, *layers.values()])
     return Comparison(
-        *_mean_and_error(kl),
+        *_mean_and_error(kl, weights),
         median,
         p99,
         most,
-        *_mean_and_error(guesses == base_guesses),
+        *_mean_and_error(guesses == base_guesses, weights),
         ratio,
         ratio * log_error,
         list(layers)[steps.argmax()] if steps.any() else None,
     )
 
 
-def _mean_and_error(values: Array) -> tuple[float, float]:
-    values = values.astype(np.float64)
+def _mean_and_error(values: Array, weights: Array | None = None) -> tuple[float, float]:
+    weights = np.ones(len(values)) if weights is None else weights
     with np.errstate(all="ignore"):
-        return float(values.mean()), float(values.std() / np.sqrt(max(len(values) - 1, 1)))
+        mean = np.average(values.astype(np.float64), weights=weights)
+        spread = np.linalg.norm((values - mean) * weights) / weights.sum()
+        return float(mean), float(spread * np.sqrt(len(values) / max(len(values) - 1, 1)))

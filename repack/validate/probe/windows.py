@@ -71,9 +71,9 @@ def chat_context(tokenizer: Tokenizer, question: str, notes: list[str]) -> list[
 
 
 def user_windows(
-    tokenizer: Tokenizer, text: str, budget: int, length: int, notes: list[str]
-) -> list[Window]:
-    """Consecutive windows that do not overlap, each with the tokenizer's own prefix."""
+    tokenizer: Tokenizer, text: str, budget: int, length: int
+) -> tuple[list[Window], bool]:
+    """Consecutive windows, each with the tokenizer's own prefix, and whether they hold it all."""
     taken = text[: budget * CHARACTERS_PER_TOKEN]
     ids, step = tokenizer.encode(taken), max(1, length - len(tokenizer.prefix))
     windows, left, position = [], budget, 0
@@ -83,9 +83,7 @@ def user_windows(
         windows += [window] if window.scored else []
         left -= len(window.scored)
         position += max(1, len(window.ids) - len(tokenizer.prefix))
-    if position < len(ids) or len(taken) < len(text):
-        notes.append("Only the start of the text was scored. A larger --tokens scores more.")
-    return windows
+    return windows, position >= len(ids) and len(taken) == len(text)
 
 
 def share_out(total: int, wanted: Sequence[int]) -> list[int]:

@@ -15,7 +15,9 @@ from repack.engines.problem import (
     Problem,
 )
 from repack.validate.finding import Finding
+from repack.validate.probe.gate import RUINED_KL, Gate
 from repack.validate.probe.loops import is_looping, is_stuck
+from repack.validate.probe.options import ProbeOptions
 from repack.validate.probe.result import (
     CLEAR_EXCESS,
     COLLAPSED_SHARE,
@@ -35,10 +37,8 @@ LACKS_BFLOAT16 = "T4"
 LONG_INPUT_DECAY = 1.4
 UNAIDED_REPEAT_COST = 0.6
 FOREIGN_EXCESS = 3.0
-RUINED_KL = 2.0
-DOUBTFUL_KL = {8: 0.15, 0: 0.6}
-"""By the fewest bits that a weight or an activation must have."""
 
+MORE_BITS = "Quantize with more bits, smaller groups or better calibration, or raise the limit."
 FIND_THE_LAYER = "Pass --base with the unquantized model to see at which layer the two diverge."
 
 
@@ -46,6 +46,7 @@ FIND_THE_LAYER = "Pass --base with the unquantized model to see at which layer t
 class Probed:
     subject: Subject
     result: ProbeResult
+    options: ProbeOptions
 
     @cached_property
     def is_finite(self) -> bool:
@@ -90,8 +91,11 @@ class Probed:
 probe_rule = RuleSet[Probed]("probe")
 
 
-def judge_probe(subject: Subject, result: ProbeResult) -> list[Finding]:
-    return judge(probe_rule.problems(Probed(subject, result)), subject.target, "probe")
+def judge_probe(
+    subject: Subject, result: ProbeResult, options: ProbeOptions | None = None
+) -> list[Finding]:
+    probed = Probed(subject, result, options or ProbeOptions())
+    return judge(probe_rule.problems(probed), subject.target, "probe")
 
 
 @probe_rule(
@@ -262,22 +266,32 @@ def far_from_base(probed: Probed) -> Iterator[Problem]:
     """The model's predictions are further from its base's than quantization explains.
 
     This finds damage that leaves the text fluent. It is a warning above 0.15 nats of KL
-    divergence at 8 bits or more and above 0.6 at fewer, and an error above 2.
+    divergence at 8 bits or more and above 0.6 at fewer, and an error above 2. `--max-kl` takes
+    the place of these limits, and `--max-perplexity-ratio` adds one. Past either it is an error.
     """
-    base = probed.result.comparison
-    if base is None or not probed.is_finite:
+    base, gate = probed.result.comparison, Gate.of(probed.subject.model, probed.options)
+    if not probed.is_finite:
         return
-    encodings = {m.spec.encoding for m in probed.subject.model.modules.values() if m.spec}
-    bits = min((s.bits for e in encodings for s in (e.weights, e.activations) if s), default=16)
-    limit = next(kl for fewest, kl in DOUBTFUL_KL.items() if bits >= fewest)
-    if base.kl_mean > limit:
-        where = f" It diverges most at {base.diverging_layer}." if base.diverging_layer else ""
-        yield Problem(
-            _consequence(base.kl_mean > RUINED_KL),
-            f"KL divergence from the base is {base.kl_mean:.2f} nats, where {bits} bits should "
-            f"stay under {limit}. They agree on {base.top1_agreement:.0%} of top tokens.{where}",
-            [base.diverging_layer] if base.diverging_layer else [],
+    if base is None:
+        if gate.is_users:
+            yield Problem(NOT_KNOWN, "The base could not be run, so your limits were not applied.")
+        return
+    layers = [base.diverging_layer] if base.diverging_layer else []
+    where = f" It diverges most at {layers[0]}." if layers else ""
+    kl = f"KL divergence from the base is {base.kl_mean:.3g} nats"
+    tail = f"They agree on {base.top1_agreement:.0%} of top tokens.{where}"
+    if gate.max_kl is None and base.kl_mean > gate.doubtful_kl:
+        limit = f"where {gate.bits} bits should stay under {gate.doubtful_kl}"
+        yield Problem(_consequence(base.kl_mean > RUINED_KL), f"{kl}, {limit}. {tail}", layers)
+    elif gate.max_kl is not None and base.kl_mean > gate.max_kl:
+        message = f"{kl}, over --max-kl {gate.max_kl:g}. {tail}"
+        yield Problem(WRONG_NUMBERS, message, layers, remedy=MORE_BITS)
+    if gate.max_perplexity_ratio and base.perplexity_ratio > gate.max_perplexity_ratio:
+        message = (
+            f"Perplexity is {base.perplexity_ratio:.4g} times the base's, over "
+            f"--max-perplexity-ratio {gate.max_perplexity_ratio:g}."
         )
+        yield Problem(WRONG_NUMBERS, message, layers, remedy=MORE_BITS)
 
 
 @probe_rule(

@@ -1,8 +1,10 @@
+import shutil
 import threading
 from math import inf, nan
 
 import pytest
 
+import repack
 from repack.checkpoint.remote_calls import HubUnavailableError
 from repack.errors import HubError
 from repack.hub.webhook.isolation import Order, check_in_child
@@ -87,3 +89,31 @@ def test_a_hub_error_is_no_verdict(check, hub, status, kind):
     with pytest.raises(HubError) as caught:
         check()
     assert type(caught.value) is kind
+
+
+@pytest.mark.parametrize(
+    ("base", "settings", "verdict"),
+    [
+        ({}, {}, "fail"),
+        ({}, {"download_limit": 1e-5}, "fail"),
+        ({}, {"base": "none"}, "pass"),
+        ({"private": True}, {}, "pass"),
+        ({"gated": True}, {}, "pass"),
+    ],
+)
+def test_the_cards_base_is_sampled_if_the_repos_readers_may_see_it(
+    check, hub, tmp_path, base, settings, verdict
+):
+    folder = copy_checkpoint("ct-w4a16-g128-sym", tmp_path / "model")
+    out = repack.fix(folder, tmp_path / "base", format="dense").out
+    hub.add_repo("acme/base", files_of(out), **base)
+    with edit_tensors(folder) as tensors:
+        tensors["model.layers.0.self_attn.q_proj.weight_scale"] *= 2
+    files = files_of(folder) | {"README.md": b"---\nbase_model: acme/base\n---\n"}
+    for each in (folder, out):
+        shutil.rmtree(each)
+    checked = check(files, **settings)
+    assert checked.verdict == verdict
+    assert ("rescaled-module" in checked.markdown) == (verdict == "fail")
+    assert ("not compared with its base" in checked.markdown) == bool(base)
+    assert not any("acme/base" in each.path for each in downloads(hub))

@@ -142,6 +142,32 @@ def test_the_base_shows_the_damaged_layer(coder, coder_copy):
     assert report["probe"]["base"]["perplexity_ratio"] == pytest.approx(ratio, rel=1e-4)
 
 
+def test_the_gate_is_the_users_and_does_not_turn_on_the_budget(coder, coder_copy):
+    scale(coder_copy, {f"{MLP}.down_proj.weight": 0.5})
+    whole = probed(coder_copy, base=coder)[0]["probe"]
+    for option, figure in (("max_kl", "kl_mean"), ("max_perplexity_ratio", "perplexity_ratio")):
+        for margin, expected in ((1.001, None), (0.999, "error")):
+            limits = {"max_kl": 100} | {option: whole["base"][figure] * margin}
+            report, findings = probed(coder_copy, base=coder, tokens=32, **limits)
+            assert findings.get("far-from-base", {}).get("severity") == expected
+            assert report["probe"]["tokens"] == whole["tokens"]
+    assert probed(coder_copy, base=coder, tokens=256, max_kl=100)[0]["probe"]["tokens"] == 256
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"max_kl": 0.1}, "need --base"),
+        ({"max_kl": 0.1, "base": "b", "depth": "weights"}, "need --depth probe"),
+        ({"max_kl": math.nan}, "positive number"),
+        ({"max_perplexity_ratio": 0}, "positive number"),
+    ],
+)
+def test_a_gate_that_cannot_be_applied_is_refused(coder, options, cause):
+    with pytest.raises(UsageError, match=cause):
+        repack.check(coder, **options)
+
+
 def test_a_base_with_another_tokenizer_is_refused(coder, coder_copy):
     with edit_json(coder_copy / "tokenizer.json") as tokenizer:
         vocabulary = tokenizer["model"]["vocab"]

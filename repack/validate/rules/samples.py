@@ -1,0 +1,98 @@
+"""Modules that are not the base's, or that are another layer's. docs/base.md has the method."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from repack.engines.problem import SUSPICIOUS, Problem
+from repack.formats.reading import FORMATS
+from repack.model.module import Module
+from repack.validate.rules.values import REQUANTIZE
+from repack.validate.scan.survey import Survey, value_rule
+from repack.wording import layer_of
+
+_FINGERPRINT_BYTES = 64
+_FEWEST_DISTINCT_BYTES = 5
+
+value_rule.describe(
+    "zeroed-module",
+    "A module or a vector is zero, wholly or in part, where the base's is not.",
+    remedy=REQUANTIZE,
+)
+
+value_rule.describe(
+    "misplaced-module",
+    """A module or a vector holds the weights that the base has under another name.
+
+    Two were swapped, or one was saved in the place of another. The text often stays fluent.
+    """,
+    remedy="Quantize again, and look at any script that renames or merges tensors.",
+)
+
+value_rule.describe(
+    "foreign-module",
+    """A module or a vector is unrelated to the base's, wholly or in part.
+
+    Its bytes were shifted or reordered, or it comes from another model. Quantization keeps the
+    signs of large weights, and here they agree by chance only.
+    """,
+    remedy=f"Check that --base is this model's original. {REQUANTIZE}",
+)
+
+value_rule.describe(
+    "rescaled-module",
+    """A module or a vector has the base's signs, but is too large or too small.
+
+    Its scales are wrong, or it was smoothed and the other half of the smoothing was lost. Factors
+    that a norm or the neighbouring module makes up for, as after AWQ or SmoothQuant, are no fault.
+    """,
+    remedy=REQUANTIZE,
+)
+
+value_rule.describe(
+    "drifted-module",
+    """A module or a vector is further from the base's than others like it, though related.
+
+    It may come from another training run of the same model, or have been fine-tuned on its own.
+    """,
+    "warning",
+    remedy="If only these were meant to be trained, name the trained model as --base.",
+)
+
+
+@value_rule("warning", remedy="Pass --base to see whether the original has them too.")
+def identical_layers(survey: Survey) -> Iterator[Problem]:
+    """Modules of two layers are equal, byte for byte.
+
+    A layer was saved twice, and another one was lost. It is a warning, as some merged models repeat
+    layers on purpose.
+    """
+    alike: dict[bytes, list[Module]] = defaultdict(list)
+    for module in survey.model.modules.values():
+        if len({*(fingerprint := _fingerprint(module))}) >= _FEWEST_DISTINCT_BYTES:
+            alike[fingerprint].append(module)
+    twins = [
+        (first.name, other.name)
+        for first, *rest in alike.values()
+        for other in rest
+        if "" != layer_of(first.name) != layer_of(other.name) != "" and _are_equal(first, other)
+    ]
+    if twins:
+        more = f", as are {len(twins) - 1:,} more pairs" if len(twins) > 1 else ""
+        names = list(dict.fromkeys(name for pair in twins for name in pair))
+        yield Problem(SUSPICIOUS, f"{' and '.join(twins[0])} are identical{more}.", names)
+
+
+def _fingerprint(module: Module) -> bytes:
+    codes = module.spec and module.parts.get(FORMATS[module.spec.encoding.format].main)
+    if not (codes and codes.is_fetched):
+        return b""
+    return codes.raw()[:_FINGERPRINT_BYTES].tobytes()
+
+
+def _are_equal(first: Module, second: Module) -> bool:
+    return first.parts.keys() == second.parts.keys() and all(
+        np.array_equal(part.raw(), second.parts[suffix].raw())
+        for suffix, part in first.parts.items()
+    )

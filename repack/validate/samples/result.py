@@ -1,0 +1,58 @@
+"""What the comparison with the base covered, and each module's error."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from repack import wording
+from repack.checkpoint.json_file import Json
+
+
+@dataclass(frozen=True)
+class BaseComparison:
+    errors: Mapping[str, float] = field(default_factory=dict)
+    """Each compared module's relative error in its sample, once smoothing is undone."""
+
+    vectors: int = 0
+    not_compared: Mapping[str, list[str]] = field(default_factory=dict)
+    """The modules that were left out, by the reason."""
+
+    fetched_bytes: int = 0
+    is_trained_further: bool = False
+
+    @property
+    def typical_error(self) -> float | None:
+        errors = sorted(error for error in self.errors.values() if error > 0)
+        return errors[len(errors) // 2] if errors else None
+
+    def summary(self) -> str:
+        if not (self.errors or self.vectors):
+            return "cannot be compared"
+        counts = wording.count(len(self.errors), "module"), wording.count(self.vectors, "vector")
+        words = f"{counts[0]} and {counts[1]} compared by samples"
+        if error := self.typical_error:
+            words += f", with a median error of {error:.1%}"
+        return words + (
+            f" ({wording.size(self.fetched_bytes)} fetched)" if self.fetched_bytes else ""
+        )
+
+    def notes(self) -> list[str]:
+        notes = [
+            f"{wording.count(len(names), 'module')} cannot be compared with the base, as {reason}: "
+            f"{wording.places(names)}."
+            for reason, names in self.not_compared.items()
+        ]
+        if self.is_trained_further:
+            notes.append(
+                "This model was trained further than its base, so their sizes cannot be compared. "
+                "Only zeroed, misplaced and unrelated weights were looked for."
+            )
+        return notes
+
+    def to_dict(self) -> Json:
+        return {
+            "relative_errors": dict(self.errors),
+            "vectors": self.vectors,
+            "not_compared": dict(self.not_compared),
+            "fetched_bytes": self.fetched_bytes,
+            "trained_further": self.is_trained_further,
+        }

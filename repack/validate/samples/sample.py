@@ -1,0 +1,151 @@
+"""The same weights of a module and of its base, and how alike they are.
+
+Rounding keeps the signs of large weights, and so does smoothing, which multiplies rows and columns
+by positive factors. Signs therefore tell whether these are the same weights, and gains whether
+they have the right size.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from repack.checkpoint.tensor import Array
+
+COLUMN_BLOCKS = 16
+SKETCH_WEIGHTS = 2048
+FEWEST_SIGNS = 24
+RELATED_SIGNS = 0.75
+"""Halfway between chance and a perfect copy."""
+
+FAINT_SHARE = 0.3
+"""A row of the base that is smaller than this, beside the usual one, may round to zeros."""
+
+WHOLE_GAIN = 1.1
+PART_GAIN = 1.35
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    ours: Array
+    theirs: Array
+    rows: Array
+    columns: Array
+    steps: Array | None = None
+    """The distance between neighbouring integer codes, at each weight."""
+
+    def expecting(self, factors: Array) -> "Sample":
+        """With the base's weights multiplied as smoothing would have."""
+        return replace(self, theirs=self.theirs * factors)
+
+    @cached_property
+    def error(self) -> float:
+        return relative_error(self.ours, self.theirs)
+
+    @property
+    def distance(self) -> float:
+        return float(np.linalg.norm(self.ours - self.theirs))
+
+    @property
+    def agreement(self) -> float:
+        """The share of large weights that have the base's sign, of those that are not zero."""
+        agreeing, signed, _ = self._sign_counts
+        return float(agreeing.sum() / signed.sum()) if signed.any() else 1.0
+
+    @property
+    def is_zero(self) -> bool:
+        return not self.ours.any() and bool(self.theirs.any())
+
+    @property
+    def is_unrelated(self) -> bool:
+        return self._sign_counts[1].sum() >= FEWEST_SIGNS and self.agreement < RELATED_SIGNS
+
+    def unrelated_parts(self, axis: int) -> Array:
+        """For each row, or for each block of columns."""
+        agreeing, signed, _ = (self._by_part(count, axis) for count in self._sign_counts)
+        unrelated: Array = (signed >= FEWEST_SIGNS) & (agreeing < RELATED_SIGNS * signed)
+        return unrelated
+
+    def zero_parts(self, axis: int) -> Array:
+        _, signed, large = (self._by_part(count, axis) for count in self._sign_counts)
+        zero: Array = (large >= FEWEST_SIGNS) & (signed == 0) & ~self._faint_parts(axis)
+        return zero
+
+    @cached_property
+    def row_gains(self) -> Array:
+        return _gains(self._products, axis=1)
+
+    @cached_property
+    def column_gains(self) -> Array:
+        """Each row has an equal say, or one large row would decide."""
+        sizes = np.square(self.theirs).mean(axis=1, keepdims=True) + np.float32(1e-30)
+        return _gains([each / sizes for each in self._products], axis=0)
+
+    @cached_property
+    def has_right_size(self) -> bool:
+        rows, blocks = self._sure_gains(0), self._sure_gains(1)
+        if abs(np.log(np.median(rows))) > np.log(WHOLE_GAIN):
+            return False
+        wrong_rows, wrong_blocks = (np.abs(np.log(g)) > np.log(PART_GAIN) for g in (rows, blocks))
+        return wrong_rows.sum() < 2 and not wrong_blocks.any()
+
+    @cached_property
+    def freely_scaled(self) -> "Sample":
+        """With whatever factors for the rows and the columns fit best."""
+        fitted = self.expecting(self.column_gains)
+        fitted = fitted.expecting(fitted.row_gains[:, None])
+        return fitted.expecting(fitted.column_gains)
+
+    @property
+    def noise(self) -> float:
+        """How far the worse tenth of weights has moved: in steps, or else beside its row's size."""
+        unit = np.sqrt(np.square(self.theirs).mean(axis=1, keepdims=True))
+        moved = np.abs(self.ours - self.theirs) / (unit if self.steps is None else self.steps)
+        moved = moved[np.isfinite(moved)]
+        return float(np.quantile(moved, 0.9)) if moved.size else 0.0
+
+    def sketches(self) -> tuple[Array, Array]:
+        """A few signs of each side, by which a misplaced module is found among the base's."""
+        stride = max(1, self.ours.size // SKETCH_WEIGHTS) | 1
+        ours, theirs = (np.sign(each.reshape(-1)[::stride]) for each in (self.ours, self.theirs))
+        return np.nan_to_num(ours).astype(np.int8), np.nan_to_num(theirs).astype(np.int8)
+
+    @cached_property
+    def _sign_counts(self) -> tuple[Array, Array, Array]:
+        sizes = np.abs(self.theirs)
+        large = sizes > np.median(sizes, axis=1, keepdims=True)
+        signed = large & (self.ours != 0)
+        return signed & (np.sign(self.ours) == np.sign(self.theirs)), signed, large
+
+    @cached_property
+    def _products(self) -> list[Array]:
+        return [np.square(self.ours), self.ours * self.theirs, np.square(self.theirs)]
+
+    def _by_part(self, values: Array, axis: int) -> Array:
+        sums: Array = values.sum(axis=1 - axis)
+        if axis == 0:
+            return sums
+        blocks = max(1, min(COLUMN_BLOCKS, len(sums) // 16))
+        return np.add.reduceat(sums, np.arange(blocks) * len(sums) // blocks)
+
+    def _faint_parts(self, axis: int) -> Array:
+        energy = self._by_part(self._products[2], axis)
+        faint: Array = energy < FAINT_SHARE**2 * np.median(energy)
+        return faint
+
+    def _sure_gains(self, axis: int) -> Array:
+        """The gain nearest to 1 that each part allows. Noise and pruning widen what it allows."""
+        ours, both, theirs = (self._by_part(each, axis) for each in self._products)
+        gains = np.clip(1, both / theirs, ours / both)
+        return np.where((both > 0) & np.isfinite(gains) & ~self._faint_parts(axis), gains, 1)
+
+
+def relative_error(ours: Array, theirs: Array) -> float:
+    difference, size = np.linalg.norm(ours - theirs), np.linalg.norm(theirs)
+    return float(difference / size) if size else float(difference > 0)
+
+
+def _gains(products: list[Array], axis: int) -> Array:
+    _, both, theirs = (each.sum(axis=axis) for each in products)
+    gains = both / theirs
+    return np.where(np.isfinite(gains) & (gains > 0), gains, 1).astype(np.float32)

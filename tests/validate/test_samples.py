@@ -1,0 +1,246 @@
+"""The comparison with the base, through `repack.check`. Each base is its model, as floats."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import repack
+from repack.errors import UsageError
+from tests.support.editing import copy_checkpoint, edit_tensors
+from tests.support.findings import faults
+from tests.support.misplacing import DAMAGE, stored_parts
+from tests.support.stand_in_hub import files_of
+from tests.support.synthetic import llama, write_checkpoint
+
+CONFIG = llama(num_hidden_layers=3, num_key_value_heads=4, attention_bias=True)
+LAYER = "model.layers.1."
+CODES = {
+    "zeroed": "zeroed-module",
+    "swapped": "misplaced-module",
+    "repeated": "misplaced-module",
+    "shifted in part": "foreign-module",
+    "from another model": "foreign-module",
+    "wrongly scaled": "rescaled-module",
+}
+
+
+def with_base(folder, scheme="w4a16", config=CONFIG):
+    model = write_checkpoint(folder / "model", config, scheme)
+    repack.fix(model, folder / "base", format="dense")
+    return model, folder / "base"
+
+
+@pytest.fixture
+def floats(tmp_path):
+    """A model of floats, which is easy to edit, and its base."""
+    base = with_base(tmp_path)[1]
+    return shutil.copytree(base, tmp_path / "floats"), base
+
+
+def named(model, base=None, **options):
+    return {
+        f.code: set(f.modules) for f in faults(model, base=base, **options) if f.stage == "weights"
+    }
+
+
+def samples(model, base, **options):
+    return repack.check(model, base=base, **{"depth": "weights"} | options).to_dict()["base"][
+        "samples"
+    ]
+
+
+def multiply(folder, factors):
+    with edit_tensors(folder) as tensors:
+        for name, factor in factors.items():
+            tensors[name] = (tensors[name].astype(np.float32) * factor).astype(tensors[name].dtype)
+
+
+def smooth(folder):
+    """As AWQ does: along each norm, from v to o, and from up to down."""
+    draw = np.random.default_rng(0)
+    for layer in (f"model.layers.{number}." for number in range(3)):
+        first, second, heads = np.exp(draw.normal(0.5, 0.5, (3, 256)))
+        channels = np.exp(draw.normal(-0.5, 0.5, 512))
+        factors = {
+            "input_layernorm.weight": 1 / first,
+            "self_attn.q_proj.weight": first,
+            "self_attn.k_proj.weight": first,
+            "self_attn.v_proj.weight": first / heads[:, None],
+            "self_attn.v_proj.bias": 1 / heads,
+            "self_attn.o_proj.weight": heads,
+            "post_attention_layernorm.weight": 1 / second,
+            "mlp.gate_proj.weight": second,
+            "mlp.up_proj.weight": second / channels[:, None],
+            "mlp.down_proj.weight": channels,
+        }
+        multiply(folder, {layer + name: factor for name, factor in factors.items()})
+
+
+@pytest.mark.parametrize("scheme", ["w4a16", "gptq-act-order", "awq", "fp8-block", "nvfp4"])
+def test_each_kind_of_damage_names_its_module_and_no_other(tmp_path, scheme):
+    model, base = with_base(tmp_path, scheme)
+    assert named(model, base) == {}
+    draw = np.random.default_rng(1)
+    for number, (kind, damage) in enumerate(DAMAGE.items()):
+        copy = shutil.copytree(model, tmp_path / kind)
+        role = ("self_attn.q_proj", "mlp.up_proj", "mlp.down_proj")[number % 3]
+        module, other = (repack.load(copy).modules[f"model.layers.{n}.{role}"] for n in (1, 2))
+        damage(stored_parts(module), module, stored_parts(other), draw)
+        found = named(copy, base)
+        expected = {module.name, other.name} if kind == "swapped" else {module.name}
+        assert set().union(*found.values()) == expected, kind
+        assert CODES[kind] in found or kind == "zeroed", kind
+        assert repack.check(copy, base=base, depth="weights").verdict == "fail", kind
+
+
+@pytest.mark.parametrize(
+    ("factor", "code"),
+    [(0, "all-zero-weight"), (2, "rescaled-module"), (np.linspace(0.5, 2, 256), "foreign-module")],
+)
+def test_a_norm_is_compared_too(floats, factor, code):
+    multiply(floats[0], {f"{LAYER}input_layernorm.weight": factor})
+    assert named(*floats) == {code: {f"{LAYER}input_layernorm.weight"}}
+
+
+def test_smoothing_is_no_damage_and_hides_none(floats):
+    smooth(floats[0])
+    assert named(*floats) == {}
+    assert max(samples(*floats)["relative_errors"].values()) < 0.02
+    multiply(floats[0], {f"{LAYER}self_attn.k_proj.weight": 1.5, f"{LAYER}mlp.down_proj.weight": 2})
+    blamed = ("self_attn.k_proj", "mlp.up_proj", "mlp.down_proj")
+    assert named(*floats) == {"rescaled-module": {LAYER + name for name in blamed}}
+
+
+def test_a_smoothed_model_with_the_bases_norm_is_damaged(floats):
+    smooth(floats[0])
+    norm = f"{LAYER}input_layernorm.weight"
+    with edit_tensors(floats[0]) as tensors:
+        tensors[norm] = repack.load(floats[1]).tensors[norm].array()
+    assert f"{LAYER}self_attn.q_proj" in named(*floats)["rescaled-module"]
+
+
+def test_act_order_that_fix_sorted_away_is_no_damage(tmp_path):
+    model, base = with_base(tmp_path, "gptq-act-order", llama(num_hidden_layers=3))
+    out = repack.fix(model, tmp_path / "out", allow_lossy=True).out
+    assert repack.load(out).weight(f"{LAYER}mlp.down_proj").group_index is None
+    assert named(out, base) == {}
+    assert samples(out, base)["not_compared"] == {}
+    gate = repack.load(out).modules[f"{LAYER}mlp.gate_proj"]
+    DAMAGE["wrongly scaled"](stored_parts(gate), gate, None, np.random.default_rng(0))
+    assert named(out, base) == {"rescaled-module": {gate.name}}
+
+
+@pytest.mark.parametrize("whole", [True, False], ids=["the residual stream", "v and o"])
+def test_a_rotated_model_cannot_be_compared_and_passes(floats, whole):
+    rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(256, 256)))[0]
+    with edit_tensors(floats[0]) as tensors:
+        for name, matrix in tensors.items():
+            if matrix.ndim == 2 and (whole or "v_proj" in name or "o_proj" in name):
+                values = matrix.astype(np.float32)
+                values = values @ rotation if values.shape[1] == 256 else rotation @ values
+                tensors[name] = values.astype(matrix.dtype)
+    report = repack.check(floats[0], base=floats[1], depth="weights", strict=True)
+    assert report.verdict == "pass"
+    assert "cannot be compared" in report.to_dict()["notes"][0]
+    assert len(report.comparison.errors) == (0 if whole else 3 * 5 + 2)
+
+
+def train(folder, prefix=""):
+    draw = np.random.default_rng(0)
+    with edit_tensors(folder) as tensors:
+        for name in (name for name in tensors if name.startswith(prefix)):
+            values = tensors[name].astype(np.float32)
+            values += draw.normal(0, 0.05 * np.sqrt(np.square(values).mean()), values.shape)
+            tensors[name] = values.astype(tensors[name].dtype)
+
+
+def test_a_model_that_was_trained_further_passes(floats):
+    train(floats[0])
+    assert named(*floats) == {}
+    assert samples(*floats)["trained_further"]
+
+
+def test_a_layer_from_another_run_is_named(floats):
+    train(floats[0], LAYER)
+    [(code, names)] = named(*floats).items()
+    assert code == "drifted-module" and f"{LAYER}mlp.up_proj" in names
+    assert all(name.startswith(LAYER) for name in names)
+
+
+def test_identical_layers_show_without_a_base_and_the_base_settles_them(floats):
+    model, base = floats
+    with edit_tensors(model) as tensors:
+        for name in (name for name in tensors if name.startswith(LAYER)):
+            tensors[name] = tensors[name.replace(".1.", ".0.")]
+    assert len(named(model)["identical-layers"]) == 14
+    assert named(model, base).keys() == {"misplaced-module"}
+    assert named(model, model) == {}
+
+
+@pytest.mark.parametrize("is_turned", [False, True])
+def test_experts_meet_the_stacks_of_their_base(hub, tmp_path, is_turned):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 384}
+    config = llama(model_type="qwen3_moe", architectures=["Qwen3MoeForCausalLM"], **sizes)
+    model, base = with_base(tmp_path, config=config)
+    experts = "model.layers.0.mlp.experts"
+    with edit_tensors(base) as tensors:
+        gate, up, down = (
+            np.stack([tensors.pop(f"{experts}.{n}.{role}_proj.weight") for n in range(4)])
+            for role in ("gate", "up", "down")
+        )
+        for name, stack in (("gate_up_proj", np.hstack([gate, up])), ("down_proj", down)):
+            tensors[f"{experts}.{name}"] = stack.swapaxes(1, 2).copy() if is_turned else stack
+    hub.add_repo("acme/base", files_of(base))
+    expert, other = (repack.load(model).modules[f"{experts}.{n}.up_proj"] for n in (1, 3))
+    DAMAGE["repeated"](stored_parts(expert), expert, stored_parts(other), None)
+    for where in (base, "acme/base"):
+        assert named(model, where) == {"misplaced-module": {expert.name}}
+        assert samples(model, where)["not_compared"] == {}
+
+
+@pytest.mark.parametrize(
+    "scheme", ["w4a16-asym", "w3a16", "gptq-asym", "gptq-act-order", "awq", "fp8-block", "nvfp4"]
+)
+def test_hub_repos_are_sampled_by_ranges(hub, tmp_path, scheme):
+    model, base = with_base(tmp_path, scheme, llama(num_hidden_layers=2, intermediate_size=4096))
+    down = repack.load(model).modules[f"{LAYER}mlp.down_proj"]
+    DAMAGE["shifted in part"](stored_parts(down), down, None, np.random.default_rng(3))
+    card = {"README.md": b"---\nbase_model:\n- acme/base\n---\n"}
+    hub.add_repo("acme/model", files_of(model) | card)
+    hub.add_repo("acme/base", files_of(base))
+    report = repack.check("acme/model", base="auto")
+    [finding] = (each for each in report.findings if each.stage == "weights")
+    assert (finding.code, finding.modules) == ("foreign-module", (down.name,))
+    assert sorted(report.comparison.errors.values())[-2] < 0.005
+    assert report.to_dict()["base"]["source"] == "acme/base"
+    assert all("Range" in request.headers for request in hub.seen("GET .*safetensors"))
+
+
+def test_a_hub_base_is_not_downloaded_for_the_weights_stage(hub, tmp_path):
+    model, base = with_base(tmp_path)
+    hub.add_repo("acme/base", files_of(base))
+    assert (
+        samples(model, "acme/base")["fetched_bytes"] < len(files_of(base)["model.safetensors"]) / 10
+    )
+    assert all("Range" in request.headers for request in hub.seen("GET .*safetensors"))
+    assert samples(model, "acme/base", depth="headers") is None
+
+
+@pytest.mark.parametrize(
+    ("card", "cause"),
+    [
+        (None, "has no README.md"),
+        ("# A model", "names no base_model"),
+        ("---\nbase_model: [a/b, a/c]\n---", "names 2 base_models"),
+        ("---\nbase_model: ../base\n---", "no Hub id"),
+        ("---\nbase_model: a/b\nbase_model_relation: finetune\n---", "'finetune'"),
+        ("---\nbase_model: [\n---", "names no base_model"),
+    ],
+)
+def test_a_card_must_name_one_base(tmp_path, card, cause):
+    model = copy_checkpoint("ct-w4a16-g128-sym", tmp_path / "model")
+    if card:
+        (model / "README.md").write_text(card)
+    with pytest.raises(UsageError, match=cause):
+        repack.check(model, base="auto", depth="weights")
