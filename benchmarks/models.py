@@ -114,7 +114,7 @@ def _deepened(config: dict, layers: int) -> dict:
     """The config for more layers, each with the first one's ignored modules."""
     labels = config.get("quantization_config", {})
     for ignored in (
-        labels.get(key, []) for key in ("ignore", "ignored_layers", "modules_to_not_convert")
+        labels.get(key) or [] for key in ("ignore", "ignored_layers", "modules_to_not_convert")
     ):
         ignored[:] = {n.replace(".0.", f".{layer}."): 0 for n in ignored for layer in range(layers)}
     return config | {"num_hidden_layers": layers}
