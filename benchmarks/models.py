@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from repack.checkpoint.source import open_checkpoint
+from repack.checkpoint.tensor import Array, Tensor
 from repack.checkpoint.writer import DEFAULT_SHARD_BYTES, Entry, create_shards, write_tensor
 from repack.formats.methods.auto_round import PACKINGS
 from repack.formats.methods.modelopt import ALGORITHMS
@@ -68,7 +69,7 @@ def write_layers(
     values: bool = True,
     shard_bytes: int = DEFAULT_SHARD_BYTES,
 ) -> Path:
-    """Every layer is a copy of the first. Without `values` files are sparse and take no room."""
+    """Every layer has the rows of the first, rotated. Without `values` files take no room."""
     name = scheme.removesuffix(PRUNED).removesuffix(TINY)
     if scheme.endswith(TINY):
         config = config | {"torch_dtype": "float16"}
@@ -79,22 +80,32 @@ def write_layers(
     seed = checkpoint.store.folder
     shutil.copytree(seed, folder, ignore=shutil.ignore_patterns("model*"))
     (folder / "config.json").write_text(json.dumps(_deepened(checkpoint.config, layers)))
-    modules = {}
+    modules, turns = {}, {}
     for layer in range(layers):
         for name, tensor in checkpoint.tensors.items():
             name = name.replace(".layers.0.", f".layers.{layer}.")
             modules.setdefault(name.rpartition(".")[0], {})[name] = tensor
+            turns[name] = layer
     groups = ({n: Entry(t.dtype, t.shape) for n, t in parts.items()} for parts in modules.values())
     places = create_shards(folder, groups, shard_bytes)
     tensors = {name: tensor for parts in modules.values() for name, tensor in parts.items()}
     scattered = sorted(tensors, key=lambda name: name[::-1])  # so threads write to different files
     with ThreadPoolExecutor() as threads:
         copies = threads.map(
-            lambda n: write_tensor(places[n], [tensors[n].raw()]), scattered if values else ()
+            lambda n: write_tensor(places[n], _rotated(tensors[n], turns[n])),
+            scattered if values else (),
         )
         list(copies)
     shutil.rmtree(seed)
     return folder
+
+
+def _rotated(tensor: Tensor, rows: int) -> list[Array]:
+    """Its bytes, in pieces. `check` would compare equal layers in full, and warn of them."""
+    cut = (
+        tensor.nbytes // tensor.shape[0] * (rows % tensor.shape[0]) if len(tensor.shape) > 1 else 0
+    )
+    return [tensor.raw()[cut:], tensor.raw()[:cut]]
 
 
 def _prune(folder: Path) -> None:
