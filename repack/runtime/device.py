@@ -48,6 +48,13 @@ def find_device(name: str) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu")
 
 
+def start_device(name: str) -> None:
+    """A GPU takes a second or more over its first product."""
+    if (device := find_device(name)).type == "cuda":
+        ones = torch.ones(8, 8, dtype=torch.bfloat16, device=device)
+        (ones @ ones).sum().item()
+
+
 def choose_dtype(device: torch.device, served_in: str | None, weights: int) -> torch.dtype:
     """Never float16: it is slow on a CPU, and an overflow would hide how large a value is."""
     if served_in != "bfloat16" and weights <= FLOAT32_WEIGHTS:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from repack.validate.finding import Finding
+from repack.validate.probe.imports import import_probe
 from repack.validate.probe.options import ProbeOptions
 from repack.validate.probe.result import ProbeResult
 from repack.validate.probe.text import read_user_text
@@ -20,7 +21,8 @@ def run_probe(
     """Raises UnsupportedError or CheckpointError, with the reason, if it cannot run."""
     user_text = None if options.text is None else read_user_text(options.text)
 
-    from repack.validate.probe.measure import measure  # seconds of imports, so bad input goes first
+    import_probe(options.device)  # it takes seconds, so bad input goes first
+    from repack.validate.probe.measure import measure
 
     result = measure(subject, options, user_text, progress, announce)
     return result, judge_probe(subject, result, options)
