@@ -1,5 +1,6 @@
-"""The metadata at the top of a model card."""
+"""A model card's text, and the base that its metadata names."""
 
+import hashlib
 import re
 from contextlib import suppress
 
@@ -7,6 +8,8 @@ from repack.checkpoint.json_file import Json, read_file
 from repack.checkpoint.manifest import CARD
 from repack.checkpoint.store import Store
 from repack.errors import CheckpointError, UsageError
+
+WRITE_A_CARD = "`repack check --markdown` prints a section for it."
 
 _FRONT_MATTER = re.compile(r"\A\s*---[ \t\r]*\n(.*?)\n---", re.DOTALL)
 _REPO_ID = re.compile(r"[A-Za-z0-9][\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
@@ -18,6 +21,11 @@ def card_text(store: Store) -> str | None:
         if CARD in store.files:
             return read_file(store, CARD).decode("utf-8-sig", "replace")
     return None
+
+
+def card_digest(card: str) -> str:
+    """`fix` records it, so that `upload` can tell a card that nobody has brought up to date."""
+    return hashlib.sha256(card.encode()).hexdigest()
 
 
 def card_metadata(card: str) -> Json:

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from repack.checkpoint.source import Source, expand_home
 from repack.checkpoint.store import FolderStore, JoinedStore, Store
 from repack.errors import HubError, SourceError, UsageError
 from repack.hub.card import read_card, require_hub_accepts
+from repack.hub.card_advice import card_advice
 from repack.hub.gaps import stopped_short
 from repack.hub.repo_name import is_repo_id
 from repack.hub.secrets import refuse_secrets
@@ -27,7 +28,7 @@ from repack.hub.selection import select_files
 from repack.hub.upload_plan import UploadPlan, plan_upload
 from repack.model.side_files import CHAT_TEMPLATE, SideFiles
 from repack.report.check import Report
-from repack.report.document import Document, Toned
+from repack.report.document import Bullets, Document, Toned
 from repack.report.result import STAMP, Result
 from repack.validate.finding import Stage
 from repack.workers import Progress, no_progress
@@ -46,6 +47,11 @@ class UploadResult(Result):
     url: str | None = None
     """The commit or the pull request."""
 
+    @cached_property
+    def notes(self) -> list[str]:
+        advice = self.plan and card_advice(self.report, self.plan)
+        return [advice] if advice else []
+
     @property
     def uploaded(self) -> bool:
         return self.url is not None
@@ -58,12 +64,14 @@ class UploadResult(Result):
             "repo_id": self.repo_id,
             "url": self.url,
             "plan": self.plan.to_dict() if self.plan else None,
+            "notes": self.notes,
             "check": self.report.to_dict(),
         }
 
     def document(self) -> Document:
         check = self.report.document()
         blocks = [*check.blocks, *(self.plan.blocks() if self.plan else ())]
+        blocks.append(Bullets("Model card", self.notes))
         assert check.verdict is not None
         verdict = Toned(f"{check.verdict.text} {self._ending()}", check.verdict.tone)
         return Document(f"repack upload {self.report.source} {self.repo_id}", verdict, blocks)

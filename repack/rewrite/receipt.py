@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from repack.checkpoint.card import card_digest, card_text
 from repack.checkpoint.json_file import Json, read_json
 from repack.checkpoint.manifest import RECEIPT
 from repack.errors import CheckpointError
@@ -16,12 +17,14 @@ def make_receipt(plan: Plan, proof: Comparison) -> Json:
     earlier = _earlier_receipts(plan)
     if earlier and not plan.steps:
         return earlier[-1] | {"earlier": earlier[:-1]}
+    card = card_text(plan.source.model.checkpoint.store)
     return {
         "schema": RECEIPT_SCHEMA,
         "repack": __version__,
         "targets": [target.to_dict() for target in plan.request.targets],
         "steps": [step._asdict() for step in plan.steps],
         "proof": proof_summary(proof),
+        "card_sha256": card_digest(card) if card and plan.steps else None,
         "earlier": earlier,
     }
 

@@ -11,6 +11,7 @@ import repack
 from repack.checkpoint import remote_calls
 from repack.hub.commands import upload as upload_command
 from tests.support.hub_models import BROKEN, HEALTHY, SHARDED, without
+from tests.support.paths import CHECKPOINTS
 from tests.support.stand_in_hub import TOKEN, Answer
 
 NAME = "acme/model"
@@ -334,3 +335,29 @@ def test_a_silent_hub_times_out(hub, folder, monkeypatch, call):
     with pytest.raises(repack.HubError, match="did not answer in time"):
         upload(write(folder, {"README.md": b"# Card"}))
     over.set()
+
+
+def test_a_missing_or_stale_card_is_pointed_out(hub, folder, tmp_path):
+    def advice(source=folder):
+        return " ".join(upload(source, dry_run=True).notes)
+
+    assert "no model card" in advice()
+    (folder / "README.md").write_text("# The base's own card\n")
+    assert "does not say that the model is quantized" in advice()
+    (folder / "README.md").write_text(repack.check(folder, depth="weights").to_markdown())
+    assert advice() == ""
+    fixed = repack.fix(folder, tmp_path / "fixed", tp=2).out
+    assert "another scheme" in advice(fixed)
+    (folder / "README.md").write_text("Quantized to 4 bits.\n")
+    fixed = repack.fix(folder, tmp_path / "again", tp=2).out
+    assert "not been edited since" in advice(fixed)
+    hub.add_repo(NAME, {"README.md": (folder / "README.md").read_bytes()})
+    (folder / "README.md").unlink()
+    assert "the repo keeps its own" in advice()
+
+
+def test_the_gate_stops_an_upload(hub, folder):
+    base = CHECKPOINTS / "ct-w8a16-channel"
+    result = repack.upload(folder, NAME, base=base, max_kl=1e-6, device="cpu")
+    assert any("over --max-kl" in finding.message for finding in result.report.findings)
+    assert not result.uploaded and NAME not in hub.repos

@@ -30,7 +30,7 @@ MANY_MODULES = 2_000
 BANDS_OF_MANY = 8
 
 SCATTERED = "their format has no rows that a range request could fetch"
-TOO_MANY = "sampling every expert would pass the Hub's rate limit (a downloaded copy has none)"
+TOO_MANY = "sampling every expert would pass the Hub's rate limit (folders are sampled in full)"
 
 
 class Side:
