@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 WHEELS ?= build/wheels
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint docs bench conformance fuzz readers
+.PHONY: demo test lint docs bench conformance fuzz readers differential
 
 demo: $(VENV)/.installed
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m tools.demo
@@ -36,7 +36,11 @@ fuzz: $(VENV)/.installed-dev
 
 readers: $(VLLM_VENV)/.installed
 	$(VLLM_VENV)/bin/python -m tools.readers.config_classes
+	$(VLLM_VENV)/bin/python -m tools.readers.shapes
 	$(VLLM_VENV)/bin/python -m tools.readers.releases $(WHEELS)
+
+differential: $(VENV)/.installed-dev $(VLLM_VENV)/.installed
+	$(BIN)/python -m tools.differential $(VLLM_VENV)/bin/python $(ARGS)
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -25,9 +25,12 @@ GENERATION_CONFIG = "generation_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 VOCABULARIES = (TOKENIZER, "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
 PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
+_OLD_TOKEN_FILES = ("special_tokens_map.json", "added_tokens.json")
+_POOLING_MODULES = "modules.json"
 JSON_FILES = (
     *(TOKENIZER_CONFIG, GENERATION_CONFIG, *PROCESSOR_CONFIGS),
-    *("special_tokens_map.json", "added_tokens.json", "chat_template.json"),
+    *(*_OLD_TOKEN_FILES, "chat_template.json"),
+    "sentence_bert_config.json",
 )
 """The small JSON files that loaders parse."""
 
@@ -47,7 +50,7 @@ class Tokenizer(msgspec.Struct):
     """The few fields of tokenizer.json that the rules need. The vocabulary stays unparsed."""
 
     model: _Vocabulary
-    added_tokens: list[_AddedToken] = []
+    added_tokens: list[_AddedToken]
     truncation: dict[str, Any] | None = None
     padding: dict[str, Any] | None = None
 
@@ -81,12 +84,33 @@ class SideFiles:
                 self._parsed[name], self._damage[name] = {}, str(error)
         return self._parsed.get(name, {})
 
+    @property
+    def superseded(self) -> tuple[str, ...]:
+        """The files that transformers passes over, as tokenizer_config.json says it all."""
+        return _OLD_TOKEN_FILES if "added_tokens_decoder" in self.json(TOKENIZER_CONFIG) else ()
+
+    def documents(self) -> dict[str, object]:
+        """The contents of each small JSON file that vLLM reads."""
+        names = (name for name in JSON_FILES if name not in self.superseded)
+        return {name: self.json(name) for name in names} | {_POOLING_MODULES: self._pooling_modules}
+
+    @cached_property
+    def _pooling_modules(self) -> object:
+        if _POOLING_MODULES in self._store.files:
+            try:
+                return msgspec.json.decode(read_file(self._store, _POOLING_MODULES))
+            except CheckpointError as error:
+                self._damage[_POOLING_MODULES] = str(error)
+            except (ValueError, RecursionError) as error:
+                self._damage[_POOLING_MODULES] = f"{_POOLING_MODULES}: not valid JSON: {error}"
+        return []
+
     @cached_property
     def damage(self) -> dict[str, str]:
         """For each file that loaders cannot parse, a message that names it and the cause."""
         for name in JSON_FILES:
             self.json(name)
-        _ = self.tokenizer, self.chat_template
+        _ = self.tokenizer, self.chat_template, self._pooling_modules
         for name in VOCABULARIES[1:]:
             if name in self._store.files and TOKENIZER not in self._store.files:
                 try:
@@ -96,13 +120,17 @@ class SideFiles:
         return self._damage
 
     @cached_property
+    def tokenizer_bytes(self) -> bytes:
+        content = read_file(self._store, TOKENIZER, limits.INDEX_BYTES)
+        refuse_crowded(TOKENIZER, content)
+        return content.removeprefix(codecs.BOM_UTF8)
+
+    @cached_property
     def tokenizer(self) -> Tokenizer | None:
         if TOKENIZER not in self._store.files:
             return None
         try:
-            content = read_file(self._store, TOKENIZER, limits.INDEX_BYTES)
-            refuse_crowded(TOKENIZER, content)
-            return msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8), type=Tokenizer)
+            return msgspec.json.decode(self.tokenizer_bytes, type=Tokenizer)
         except CheckpointError as error:
             self._damage[TOKENIZER] = str(error)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:
@@ -111,7 +139,7 @@ class SideFiles:
 
     @cached_property
     def chat_template(self) -> str | None:
-        """The default template, from whichever file has it."""
+        """From whichever file has it. Of named ones the default, or "" if none is."""
         if CHAT_TEMPLATE in self._store.files:
             try:
                 return read_file(self._store, CHAT_TEMPLATE).decode()
@@ -122,9 +150,11 @@ class SideFiles:
             return None
         for name in (TOKENIZER_CONFIG, "chat_template.json"):
             template = self.json(name).get("chat_template")
-            for entry in template if isinstance(template, list) else ():
-                if isinstance(entry, dict) and entry.get("name") == "default":
-                    template = entry.get("template")
+            if isinstance(template, list):
+                named = (entry for entry in template if isinstance(entry, dict))
+                template = {str(entry.get("name")): entry.get("template") for entry in named}
+            if isinstance(template, dict):
+                template = template.get("default", "")
             if isinstance(template, str):
                 return template
         return None
@@ -137,13 +167,19 @@ class SideFiles:
         )
 
     @property
+    def special_tokens(self) -> dict[str, str | None]:
+        """By names such as `eos_token`."""
+        stated = self.json(_OLD_TOKEN_FILES[0]) | self.json(TOKENIZER_CONFIG)
+        tokens = {
+            name: token.get("content") if isinstance(token, dict) else token
+            for name, token in stated.items()
+            if name.endswith("_token")
+        }
+        return {name: token for name, token in tokens.items() if isinstance(token, str | None)}
+
+    @property
     def end_token(self) -> str | None:
-        for name in (TOKENIZER_CONFIG, "special_tokens_map.json"):
-            token = self.json(name).get("eos_token")
-            token = token.get("content") if isinstance(token, dict) else token
-            if isinstance(token, str):
-                return token
-        return None
+        return self.special_tokens.get("eos_token")
 
     def token_id(self, token: str) -> int | None:
         if self.tokenizer:

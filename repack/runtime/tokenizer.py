@@ -1,18 +1,15 @@
 """A checkpoint's own tokenizer and chat template."""
 
-import sys
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import transformers
 
 from repack.errors import CheckpointError, UnsupportedError
+from repack.model.chat_template import render_chats
 from repack.model.model import Model
 from repack.runtime.library import calling_library
 
-TEMPLATE_SECONDS = 5
 ANSWER = "Here is the answer."
 
 
@@ -52,25 +49,11 @@ class Tokenizer:
         """All that the chat template puts before the answer, or None if there is no template."""
         if not self.library.chat_template:
             return None
-        turns = [{"role": "user", "content": question}, {"role": "assistant", "content": ANSWER}]
         failure = "the chat template cannot render a question and its answer"
-        with calling_library(failure, CheckpointError), _deadline(TEMPLATE_SECONDS):
-            rendered: str = self.library.apply_chat_template(turns, tokenize=False)
-            return self.encode(rendered[: rendered.rindex(ANSWER)])
-
-
-@contextmanager
-def _deadline(seconds: float) -> Iterator[None]:
-    """Jinja's sandbox keeps a template from the system, but not from running for ever."""
-    end, previous = time.monotonic() + seconds, sys.gettrace()
-
-    def check(*event: object) -> Any:
-        if time.monotonic() > end:
-            raise TimeoutError(f"it ran for over {seconds} s")
-        return check
-
-    sys.settrace(check)
-    try:
-        yield
-    finally:
-        sys.settrace(previous)
+        with calling_library(failure, CheckpointError):
+            template = self.library.get_chat_template()
+        turns = [{"role": "user", "content": question}, {"role": "assistant", "content": ANSWER}]
+        [rendering] = render_chats(template, [turns], self.library.special_tokens_map)
+        if ANSWER not in rendering.text:
+            raise CheckpointError(f"{failure}: it {rendering.fault or 'leaves out the answer'}")
+        return self.encode(rendering.text.rpartition(ANSWER)[0])

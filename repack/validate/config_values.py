@@ -5,34 +5,49 @@ from collections.abc import Iterator
 from repack.checkpoint.checkpoint import CONFIG
 from repack.checkpoint.json_file import Json
 from repack.engines.problem import NOT_KNOWN, REFUSED, Problem
+from repack.engines.readers.shapes import SHAPES, Misfit, Place, misfits, out_of_range
 from repack.engines.readers.tables import registry_of
 from repack.engines.releases import Release
 from repack.model.config_classes import CONFIG_CLASSES, VOCABULARIES, Section, sections
 from repack.model.needs import EditJson
 from repack.model.tables import Accepted
 from repack.validate.respelling import must_be, respellings
+from repack.validate.shapes import misfit_problems
 
 _DTYPE_NICKNAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _ACTIVATION_KEYS = ("hidden_act", "hidden_activation", "activation_function")
-_OBJECT = Accepted(("null", "an object"))
 _COMMON = {
     "architectures": Accepted(("null", "a list"), items=("text",)),
-    "auto_map": Accepted(("an object",)),
-    "id2label": _OBJECT,
-    "quantization_config": _OBJECT,
+    "quantization_config": Accepted(("null", "an object")),
 }
 """Settings that the readers use without checking their type first."""
 
 
 def setting_problems(config: Json, release: Release) -> Iterator[Problem]:
     is_strict = registry_of(release).transformers >= 5
+    has_own_class = str(config.get("model_type")) in registry_of(release).model_types
     for section in sections(config):
+        if section.path in ((), ("text_config",)):
+            yield from misfit_problems(CONFIG, _common(section), _edit, is_recorded=is_strict)
         yield from _types(section, is_strict=is_strict)
         yield from _dtype(section)
         if section.config_class:
             yield from _parts(section)
-            yield from _activations(section)
+            yield from _activations(section, may_be_own=has_own_class)
             yield from _layer_types(section, is_strict=is_strict)
+
+
+def _edit(place: Place, value: object) -> tuple[EditJson, ...]:
+    return (EditJson(CONFIG, place, value),)
+
+
+def _common(section: Section) -> Iterator[Misfit]:
+    """Settings that are read from any config. A class that declares one has its own say."""
+    declared = section.config_class.defaults if section.config_class else section.stated
+    for key, shape in SHAPES[CONFIG].keys.items():
+        if key in section.stated:
+            judge = out_of_range if key in declared else misfits
+            yield from judge(section.stated[key], shape, (*section.path, key))
 
 
 def _refusal(section: Section, key: str, fault: str, *repairs: object) -> Problem:
@@ -82,15 +97,17 @@ def _parts(section: Section) -> Iterator[Problem]:
             yield _refusal(section, key, fault)
 
 
-def _activations(section: Section) -> Iterator[Problem]:
-    """A class whose default is not a common name has names of its own."""
+def _activations(section: Section, *, may_be_own: bool) -> Iterator[Problem]:
+    """vLLM's own classes have names of their own, as has one whose default is not a common name."""
     assert section.config_class
     known, defaults = VOCABULARIES["5"].activations, section.config_class.defaults
     for key in _ACTIVATION_KEYS:
         stated, usual = section.stated.get(key), defaults.get(key)
         if isinstance(stated, str) and stated not in known and str(usual) in known:
-            fault = f"is {stated!r:.40}, which is not an activation that transformers knows"
-            yield _refusal(section, key, fault, *known & {stated.lower()})
+            meant = known & {stated.lower()}
+            if meant or not may_be_own:
+                fault = f"is {stated!r:.40}, which is not an activation that transformers knows"
+                yield _refusal(section, key, fault, *meant)
 
 
 def _layer_types(section: Section, *, is_strict: bool) -> Iterator[Problem]:
@@ -106,3 +123,7 @@ def _layer_types(section: Section, *, is_strict: bool) -> Iterator[Problem]:
     if unknown := [name for name in stated if str(name) not in known]:
         fault = f"has {unknown[0]!r:.40}, which is not a type of layer that transformers knows"
         yield _refusal(section, "layer_types", fault)
+    elif "sliding_attention" in stated and "sliding_window" not in section.settings:
+        yield _refusal(
+            section, "layer_types", "has sliding_attention, and no sliding_window is set"
+        )

@@ -225,7 +225,7 @@ def test_what_the_models_files_point_to_is_sent(hub, folder):
     card = '<img src="./art/a%20b.png"> [x]: c.JPG ![](https://host/d.png) ![](../e.png)'
     wanted = edited(HEALTHY, "config.json", auto_map={"AutoModel": "modeling_x.X"}) | {
         "modeling_x.py": b"from .layers import A\nfrom . import rope\n",
-        "modules.json": b'[{"path": ""}, {"path": "2_Dense"}]',
+        "modules.json": b'[{"path": "", "type": "A"}, {"path": "2_Dense", "type": "B"}]',
         "README.md": card.encode(),
     }
     wanted |= dict.fromkeys(["layers.py", "rope.py", "art/a b.png", "c.JPG", "NOTICE.txt"], b"")

@@ -33,6 +33,13 @@ def edit_json(path):
     path.write_text(json.dumps(value, indent=2))
 
 
+def suit_transformers_4(folder):
+    """Most fixtures name a tokenizer class that older releases of vLLM refuse."""
+    with edit_json(folder / "tokenizer_config.json") as config:
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    return folder
+
+
 @contextmanager
 def edit_quantization(folder):
     with edit_json(folder / "config.json") as config:

@@ -37,7 +37,9 @@ def rope_problems(config: Json, release: Release) -> Iterator[Problem]:
         faults[REFUSED, f"{key} must be an object or null, not {rope!r:.40}"] = None
     else:
         shared = {name: stated[name] for name in _SHARED if name in stated}
-        for part in [part for part in rope.values() if isinstance(part, dict)] or [rope]:
+        is_by_layer = rope.keys().isdisjoint(("rope_type", "type", *_SHARED))
+        parts = [part for part in rope.values() if is_by_layer and isinstance(part, dict)]
+        for part in parts or [rope]:
             faults |= dict.fromkeys(_faults(key, shared | part, settings, config_class, release))
     for consequence, fault in faults:
         yield Problem(consequence, f"{CONFIG}: {fault}.", code="invalid-config")

@@ -86,7 +86,11 @@ class QuarkMethod(Method):
         self._patterns = Patterns([entry[3:] for entry in excluded if entry.startswith("re:")])
 
         cached = Globs(export.kv_cache_group or [])
+        self.cache_settings: list[Json] = []
+        """The entries of the modules that fill the KV cache, as they are written."""
         for glob, layer in layers.items():
+            if cached.first_match([glob]):
+                self.cache_settings.append(raw["layer_quant_config"][glob])
             if layer.output_tensors and cached.first_match([glob]):
                 self.kv_scheme = self._scheme(layer.output_tensors)
         if export.weight_format != "real_quantized":
@@ -119,6 +123,12 @@ class QuarkMethod(Method):
                 return _SCHEMES[known]
             self.unsupported = f"Quark's {tensor.dtype:.20} {tensor.qscheme!s:.20}"
         return None
+
+    def settings_of(self, name: str) -> Json:
+        """The entry that holds for a module, as it is written."""
+        glob = self._globs.first_match([name])
+        own = None if glob is None else self.raw["layer_quant_config"][glob]
+        return own or self.raw.get("global_quant_config") or {}
 
     def encoding_of(self, names: Sequence[str], module_class: ModuleClass) -> Encoding:
         if module_class != "Linear" or self._excluded.first_match(names) is not None:

@@ -9,12 +9,14 @@ from repack import wording
 from repack.checkpoint.checkpoint import Checkpoint
 from repack.checkpoint.manifest import CONFIG, INDEX
 from repack.engines.problem import (
+    OTHER_LOADERS,
     REFUSED,
     SUSPICIOUS,
     WRONG_NUMBERS,
     Problem,
 )
 from repack.errors import CheckpointError
+from repack.formats.methods.detect import SIDE_CONFIGS
 from repack.model.needs import Resave
 from repack.model.side_files import GENERATION_CONFIG, JSON_FILES, TOKENIZER
 from repack.validate.modules import (
@@ -47,7 +49,13 @@ def unreadable_file(subject: Subject) -> Iterator[Problem]:
     checkpoint = subject.model.checkpoint
     by_cause: dict[str, list[str]] = defaultdict(list)
     damage = checkpoint.unreadable | subject.model.side_files.damage
+    spare = set(subject.model.side_files.superseded)
+    if subject.model.method.raw and subject.model.method.origin not in SIDE_CONFIGS:
+        spare.update(SIDE_CONFIGS)
     for name, message in damage.items():
+        if name in spare:
+            yield Problem(REFUSED, f"{message}. vLLM does not read it.", readers=(OTHER_LOADERS,))
+            continue
         cause = message.removeprefix(f"{name}: ")
         by_cause["truncated" if cause.startswith("truncated") else cause].append(name)
     for first, *rest in by_cause.values():
@@ -56,7 +64,7 @@ def unreadable_file(subject: Subject) -> Iterator[Problem]:
             yield Problem(
                 REFUSED, message, needs=(Resave(),), remedy="Write the index anew from the shards."
             )
-        elif first == GENERATION_CONFIG and not rest:
+        elif first == GENERATION_CONFIG and not rest and "not a JSON object" not in message:
             yield Problem(SUSPICIOUS, f"{message} Engines do without it, and its end tokens.")
         elif first not in " ".join(subject.model.config_errors):
             yield Problem(REFUSED, message)

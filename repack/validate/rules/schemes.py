@@ -1,17 +1,22 @@
 """Quantization settings that vLLM's parsers, or the compressed-tensors that it pins, refuse."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 from repack import wording
 from repack.checkpoint.json_file import Json
 from repack.engines.problem import EVERY_READER, OTHER_LOADERS, REFUSED, TRANSFORMERS, Problem
+from repack.engines.readers.shapes import SHAPES, misfits
 from repack.engines.readers.tables import ARGUMENTS, GRID, Arguments, registry_of
+from repack.engines.target import Target
 from repack.formats.methods.detect import describe_origin
 from repack.model.model import Model
 from repack.model.needs import Need
 from repack.model.tables import Accepted
 from repack.validate.edits import Path, edit_quantization
 from repack.validate.respelling import must_be, respellings
+from repack.validate.shapes import misfit_problems
 from repack.validate.subject import Subject, config_rule
 
 _SCHEME_KEYS = ("weights", "input_activations", "output_activations")
@@ -20,17 +25,8 @@ _NEEDLESS = {"scale_dtype": (None,), "zp_dtype": (None, "torch.int8")}
 _FP4_DTYPES = ("torch.float8_e4m3fn", "torch.uint8")
 """A reader that has no key for the dtypes of FP4's scales takes them to be these."""
 
-_WHOLE = Accepted(("a whole number",))
-_FLAG = Accepted(("true or false", "a whole number", "null"))
-_PLAIN_SETTINGS = {
-    **dict.fromkeys(("bits", "w_bit", "group_size", "q_group_size"), _WHOLE),
-    **dict.fromkeys(("sym", "desc_act", "zero_point", "lm_head"), _FLAG),
-    "weight_block_size": Accepted(("null", "a list"), items=("a whole number",)),
-    "activation_scheme": Accepted((), words=("static", "dynamic")),
-    "config_groups": Accepted(("an object",)),
-    "producer": Accepted(("an object",)),
-}
-"""vLLM uses these as they are written, where repack would read "4" as 4."""
+_WORDS = {"activation_scheme": Accepted((), words=("static", "dynamic"))}
+_NVFP4 = {"type": "float", "num_bits": 4, "group_size": 16}
 
 
 def _groups(model: Model) -> Iterator[tuple[Path, Json]]:
@@ -92,6 +88,13 @@ def invalid_scheme(subject: Subject) -> Iterator[Problem]:
     origin = describe_origin(model.method.origin)
     if model.method.unsupported:
         return
+    if shape := SHAPES.get(model.method.name):
+        yield from misfit_problems(
+            origin,
+            misfits(model.method.raw, shape),
+            partial(edit_quantization, model),
+            is_recorded=_pinned(subject) == _pinned(replace(subject, target=Target())),
+        )
     mistyped = [each for each in _typed_values(subject) if not each[2].takes(each[1])]
     for path, value, accepted in mistyped:
         meant = respellings(value, accepted)
@@ -102,6 +105,13 @@ def invalid_scheme(subject: Subject) -> Iterator[Problem]:
             yield Problem(
                 REFUSED, f"{origin}: {'.'.join(path)} has no weights, and vLLM needs them."
             )
+        elif (weights := group.get("weights")) and _is_needlessly_two_level(weights):
+            yield Problem(
+                REFUSED,
+                f"{origin}: {'.'.join(path)} has the strategy tensor_group, which vLLM takes only "
+                "for NVFP4.",
+                needs=edit_quantization(model, (*path, "weights", "strategy"), "group"),
+            )
     if not mistyped and (pinned := _pinned(subject)):
         for path, scheme in _schemes(model):
             if clash := _clash(scheme | {"actorder": None}, pinned[1]):
@@ -109,14 +119,15 @@ def invalid_scheme(subject: Subject) -> Iterator[Problem]:
                 yield Problem(REFUSED, message)
 
 
+def _is_needlessly_two_level(weights: Json) -> bool:
+    is_nvfp4 = all(str(weights.get(key)).lower() == str(_NVFP4[key]) for key in _NVFP4)
+    return str(weights.get("strategy")).lower() == "tensor_group" and not is_nvfp4
+
+
 def _typed_values(subject: Subject) -> Iterator[tuple[Path, object, Accepted]]:
-    raw, pinned = subject.model.method.raw, _pinned(subject)
-    method = subject.model.method
-    read = {"producer", "config_groups", "lm_head", "weight_block_size"}.union(
-        *method.required_keys
-    )
-    for key in read & raw.keys() & _PLAIN_SETTINGS.keys():
-        yield (key,), raw[key], _PLAIN_SETTINGS[key]
+    method, pinned = subject.model.method, _pinned(subject)
+    for key in _WORDS.keys() & method.raw.keys() & set().union(*method.required_keys):
+        yield (key,), method.raw[key], _WORDS[key]
     for path, scheme in _schemes(subject.model) if pinned else ():
         for key, value in scheme.items():
             accepted = pinned[1].accepted.get(key) if pinned else None

@@ -9,7 +9,7 @@ import transformers
 
 import repack
 from repack.errors import UsageError
-from repack.runtime import tokenizer as tokenizers
+from repack.model import chat_template
 from repack.validate.probe import text, windows
 from repack.validate.probe.options import ProbeOptions
 from tests.support.editing import edit_json
@@ -125,7 +125,7 @@ def test_the_chat_passage_follows_the_template(coder, coder_copy):
     ],
 )
 def test_a_broken_template_is_noted_and_left_out(template, coder_copy, monkeypatch):
-    monkeypatch.setattr(tokenizers, "TEMPLATE_SECONDS", 0.2)
+    monkeypatch.setattr(chat_template, "SECONDS", 1)
     with edit_json(coder_copy / "tokenizer_config.json") as config:
         config["chat_template"] = template
     [note] = probe(coder_copy, tokens=64)["notes"]

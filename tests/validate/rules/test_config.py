@@ -4,7 +4,7 @@ import random
 import pytest
 
 import repack
-from tests.support.editing import edit_json, edit_quantization, edit_scheme
+from tests.support.editing import edit_json, edit_quantization, edit_scheme, suit_transformers_4
 from tests.support.findings import assert_repaired, faults, sole_fault
 from tests.support.paths import CHECKPOINTS
 
@@ -69,7 +69,7 @@ def test_a_2024_checkpoint_is_rewritten_so_that_transformers_reads_it(name, copy
 
 
 def test_rope_settings_are_written_for_both_versions(copy):
-    folder = copy("fp8-block-scale-inv")
+    folder = suit_transformers_4(copy("fp8-block-scale-inv"))
     with edit_json(folder / "config.json") as config:
         config["rope_parameters"] = {"rope_theta": 5e5, "rope_type": "linear", "factor": 2.0}
     assert faults(folder) == []

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import repack
-from tests.support.editing import edit_json, edit_quantization, edit_tensors
+from tests.support.editing import edit_json, edit_quantization, edit_tensors, suit_transformers_4
 from tests.support.faults import INDEX, SHARD_2, SHARD_3
 from tests.support.findings import assert_repaired, faults, sole_fault
 from tests.support.folders import CASES, RECORDED, add_mistral_copy, make_folder
@@ -175,7 +175,7 @@ def test_it_passes_the_folders_that_real_vllm_loads_and_fix_cures_the_rest(case,
     ],
 )
 def test_the_choice_of_files_follows_the_release(case, engine, verdict, tmp_path):
-    folder = make_folder(case, tmp_path)
+    folder = suit_transformers_4(make_folder(case, tmp_path))
     assert repack.check(folder, depth="headers", engine=engine, gpu="a100").verdict == verdict
 
 

@@ -17,7 +17,9 @@ def folder(copy):
 
 def add_token(folder, number, content):
     with edit_json(folder / "tokenizer.json") as tokenizer:
-        tokenizer["added_tokens"].append({"id": number, "content": content})
+        tokenizer["added_tokens"].append(
+            tokenizer["added_tokens"][0] | {"id": number, "content": content}
+        )
 
 
 def test_no_tokenizer(folder):
@@ -33,11 +35,12 @@ def test_a_class_that_does_not_exist(folder):
 
 
 def test_padding_to_a_fixed_length(folder):
+    padding = {"direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "!"}
     with edit_json(folder / "tokenizer.json") as tokenizer:
-        tokenizer["padding"] = {"strategy": "BatchLongest"}
+        tokenizer["padding"] = padding | {"strategy": "BatchLongest"}
     assert faults(folder) == []
     with edit_json(folder / "tokenizer.json") as tokenizer:
-        tokenizer["padding"] = {"strategy": {"Fixed": 512}}
+        tokenizer["padding"] = padding | {"strategy": {"Fixed": 512}}
     sole_fault(folder, "tokenizer-truncates", "warning", "padding")
     assert_repaired(folder)
 
@@ -57,7 +60,7 @@ def test_an_added_token_beyond_the_embedding_matters_only_if_it_is_used(folder):
 
 def test_an_end_token_that_is_only_in_the_vocabulary(folder):
     with edit_json(folder / "tokenizer_config.json") as config:
-        config["eos_token"] = {"content": '"'}
+        config["eos_token"] = {"content": '"', "__type": "AddedToken"}
     sole_fault(folder, "end-tokens", "warning", "is 1.")
 
 

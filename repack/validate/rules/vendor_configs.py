@@ -1,0 +1,70 @@
+"""What vLLM asks of the configs that Quark and ModelOpt write, beyond the types of their values."""
+
+import json
+from collections.abc import Iterator
+
+from repack import wording
+from repack.checkpoint.checkpoint import CONFIG
+from repack.checkpoint.json_file import Json
+from repack.engines.layers import UNPLACED, fuse
+from repack.engines.problem import REFUSED, VLLM, Problem
+from repack.formats.methods.method import KEY
+from repack.formats.methods.quark import QuarkMethod
+from repack.model.needs import EditJson
+from repack.validate.subject import Subject, config_rule
+
+_MODELOPT_FILE = "hf_quant_config.json"
+
+
+@config_rule(
+    remedy="Give the modules the very same settings, as Quark writes them.",
+    symptoms=(r"Found a different quantization configuration for", r"kv_cache should be the same"),
+)
+def quark_settings_differ(subject: Subject) -> Iterator[Problem]:
+    """Quark's settings differ between modules that vLLM fuses, or that fill the KV cache.
+
+    vLLM compares every key, even those that change no number.
+    """
+    method = subject.model.method
+    if not isinstance(method, QuarkMethod) or not method.raw.get("layer_quant_config"):
+        return
+    if keys := _differing(method.cache_settings):
+        yield Problem(REFUSED, f"The entries of export.kv_cache_group differ in {keys}.")
+        return
+    for layer in fuse(subject.model, subject.target):
+        if layer.role in (UNPLACED, "experts") or layer.is_mixed or not layer.encoding.weights:
+            continue
+        names = [module.name for module in layer.members[0]]
+        if keys := _differing([_less_outputs(method.settings_of(name)) for name in names]):
+            message = f"vLLM fuses {wording.listing(names)}, whose settings differ in {keys}."
+            yield Problem(REFUSED, message, layer.names, readers=(VLLM,))
+
+
+def _less_outputs(settings: Json) -> Json:
+    return {key: None if key == "output_tensors" else settings[key] for key in settings}
+
+
+def _differing(entries: list[Json]) -> str:
+    def values(key: str) -> set[str]:
+        return {json.dumps(entry.get(key, "absent"), sort_keys=True) for entry in entries}
+
+    return wording.listing(sorted(key for key in set().union(*entries) if len(values(key)) > 1))
+
+
+@config_rule(remedy=f"Keep {_MODELOPT_FILE} as ModelOpt wrote it, and {KEY} out of {CONFIG}.")
+def modelopt_file_ignored(subject: Subject) -> Iterator[Problem]:
+    """ModelOpt's settings are only in hf_quant_config.json, and vLLM does not take them from there.
+
+    It then builds the model unquantized, and stops at the first scale.
+    """
+    model = subject.model
+    if model.method.origin != _MODELOPT_FILE:
+        return
+    producer = model.method.raw.get("producer")
+    if model.config.get(KEY) is not None:
+        message = f"{CONFIG} has an empty {KEY}, so vLLM does not read {_MODELOPT_FILE}."
+        yield Problem(REFUSED, message, needs=(EditJson(CONFIG, (KEY,), delete=True),))
+    elif not isinstance(producer, dict) or producer.get("name") != "modelopt":
+        message = f"vLLM reads {_MODELOPT_FILE} only if its producer.name is modelopt."
+        edit = EditJson(_MODELOPT_FILE, ("producer",), {"name": "modelopt"})
+        yield Problem(REFUSED, message, needs=(edit,))

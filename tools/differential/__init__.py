@@ -1,0 +1,1 @@
+"""Seeded edits of healthy checkpoints, judged by `check` and by real vLLM."""
