@@ -1,17 +1,25 @@
 PYTHON ?= python3
 VENV ?= .venv
 VLLM_VENV ?= .venv-vllm
+LOWEST_VENV ?= .venv-lowest
 BIN := $(VENV)/bin
 WHEELS ?= build/wheels
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint docs bench conformance fuzz readers differential
+.PHONY: demo test lint docs bench conformance fuzz readers differential lowest
 
 demo: $(VENV)/.installed
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m tools.demo
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n auto
+
+lowest:
+	$(PYTHON) -m venv --clear $(LOWEST_VENV)
+	$(PYTHON) tools/lowest_versions.py > $(LOWEST_VENV)/floors.txt
+	$(LOWEST_VENV)/bin/pip install --quiet $(TORCH)
+	$(LOWEST_VENV)/bin/pip install --quiet --constraint $(LOWEST_VENV)/floors.txt --editable ".[dev]"
+	$(LOWEST_VENV)/bin/pytest -n auto
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -2,20 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Literal, TypedDict, Unpack
 
 from repack.checkpoint.checkpoint import Checkpoint
 from repack.checkpoint.json_file import Json
 from repack.checkpoint.source import Source, expand_home, is_hub_id
 from repack.checkpoint.writer import DEFAULT_SHARD_BYTES
-from repack.engines.serving import serve_command
+from repack.engines.fleet import Fleet, parse_fleet
 from repack.engines.target import parse_target
 from repack.errors import UsageError
 from repack.model.model import Model
 from repack.model.opening import name_base, open_decodable, open_model, open_sound
 from repack.report.check import Report
-from repack.validate.check import check_forward_pass, check_headers, check_weights
+from repack.validate.check import Outcome, check_forward_pass, check_headers, check_weights
 from repack.validate.finding import STAGES, Stage
+from repack.validate.fleet import Outcomes
 from repack.validate.probe.options import ProbeOptions
 from repack.validate.subject import Subject
 from repack.workers import Progress, no_progress, start_workers
@@ -48,6 +50,7 @@ def check(
     *,
     tp: int = 1,
     gpu: str | None = None,
+    target: Fleet = (),
     depth: Stage | None = None,
     base: Source | Checkpoint | None = None,
     max_kl: float | None = None,
@@ -65,9 +68,10 @@ def check(
 ) -> Report:
     """Say whether `source` will load and talk sense on the target. Damage is a finding.
 
+    `target` names several, as `["tp=4,gpu=a100", {"gpu": "l4"}]`. The other keywords fill them in.
     `before_probe` gets the report so far, and the probe's estimate of its time.
     """
-    target = parse_target(tp=tp, gpu=gpu, **engine)
+    targets = parse_fleet(target, {"tp": tp, "gpu": gpu, **engine})
     options = ProbeOptions(text, tokens, device, endpoint, max_kl, max_perplexity_ratio)
     has_gate = max_kl is not None or max_perplexity_ratio is not None
     wants_probe = has_gate or any(option is not None for option in (text, tokens, endpoint))
@@ -86,22 +90,27 @@ def check(
     base_model = (
         None if base is None else open_sound(name_base(base, model), download=depth == "probe")
     )
-    subject = Subject(model, target, base_model)
 
-    outcome = check_headers(subject)
+    outcomes = Outcomes.of_headers(Subject(model, targets[0], base_model), targets)
     if depth != "headers":
         with start_workers(scheduler, progress) as workers:
-            outcome = check_weights(subject, outcome, workers, checksums=depth == "probe")
+            scan = partial(check_weights, workers=workers, checksums=depth == "probe")
+            outcomes = outcomes.after(scan)
     comparison = None
     if wants_samples:
         from repack.validate.samples.stage import check_against_base
 
-        outcome, comparison = check_against_base(subject, outcome, progress)
-    if outcome.errors or any(finding.needs for finding in outcome.findings):
+        def sample(subject: Subject, outcome: Outcome) -> Outcome:
+            nonlocal comparison
+            outcome, comparison = check_against_base(subject, outcome, progress)
+            return outcome
+
+        outcomes = outcomes.after(sample)
+    if any(f.needs or f.severity == "error" for f in outcomes.merged().findings):
         from repack.rewrite.offer import with_offers
 
-        outcome = replace(outcome, findings=with_offers(subject, outcome.findings))
-    report = Report(subject, outcome, serve_command(model.label, model, target), strict, comparison)
+        outcomes = with_offers(outcomes)
+    report = Report.of(outcomes, strict, comparison)
     if depth != "probe":
         return report
 
@@ -109,12 +118,13 @@ def check(
         if before_probe:
             before_probe(report, estimate)
 
-    outcome = check_forward_pass(subject, outcome, options, progress, announce)
+    probe = partial(check_forward_pass, options=options, progress=progress, announce=announce)
+    outcomes = outcomes.after(probe)
     if endpoint:
         from repack.validate.probe.served import check_endpoint
 
-        outcome = check_endpoint(subject, outcome, endpoint, progress)
-    return replace(report, outcome=outcome)
+        outcomes = outcomes.after(partial(check_endpoint, url=endpoint, progress=progress))
+    return Report.of(outcomes, strict, comparison)
 
 
 def fix(
@@ -123,6 +133,7 @@ def fix(
     *,
     tp: int | str | Sequence[int] = 1,
     gpu: str | None = None,
+    target: Fleet = (),
     format: Method | None = None,
     scales: Literal["channel"] | None = None,
     base: Source | None = None,
@@ -134,15 +145,16 @@ def fix(
     progress: Progress = no_progress,
     **engine: Unpack[EngineOptions],
 ) -> "FixResult":
-    """Write a copy of `source` that passes at every `tp`. Raises FixRefusedError if none can."""
+    """Write a copy of `source` that passes on every target. Raises FixRefusedError if none can."""
     from repack.report.fix import FixResult
     from repack.rewrite.fix import run_fix
-    from repack.rewrite.request import parse_request, parse_size
+    from repack.rewrite.request import parse_request, parse_size, parse_tp_sizes
 
+    targets = parse_fleet(target, {"gpu": gpu, **engine}, parse_tp_sizes(tp))
     plan, written = run_fix(
         source,
         expand_home(out),
-        parse_request(parse_target(gpu=gpu, **engine), tp, format, scales),
+        parse_request(targets, format, scales),
         revision=revision,
         base=base,
         allow_lossy=allow_lossy,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from repack import options
+from repack import defaults, options
 from repack.errors import FixRefusedError, OutputError, RepackError
 from repack.signals import handle_signals
 from repack.version import __version__
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from repack.report.console import Console
 
 HUB_COMMANDS = ("upload", "serve")
+WITH_DEFAULTS = ("check", "fix", "upload")
 INTERRUPTED = 130
 NEEDLESS_PACKAGES = {"accelerate", "kernels", "librosa", "scipy", "sklearn", "torchaudio"}
 """Numba and transformers take seconds to import these, if they find them. Only lm-eval uses any."""
@@ -54,13 +55,17 @@ class _Commands(click.Group):
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="repack")
-def repack() -> None:
+@click.pass_context
+def repack(context: click.Context) -> None:
     """Check a quantized checkpoint against vLLM and your GPUs, and repack it exactly.
 
     \b
     Example:
       repack check ./my-model --tp 4 --gpu a100
     """
+    if (name := context.invoked_subcommand) in WITH_DEFAULTS and defaults.FILE.exists():
+        commands = {n: c for n in WITH_DEFAULTS if (c := repack.get_command(context, n))}
+        context.default_map = {name: defaults.read_defaults(commands[name], [*commands.values()])}
 
 
 def main() -> None:
@@ -123,6 +128,7 @@ def check(console: "Console", source: str, **choices: Any) -> None:
 @click.option("--tp", default="1", metavar="N[,N…]", help="Every TP size that OUT must run at.")
 @options.gpu
 @options.engine
+@options.fleet
 @click.option(
     "--format",
     type=click.Choice(["compressed-tensors", "gptq", "awq", "dense"]),
@@ -229,23 +235,21 @@ def evaluate(console: "Console", source: str, **choices: Any) -> None:
 
 
 @repack.command()
-@click.argument("code", required=False)
+@click.argument("code", metavar="[CODE|LOG|-]", required=False)
 @options.output
 def explain(console: "Console", code: str | None) -> None:
-    """Explain a rule, or the engine's error log on stdin.
+    """Explain a rule, or rank the causes of an error in an engine's log.
 
-    With no CODE, list the rules. The exit status is 1 if no rule matches the log.
+    LOG is a file, and - is stdin. With no argument, list the rules. The exit status is 1 if no
+    rule matches the log.
 
     \b
     Examples:
       repack explain group-split
-      repack explain - < vllm.log
+      repack explain vllm.log
     """
     from repack.report import rules
 
-    if code == "-":
-        explanation = rules.explain_log(sys.stdin.buffer.read().decode(errors="replace"))
-    else:
-        explanation = rules.explain_code(code)
+    explanation = rules.explain(code)
     console.show(explanation)
     sys.exit(0 if explanation.rules else 1)

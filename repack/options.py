@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -61,7 +62,23 @@ engine = _together(
     ),
 )
 gpu = click.option("--gpu", help="A name such as a100 or 4090, sm_80, or auto.")
-target = _together(tp, gpu, engine)
+
+
+def _unless_overridden(context: click.Context, option: click.Parameter, fleet: Any) -> Any:
+    """Whoever types --tp or --gpu means that target, and not those of repack.toml."""
+    sources = [context.get_parameter_source(name) for name in (str(option.name), "tp", "gpu")]
+    is_overridden = ParameterSource.COMMANDLINE in sources[1:]
+    return () if is_overridden and sources[0] is ParameterSource.DEFAULT_MAP else fleet
+
+
+fleet = click.option(
+    "--target",
+    metavar="tp=4,gpu=a100",
+    multiple=True,
+    callback=_unless_overridden,
+    help="One of several targets. The options above fill in what it leaves out.",
+)
+target = _together(tp, gpu, engine, fleet)
 
 
 def output(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,7 +5,6 @@ import json
 import os
 import random
 import shutil
-from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -25,7 +24,7 @@ from repack.formats.reading import SUFFIXES
 from repack.model.model import read_model
 from repack.report.check import Report
 from repack.rewrite.offer import with_offers
-from repack.validate.check import check_headers
+from repack.validate.fleet import Outcomes
 from repack.validate.subject import Subject
 from tests.support.editing import copy_checkpoint, edit_json, edit_quantization, edit_tensors
 from tests.support.paths import CHECKPOINT_NAMES, CHECKPOINTS
@@ -193,9 +192,8 @@ def test_fuzz_whole_header_checks(half):
         text = mutated_text(json.loads(store.read(name, 0, store.files[name])), chance)
         model = read_model(read_checkpoint(MemoryStore("model", {name: text}, behind=store)))
         subject = Subject(model, chance.choice(targets))
-        outcome = check_headers(subject)
-        outcome = replace(outcome, findings=with_offers(subject, outcome.findings))
-        report = Report(subject, outcome, "", strict=False)
+        outcomes = with_offers(Outcomes.of_headers(subject, [subject.target]))
+        report = Report.of(outcomes, strict=False, comparison=None)
         assert repr(report).encode()
         verdicts.add(report.verdict)
     assert verdicts == {"pass", "fail", "incomplete"}

@@ -97,13 +97,6 @@ def upload(console: "Console", source: str, repo_id: str, **choices: Any) -> Non
 )
 @options.target
 @_setting(
-    "--target",
-    "targets",
-    metavar="tp=4,gpu=a100",
-    multiple=True,
-    help="One of several targets. The options above fill in what it leaves out.",
-)
-@_setting(
     "--base",
     type=click.Choice(["auto", "none"]),
     default=Settings.base,
@@ -137,7 +130,7 @@ def serve(
     port: int,
     state: Path,
     depth: Stage,
-    targets: tuple[str, ...],
+    target: tuple[str, ...],
     base: Literal["auto", "none"],
     scheduler: str | None,
     time_limit: int,
@@ -145,7 +138,7 @@ def serve(
     download_limit: float,
     settle: int,
     patience: int,
-    **target: Any,
+    **shared: Any,
 ) -> None:
     """Check every push to some Hub repos, and report there.
 
@@ -156,12 +149,13 @@ def serve(
     Example:
       repack serve --watch my-org --target tp=1,gpu=l4 --target tp=4,gpu=a100
     """
+    from repack.engines.fleet import fleet_options, parse_fleet
     from repack.hub.webhook.once import handle_once
-    from repack.hub.webhook.targets import parse_targets
 
+    parse_fleet(target, shared)  # a bad one should stop the server, and not each check
     settings = Settings(
         watch=watch,
-        targets=parse_targets(targets, target),
+        targets=fleet_options(target, shared),
         depth=depth,
         base=base,
         scheduler=scheduler,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from repack import wording
 from repack.checkpoint.json_file import Json
 from repack.engines.problem import Verdict
+from repack.engines.serving import serve_command
 from repack.engines.target import Target
 from repack.report.document import (
     Block,
@@ -14,6 +15,7 @@ from repack.report.document import (
     Document,
     Facts,
     Plot,
+    Table,
     Tone,
     Toned,
 )
@@ -21,6 +23,7 @@ from repack.report.plot import by_layer
 from repack.report.result import STAMP, Result
 from repack.validate.check import Outcome
 from repack.validate.finding import Finding, Stage
+from repack.validate.fleet import Outcomes
 from repack.validate.probe.result import ProbeResult
 from repack.validate.samples.result import BaseComparison
 from repack.validate.subject import Subject
@@ -32,10 +35,24 @@ _TONES: dict[Verdict, Tone] = {"pass": "good", "fail": "bad", "incomplete": "war
 class Report(Result):
     subject: Subject
     outcome: Outcome
-    serve_command: str
+    """With several targets, the first one's subject and the findings of all."""
+
     strict: bool
     comparison: BaseComparison | None = None
     remarks: tuple[str, ...] = ()
+    by_target: tuple["Report", ...] = ()
+    """Each target's own report, if there are several."""
+
+    @classmethod
+    def of(cls, outcomes: Outcomes, strict: bool, comparison: BaseComparison | None) -> "Report":
+        first, *others = (cls(*each, strict, comparison) for each in outcomes.by_target)
+        if not others:
+            return first
+        return replace(first, outcome=outcomes.merged(), by_target=(first, *others))
+
+    @property
+    def serve_command(self) -> str:
+        return serve_command(self.source, self.subject.model, self.target)
 
     @property
     def source(self) -> str:
@@ -77,10 +94,22 @@ class Report(Result):
             "sparsity": self._sparsity(),
             "notes": self._notes(),
             "serve": self.serve_command if self.verdict == "pass" else None,
+            "targets": [each._target_dict() for each in self.by_target or [self]],
+        }
+
+    def _target_dict(self) -> Json:
+        return {
+            "target": self.target.to_dict(),
+            "verdict": self.verdict,
+            "codes": list(dict.fromkeys(finding.code for finding in self.findings)),
+            "kernels": dict(self.subject.prediction.kernels),
+            "serve": self.serve_command if self.verdict == "pass" else None,
         }
 
     def document(self) -> Document:
-        facts = [("model", self._summary()), ("target", str(self.target))]
+        facts = [("model", self._summary())]
+        if not self.by_target:
+            facts.append(("target", str(self.target)))
         if commit := self.subject.model.checkpoint.store.commit:
             facts.append(("commit", commit))
         if base := self.subject.base:
@@ -88,15 +117,20 @@ class Report(Result):
             facts.append(("base", base.label + at))
         if self.comparison:
             facts.append(("against the base", self.comparison.summary()))
-        if self.subject.prediction.kernels:
+        if self.subject.prediction.kernels and not self.by_target:
             facts.append(("kernels", describe_kernels(self.subject.prediction.kernels)))
         if (sparsity := self._sparsity()) is not None:
             facts.append(("zeros", f"{sparsity:.1%} of the weights declared sparse"))
-        blocks: list[Block] = [Facts(facts), *self.findings]
+        blocks: list[Block] = [Facts(facts), *self._fleet_table(), *self.findings]
         if self.probe:
             blocks.append(Facts(self.probe.facts(), "Probe"))
         blocks.append(Bullets("Notes", [*self._gaps(), *self._notes()]))
         serve = Command("Serve it with", self.serve_command) if self.verdict == "pass" else None
+        if self.by_target:
+            passing = [each for each in self.by_target if each.verdict == "pass"]
+            lines = [(str(each.target), each.serve_command) for each in passing]
+            blocks += [Facts(lines, "Serve it with")] if lines else []
+            serve = None
         verdict = Toned(self._headline(), _TONES[self.verdict])
         return Document(f"repack check {self.source}", verdict, blocks, serve)
 
@@ -110,6 +144,18 @@ class Report(Result):
         cells = reach(self.subject, stored, list(gpus), sorted({*TP_SIZES, target.tp}))
         return replace(document, blocks=[*document.blocks, grid(cells, target), *self._plots()])
 
+    def _fleet_table(self) -> Iterator[Table]:
+        rows = [
+            (
+                Toned(str(each.target)),
+                Toned(each.verdict, _TONES[each.verdict]),
+                Toned(describe_kernels(each.subject.prediction.kernels)),
+            )
+            for each in self.by_target
+        ]
+        if rows:
+            yield Table("Targets", ("target", "verdict", "kernels"), rows)
+
     def _base_dict(self) -> Json | None:
         if (base := self.subject.base) is None:
             return None
@@ -118,7 +164,8 @@ class Report(Result):
 
     def _notes(self) -> list[str]:
         compared = self.comparison.notes() if self.comparison else []
-        return [*self.remarks, *compared, *self.subject.prediction.notes]
+        notes = (n for each in self.by_target or [self] for n in each.subject.prediction.notes)
+        return [*self.remarks, *compared, *dict.fromkeys(notes)]
 
     def _summary(self) -> str:
         model = self.subject.model

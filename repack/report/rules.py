@@ -1,17 +1,19 @@
 """The rules as reference text, for `explain` and for docs/rules.md."""
 
 import difflib
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from repack import wording
 from repack.checkpoint.json_file import Json
+from repack.checkpoint.source import expand_home
 from repack.errors import UsageError
 from repack.report.document import Block, Command, Document, Facts, Paragraphs
 from repack.report.result import STAMP, Result
 from repack.validate.catalog import all_rules
-from repack.validate.explain import match_log
-from repack.validate.rule import Rule
+from repack.validate.explain import match_log, read_end
+from repack.validate.rule import RULES, Rule
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,6 +36,21 @@ class Explanation(Result):
         return Document(self.title, None, blocks, self.next_command)
 
 
+def explain(subject: str | None) -> Explanation:
+    """`subject` is a rule's code, a log file, or `-` for a log on stdin."""
+    if subject == "-":
+        return explain_log(read_end(sys.stdin.buffer))
+    if subject is None or subject in RULES:
+        return explain_code(subject)
+    try:
+        with expand_home(subject).open("rb") as log:
+            return explain_log(read_end(log))
+    except FileNotFoundError:
+        return explain_code(subject)
+    except OSError as error:
+        raise UsageError(f"{subject:.200}: {error.strerror}") from None
+
+
 def explain_code(code: str | None) -> Explanation:
     """One rule in full or, with no code, a line on each."""
     rules = {rule.code: rule for rule in all_rules()}
@@ -46,13 +63,13 @@ def explain_code(code: str | None) -> Explanation:
             if near
             else "`repack explain` lists them."
         )
-        raise UsageError(f"No rule has the code {code!r}. {hint}")
+        raise UsageError(f"No rule has the code {code!r}, and no file has that name. {hint}")
     return Explanation("", [rule])
 
 
 def explain_log(log: str) -> Explanation:
     rules = match_log(log)
-    title = "The log matches" if rules else "No rule matches this log."
+    title = "The likely causes, the likeliest first" if rules else "No rule matches this log."
     line = "repack check MODEL --tp N --gpu GPU --engine vllm==VERSION"
     return Explanation(title, rules, Command("For the numbers, and the fix if there is one", line))
 

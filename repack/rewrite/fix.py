@@ -1,6 +1,7 @@
 """`fix` from end to end: open the source, repair it, plan, and carry the plan out."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from repack.checkpoint.checkpoint import read_checkpoint
@@ -18,8 +19,9 @@ from repack.rewrite.plan import Plan, make_plan, require_consent
 from repack.rewrite.repair import repair
 from repack.rewrite.request import Request
 from repack.rewrite.run import Written, carry_out
-from repack.validate.check import check_headers, check_weights
+from repack.validate.check import check_weights
 from repack.validate.finding import Finding
+from repack.validate.fleet import Outcomes
 from repack.validate.subject import Subject
 from repack.workers import Progress, start_workers
 
@@ -50,14 +52,15 @@ def run_fix(
     subject = Subject(open_model(checkpoint), request.targets[0], base_model)
 
     if dry_run:
-        plan = make_plan(repair_from_headers(subject, check_headers(subject).findings), request)
+        findings = Outcomes.of_headers(subject, request.targets).merged().findings
+        plan = make_plan(repair_from_headers(subject, findings, request.targets), request)
         require_consent(plan, allow_lossy)
         return plan, None
     with start_workers(scheduler, progress) as workers:
 
         def findings_of(model: Model) -> tuple[Finding, ...]:
-            reading = replace(subject, model=model)
-            return check_weights(reading, check_headers(reading), workers).findings
+            outcomes = Outcomes.of_headers(replace(subject, model=model), request.targets)
+            return outcomes.after(partial(check_weights, workers=workers)).merged().findings
 
         repaired = repair(subject.model, findings_of(subject.model), base_model, findings_of)
         plan = make_plan(repaired, request)

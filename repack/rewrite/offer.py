@@ -2,46 +2,68 @@
 
 import re
 import shlex
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from repack.engines.flags import cure_by_flag
+from repack.engines.fleet import fleet_flags
+from repack.engines.target import Target
 from repack.errors import CheckpointError, FixRefusedError
+from repack.model.model import Model
 from repack.rewrite.plan import NoPlanError, Plan, applied_needs, make_plan
 from repack.rewrite.repair import Repaired, repair
-from repack.rewrite.request import Request
-from repack.validate.check import check_headers
+from repack.rewrite.request import parse_request
 from repack.validate.finding import Finding
+from repack.validate.fleet import Outcomes
 from repack.validate.subject import Subject
 
 
-def repair_from_headers(subject: Subject, findings: tuple[Finding, ...]) -> Repaired:
+def repair_from_headers(
+    subject: Subject, findings: tuple[Finding, ...], targets: Sequence[Target] = ()
+) -> Repaired:
     """`repair`, for when the values are not to be read again."""
     lasting = tuple(f for f in findings if f.stage != "headers" and not f.needs)
-    return repair(
-        subject.model,
-        findings,
-        subject.base,
-        lambda model: check_headers(replace(subject, model=model)).findings + lasting,
-    )
+
+    def findings_of(model: Model) -> tuple[Finding, ...]:
+        outcomes = Outcomes.of_headers(replace(subject, model=model), targets or [subject.target])
+        return outcomes.merged().findings + lasting
+
+    return repair(subject.model, findings, subject.base, findings_of)
 
 
-def with_offers(subject: Subject, findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
+def with_offers(outcomes: Outcomes) -> Outcomes:
+    """A flag comes first, if one will do. Otherwise one `fix` serves all the targets."""
+    subjects = [subject for subject, _ in outcomes.by_target]
+    failing = (subject for subject in subjects if not subject.prediction.runs)
+    flags = {each.target: cure_by_flag(each.model, each.target) for each in failing}
+    offer = _rewrite_offer(subjects[0], outcomes.merged().findings, [s.target for s in subjects])
+
+    def with_offer(subject: Subject, finding: Finding) -> Finding:
+        remedy = offer(finding)
+        if _stops_the_engine(finding) and (cure := flags.get(subject.target)):
+            remedy = f"With {cure[0]} it needs no rewriting. {remedy}"
+        return replace(finding, remedy=remedy)
+
+    return outcomes.with_findings(with_offer)
+
+
+def _rewrite_offer(
+    subject: Subject, findings: tuple[Finding, ...], targets: Sequence[Target]
+) -> Callable[[Finding], str]:
     try:
-        plan = make_plan(repair_from_headers(subject, findings), Request([subject.target]))
-    except NoPlanError as refusal:
-        advice = refusal.advice
-        return tuple(
-            replace(f, remedy=advice) if advice and _stops_the_engine(f) else f for f in findings
-        )
-    except (FixRefusedError, CheckpointError):
-        return findings
+        request = parse_request(targets, None, None)
+        plan = make_plan(repair_from_headers(subject, findings, targets), request)
+    except (FixRefusedError, CheckpointError) as refusal:
+        advice = refusal.advice if isinstance(refusal, NoPlanError) else ""
+        return lambda finding: advice if advice and _stops_the_engine(finding) else finding.remedy
     command = _command(subject, plan)
 
-    def with_offer(finding: Finding) -> Finding:
+    def remedy(finding: Finding) -> str:
         if _stops_the_engine(finding) or (applied_needs(finding) and plan.needs_consent):
-            return replace(finding, remedy=f"{_cost(plan)}:  {command}")
-        return replace(finding, remedy=f"Repair:  {command}") if applied_needs(finding) else finding
+            return f"{_cost(plan)}:  {command}"
+        return f"Repair:  {command}" if applied_needs(finding) else finding.remedy
 
-    return tuple(map(with_offer, findings))
+    return remedy
 
 
 def _stops_the_engine(finding: Finding) -> bool:
@@ -57,7 +79,7 @@ def _cost(plan: Plan) -> str:
 
 
 def _command(subject: Subject, plan: Plan) -> str:
-    model, target = subject.model, subject.target
+    model, target = subject.model, plan.request.targets[-1]
     source = model.label.rstrip("/") or "/"
     commit = model.checkpoint.store.commit
     if model.checkpoint.config_only:
@@ -66,6 +88,6 @@ def _command(subject: Subject, plan: Plan) -> str:
     if re.search(r"(^|/)\.\.?$", out) and model.checkpoint.store.folder:
         out = str(model.checkpoint.store.folder.resolve())
     words = ["repack", "fix", source, f"{out}-{f'tp{target.tp}' if target.tp > 1 else 'fixed'}"]
-    words += target.flags() + ["--revision", str(commit)] * bool(commit)
+    words += fleet_flags(plan.request.targets) + ["--revision", str(commit)] * bool(commit)
     words += ["--base", subject.base.label] if subject.base else []
     return shlex.join(words + ["--allow-lossy"] * plan.needs_consent)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from repack.engines.target import Target, parse_target
 from repack.errors import UsageError
@@ -14,22 +14,20 @@ _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I?))?B?")
 @dataclass(frozen=True)
 class Request:
     targets: Sequence[Target]
-    """One for each TP size, in rising order."""
+    """In rising order of TP size."""
 
     format: str | None = None
     channel_scales: bool = False
 
 
-def parse_request(
-    target: Target, tp: int | str | Sequence[int], format: str | None, scales: str | None
-) -> Request:
+def parse_request(targets: Sequence[Target], format: str | None, scales: str | None) -> Request:
     if format not in (None, *FORMATS):
         raise UsageError(f"--format must be one of {', '.join(FORMATS)}, not {format!r}")
     if scales not in (None, "channel"):
         raise UsageError(f"--scales must be channel, not {scales!r}")
     if scales and format not in (None, "compressed-tensors"):
         raise UsageError(f"--scales channel writes compressed-tensors, so not --format {format}")
-    return Request([replace(target, tp=size) for size in parse_tp_sizes(tp)], format, bool(scales))
+    return Request(sorted(targets, key=lambda target: target.tp), format, bool(scales))
 
 
 def parse_tp_sizes(tp: int | str | Sequence[int]) -> list[int]:

@@ -1,13 +1,23 @@
 """Matches an engine's log to the rules that explain it."""
 
 import re
+from collections import deque
+from functools import partial
+from typing import BinaryIO
 
 from repack.validate.catalog import all_rules
 from repack.validate.rule import Rule
 
 LONGEST_LINE = 1_000
+MOST_MEBIBYTES = 16
 MOST_LINES = 5_000
 _COLOURS = re.compile(r"\x1b\[[\d;]{0,20}m")
+
+
+def read_end(log: BinaryIO) -> str:
+    """A server's log can be gigabytes long, and its failure comes last."""
+    chunks = deque(iter(partial(log.read, 1 << 20), b""), MOST_MEBIBYTES)
+    return b"".join(chunks).decode(errors="replace")
 
 
 def match_log(text: str) -> list[Rule]:

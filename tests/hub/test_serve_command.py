@@ -5,9 +5,9 @@ import socket
 import pytest
 from click.testing import CliRunner
 
+from repack.engines.fleet import fleet_options
 from repack.errors import RepackError
 from repack.hub.commands import serve
-from repack.hub.webhook.targets import parse_targets
 from tests.support.hub_models import SHARDED, without
 from tests.support.hub_webhook import SECRET, push_payload
 
@@ -66,7 +66,7 @@ def test_the_default_address_is_loopback():
 
 def test_targets_build_on_the_shared_options():
     shared = {"tp": 1, "gpu": None, "engine": "vllm", "expert_parallel": False}
-    assert parse_targets(["tp=4, gpu=4090", "engine=vllm==0.5.4,expert-parallel"], shared) == (
+    assert fleet_options(["tp=4, gpu=4090", "engine=vllm==0.5.4,expert-parallel"], shared) == (
         shared | {"tp": 4, "gpu": "4090"},
         shared | {"engine": "vllm==0.5.4", "expert_parallel": True},
     )

@@ -7,7 +7,7 @@ from repack import wording
 from repack.checkpoint.checkpoint import CONFIG
 from repack.checkpoint.json_file import Json
 from repack.engines.layers import UNPLACED, fuse
-from repack.engines.problem import REFUSED, VLLM, Problem
+from repack.engines.problem import REFUSED, Problem
 from repack.formats.methods.method import KEY
 from repack.formats.methods.quark import QuarkMethod
 from repack.model.needs import EditJson
@@ -37,7 +37,7 @@ def quark_settings_differ(subject: Subject) -> Iterator[Problem]:
         names = [module.name for module in layer.members[0]]
         if keys := _differing([_less_outputs(method.settings_of(name)) for name in names]):
             message = f"vLLM fuses {wording.listing(names)}, whose settings differ in {keys}."
-            yield Problem(REFUSED, message, layer.names, readers=(VLLM,))
+            yield Problem(REFUSED, message, layer.names)
 
 
 def _less_outputs(settings: Json) -> Json:

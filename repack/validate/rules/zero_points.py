@@ -124,10 +124,13 @@ def act_order_label(survey: Survey) -> Iterator[Problem]:
         yield unused
 
 
-def _readers_of_zero_points(subject: Subject) -> tuple[Reader, ...]:
+def reads_zero_points(subject: Subject) -> bool:
     """Of vLLM's kernels for GPTQ, only Exllama decodes `qzeros` as they are stored."""
-    is_read = any("Exllama" in kernel for kernel in subject.prediction.kernels.values())
-    return EVERY_READER if is_read else (TRANSFORMERS, OTHER_LOADERS)
+    return any("Exllama" in kernel for kernel in subject.prediction.kernels.values())
+
+
+def _readers_of_zero_points(subject: Subject) -> tuple[Reader, ...]:
+    return EVERY_READER if reads_zero_points(subject) else (TRANSFORMERS, OTHER_LOADERS)
 
 
 def _is_everywhere(model: Model, problem: Problem, *suffixes: str) -> bool:
