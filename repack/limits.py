@@ -9,6 +9,7 @@ TENSORS = 1_000_000
 MODULES = 250_000
 LAYERS = 2_048
 WIDTH = 1 << 24
+ROWS = 1 << 32  # of an embedding, as n-gram tables have hundreds of millions
 PATTERN_LENGTH = 4_096
 PATTERNS = 4_096
 PATTERN_SECONDS = 0.25  # on top of an allowance for each match

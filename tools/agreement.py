@@ -117,14 +117,14 @@ def write_zeros(config: Json, folder: Path) -> None:
     architecture = model.architecture
     assert architecture, model.config_errors
     entries = {
-        name: Entry("BF16", (sum(map(architecture.geometry.size, vector.axes)),))
-        for name, vector in architecture.vectors.items()
+        name: Entry("BF16", slot.blueprint.shape or ())
+        for name, slot in architecture.vectors.items()
     }
     for name, module in model.modules.items():
         assert module.slot
         dtype = "F32" if model.method.name == "fp8" and module.declared.weights else "BF16"
         dtype = getattr(FORMATS[module.declared.format], "scale_dtype", dtype)
-        spec = WeightSpec(architecture.geometry.shape(module.slot.role), module.declared, dtype)
+        spec = WeightSpec(module.slot.blueprint.matrix, module.declared, dtype)
         for suffix, part in full_layout(spec).items():
             entries[f"{name}.{suffix}"] = Entry(part.dtype, part.shape or ())
     folder.mkdir(parents=True)

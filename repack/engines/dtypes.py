@@ -56,7 +56,7 @@ def dtype_problems(
         yield _refusal(
             f'{reason}vLLM stops with "torch.float32 is not supported for quantization method".'
         )
-    if model.architecture and model.architecture.geometry.latent:
+    if model.architecture and model.architecture.has_latent_attention:
         yield _refusal(
             'Latent attention has no float32 kernel: "No valid attention backend found".'
         )

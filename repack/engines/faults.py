@@ -11,7 +11,7 @@ from repack.engines.problem import (
     Problem,
 )
 from repack.engines.target import Target
-from repack.model.geometry import Geometry
+from repack.model.architecture import Architecture
 from repack.model.model import Model
 from repack.model.needs import DropKvScheme
 
@@ -49,17 +49,17 @@ def gpu_faults(
 
     architecture = model.architecture
     if architecture and model.method.kv_scheme and release.has(features.FP8_CACHE_NEEDS_HARDWARE):
-        yield from _fp8_cache(architecture.geometry, capability)
+        yield from _fp8_cache(architecture, capability)
     if (
         architecture
         and architecture.model_type == "gemma2"  # its soft-capped attention needed FlashInfer
-        and architecture.geometry.head_dim >= 256
+        and architecture.axes.head_dim >= 256
         and capability in _SMALL_SHARED_MEMORY
         and release.has(features.OLD_FLASHINFER)
     ):
         message = (
             f"{release} runs this model on FlashInfer, whose early releases lack the shared "
-            f"memory here for a head size of {architecture.geometry.head_dim}. Inputs of 1 or 2 "
+            f"memory here for a head size of {architecture.axes.head_dim}. Inputs of 1 or 2 "
             'tokens stop with "Unsupported max_frags_z: 0". Install FlashInfer 0.1.1 or later.'
         )
         yield Problem(SUSPICIOUS, message, code="flashinfer-head-size")
@@ -82,12 +82,16 @@ def _online_rotations(model: Model, target: Target) -> Iterator[Problem]:
         yield Problem(REFUSED, message, biased, code="online-rotation")
 
 
-def _fp8_cache(geometry: Geometry, capability: int) -> Iterator[Problem]:
-    has_flashinfer = capability >= 80 and geometry.head_dim in _FLASHINFER_HEAD_SIZES
-    if capability < FP8_CAPABILITY and not has_flashinfer and not geometry.latent:
+def _fp8_cache(architecture: Architecture, capability: int) -> Iterator[Problem]:
+    head_dim = architecture.axes.head_dim
+    has_flashinfer = capability >= 80 and head_dim in _FLASHINFER_HEAD_SIZES
+    limit = f"takes sm_80 and head sizes of 64, 128, 256 or 512; this model's is {head_dim}"
+    layers = (architecture.text.of_layer(layer) for layer in range(architecture.layers))
+    if len({settings.get("head_dim") for settings in layers}) > 1:
+        has_flashinfer, limit = False, "vLLM does not use where head sizes differ by layer"
+    if capability < FP8_CAPABILITY and not has_flashinfer and not architecture.has_latent_attention:
         message = (
-            "Below sm_89 an FP8 KV cache needs FlashInfer, which takes sm_80 and head sizes of "
-            f"64, 128, 256 or 512; this model's is {geometry.head_dim}. vLLM stops with "
+            f"Below sm_89 an FP8 KV cache needs FlashInfer, which {limit}. vLLM stops with "
             '"FP8 KV cache is not supported by the Triton attention backend".'
         )
         yield Problem(REFUSED, message, code="kv-cache-refused", cures=(DropKvScheme(),))

@@ -1,6 +1,7 @@
 """A model's modules, joined into the fused layers that vLLM builds."""
 
 from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -8,7 +9,7 @@ from repack.engines import features
 from repack.engines.target import Target
 from repack.formats.methods.fp8 import Fp8Method
 from repack.formats.spec import DENSE, Encoding
-from repack.model.architecture import FUSED_NAMES, Slot
+from repack.model.inventory import TOWER, Blueprint
 from repack.model.model import Model
 from repack.model.module import Module
 
@@ -16,14 +17,13 @@ UNPLACED = "other"
 """The role of a module that the architecture does not list."""
 
 ROUTERS = ("router", "shared_router")
-NOT_LINEAR = ("embedding", "head", *ROUTERS, UNPLACED)
+NOT_LINEAR = ("embedding", "head", *ROUTERS, TOWER, UNPLACED)
 _QUANTIZED_AT_LOAD = Fp8Method({}).default
 _FUSED_EXPERTS = {
     "gptq": features.GPTQ_EXPERTS,
     "awq": features.AWQ_EXPERTS,
     "compressed-tensors": features.CT_EXPERTS,
 }
-_FUSED_NAMES = FUSED_NAMES | {"qkv_a": "fused_qkv_a_proj"}
 
 
 @dataclass
@@ -31,11 +31,38 @@ class Layer:
     """All the fused layers of one role that the config treats alike."""
 
     role: str
-    parts: tuple[tuple[str, Encoding], ...]
-    """The role and the encoding of each kind of module in it."""
+    parts: tuple[tuple[Blueprint | None, Encoding], ...]
+    """The blueprint and the encoding of each kind of module in it."""
 
     members: list[list[Module]] = field(default_factory=list)
     """The modules of each of the fused layers."""
+
+    @property
+    def blueprints(self) -> list[Blueprint]:
+        return list(dict.fromkeys(blueprint for blueprint, _ in self.parts if blueprint))
+
+    @property
+    def cut_blueprints(self) -> list[Blueprint]:
+        """Those whose cuts stand for the layer's. For experts, down's say it all."""
+        placed = (each for each in self.blueprints if each.spec.placement)
+        return [each for each in placed if self.role != "experts" or each.role == "expert_down"]
+
+    @property
+    def is_built_as_floats(self) -> bool:
+        """Whether vLLM's class keeps the quantization config from this linear layer."""
+        if self.role == "wk" and (scheme := self.encoding.weights):  # an indexer's, kept in 16 bits
+            return (scheme.type, scheme.bits) != ("float", 8)
+        return any(blueprint.module_class == "Router" for blueprint in self.blueprints)
+
+    @property
+    def is_quantizable(self) -> bool:
+        """Whether it is one of the text model's layers that a config quantizes by default."""
+        return self.role not in NOT_LINEAR and not self.is_built_as_floats
+
+    @property
+    def is_gated(self) -> bool:
+        """False for experts with an up and a down projection only."""
+        return self.role != "experts" or any("gate" in each.role for each in self.blueprints)
 
     @property
     def encodings(self) -> list[Encoding]:
@@ -57,12 +84,16 @@ class Layer:
     def names(self) -> tuple[str, ...]:
         return tuple(module.name for fused in self.members for module in fused)
 
-    def fused_name(self, module: str) -> str:
-        """What vLLM calls the fused layer that holds `module`."""
-        if self.role == "experts":
-            return module.rsplit(".", 2)[0]
-        parent, _, leaf = module.rpartition(".")
-        return f"{parent}.{_FUSED_NAMES.get(self.role, leaf)}"
+
+def absent_parts(module: Module, model: Model) -> list[str]:
+    """What vLLM takes to be fused to a module, though the architecture has no such tensor."""
+    slot, (parent, _, leaf) = module.slot, module.name.rpartition(".")
+    placement = slot.blueprint.spec.placement if slot and not slot.is_draft else None
+    if not (slot and placement and model.architecture and leaf in placement.members):
+        return []
+    parts = (f"{parent}.{member}" for member in placement.members)
+    matrices = model.architecture.matrices
+    return [part for part in parts if part not in matrices] if module.name in matrices else []
 
 
 def are_alike(first: Encoding, second: Encoding) -> bool:
@@ -76,40 +107,31 @@ def are_alike(first: Encoding, second: Encoding) -> bool:
 
 def fuse(model: Model, target: Target) -> list[Layer]:
     """The model's layers, in forward order."""
-    kinds: dict[tuple[Slot | None, int], list[Module]] = defaultdict(list)
+    kinds: dict[tuple[int, int], list[Module]] = defaultdict(list)
     for module in model.modules.values():
-        kinds[module.slot, id(module.declared)].append(module)
+        kinds[id(module.slot), id(module.declared)].append(module)
 
-    latent = model.architecture.geometry.latent if model.architecture else None
-    joins_latent = bool(latent and latent.q_rank) and target.release.has(
-        features.FUSED_LATENT_INPUTS
-    )
-    fused: dict[tuple[str, int | None], list[list[Module]]] = defaultdict(list)
-    for (slot, identity), modules in kinds.items():
-        if slot is None:
-            fused[UNPLACED, identity].append(modules)
-        elif joins_latent and slot.role in ("q_a", "kv_a"):
-            fused["qkv_a", slot.layer].append(modules)
-        elif latent and slot.role == "q":
-            fused["q", slot.layer].append(modules)
-        else:
-            fused[slot.fused_role, slot.layer].append(modules)
+    is_factored = model.architecture is not None and model.architecture.size("q_lora_rank") > 0
+    joins_latent = is_factored and target.release.has(features.FUSED_LATENT_INPUTS)
+    fused: dict[tuple[str, str | int], list[list[Module]]] = defaultdict(list)
+    for (_, encoding), modules in kinds.items():
+        if (slot := modules[0].slot) is None:
+            fused[UNPLACED, encoding].append(modules)
+        elif slot.blueprint.fused_role == "qkv_a" and not joins_latent:
+            fused[slot.role, modules[0].name].append(modules)
+        elif not slot.is_draft:
+            fused[slot.blueprint.fused_role, slot.fused_name].append(modules)
 
     at_load = quantizes_at_load(model, target)
-    layers: dict[tuple[str, tuple[tuple[Slot | None, int], ...]], Layer] = {}
+    layers: dict[Hashable, Layer] = {}
     for (role, _), groups in fused.items():
-        firsts = [modules[0] for modules in groups]
-        key = role, tuple((m.slot and Slot(m.slot.role), id(m.declared)) for m in firsts)
+        parts = [(m.slot and m.slot.blueprint, m.declared) for m in (each[0] for each in groups)]
+        key = role, *((blueprint, id(encoding)) for blueprint, encoding in parts)
         if key not in layers:
-            is_requantized = at_load and role not in NOT_LINEAR
-            parts = [
-                (
-                    m.slot.role if m.slot else role,
-                    _QUANTIZED_AT_LOAD if is_requantized else m.declared,
-                )
-                for m in firsts
-            ]
-            layers[key] = Layer(role, tuple(parts))
+            layer = Layer(role, tuple(parts))
+            if at_load and layer.is_quantizable:
+                layer = Layer(role, tuple((each, _QUANTIZED_AT_LOAD) for each, _ in parts))
+            layers[key] = layer
         layers[key].members.append([module for modules in groups for module in modules])
     return list(layers.values()) or _typical_layer(model)
 
@@ -127,4 +149,4 @@ def runs_experts_apart(model: Model, target: Target) -> bool:
 def _typical_layer(model: Model) -> list[Layer]:
     """What stands for the modules of a lone config whose architecture is unknown."""
     encoding = model.method.encoding_of(["model.layers.0.mlp.down_proj"], "Linear")
-    return [] if encoding == DENSE else [Layer(UNPLACED, ((UNPLACED, encoding),))]
+    return [] if encoding == DENSE else [Layer(UNPLACED, ((None, encoding),))]

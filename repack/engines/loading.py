@@ -9,14 +9,12 @@ from repack.engines.kernels.placement import TO_COMPRESSED_TENSORS, TO_DENSE
 from repack.engines.layers import ROUTERS, Layer
 from repack.engines.problem import (
     REFUSED,
-    WRONG_NUMBERS,
     Problem,
 )
 from repack.engines.readers.registry import embedding_match
 from repack.engines.releases import Release
 from repack.engines.target import Target
 from repack.formats.spec import Quirk
-from repack.model.identify import text_config
 from repack.model.model import Model
 from repack.model.needs import Densify, EditJson, MatchFusedParts, Need, Reencode, Regroup
 
@@ -27,7 +25,6 @@ _DIALECTS = {
 }
 """Formats whose tensor names only the classes of these model types load."""
 
-_V3_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 _OLD_LAYOUTS = frozenset({Quirk.PADDED_WORDS, Quirk.UNPACKED_ZEROS})
 
 
@@ -35,20 +32,10 @@ def loading_problems(model: Model, layers: list[Layer], target: Target) -> Itera
     for layer in layers:
         if layer.is_mixed:
             yield _mixed_fusion(layer)
-        if layer.role in ("embedding", "head", *ROUTERS):
+        if layer.role in ("embedding", "head", *ROUTERS) or layer.is_built_as_floats:
             yield from _unquantizable(model, layer, target)
     yield from _stored_layouts(model)
     yield from _dialects(model)
-    yield from _routing(model)
-    architecture = model.architecture
-    if architecture and architecture.model_type.startswith("deepseek") and architecture.tied:
-        has_head = model.checkpoint.config_only or any(layer.role == "head" for layer in layers)
-        if not has_head:
-            message = (
-                "vLLM's DeepSeek classes ignore tie_word_embeddings, and no lm_head is stored, "
-                "so the head is never loaded."
-            )
-            yield Problem(REFUSED, message, code="unsupported-architecture")
 
 
 def _mixed_fusion(layer: Layer) -> Problem:
@@ -86,9 +73,15 @@ def _unquantizable(model: Model, layer: Layer, target: Target) -> Iterator[Probl
     )
     if not quantized or model.architecture is None:
         return
-    if layer.role in ROUTERS:
-        is_linear = model.architecture.module_class(layer.role) == "Linear"
-        is_built = is_linear and release.has(features.QUANTIZED_LINEAR_ROUTER)
+    if not any(blueprint.spec.placement for blueprint in layer.blueprints):
+        return  # how vLLM builds it is not known
+    is_reached = all(
+        each.spec.placement.quantizes for each in layer.blueprints if each.spec.placement
+    )
+    if layer.role in ("head", "embedding") and not is_reached:
+        is_built = False
+    elif layer.role not in ("head", "embedding"):
+        is_built = not layer.is_built_as_floats and release.has(features.QUANTIZED_LINEAR_ROUTER)
         # A lone GPTQ or AWQ config does not say that its routers were left as floats.
         is_built = is_built or (model.checkpoint.config_only and model.method.skips_float_modules)
     elif layer.role == "head":
@@ -102,8 +95,12 @@ def _unquantizable(model: Model, layer: Layer, target: Target) -> Iterator[Probl
         if is_built:
             yield from _packed_embedding(model, quantized, release, match)
     if not is_built:
+        is_named = layer.role in ("head", "embedding", *ROUTERS)
+        what = (
+            f"the {layer.role.replace('_', ' ')}, {quantized[0]}," if is_named else "these modules"
+        )
         message = (
-            f"{release} builds the {layer.role.replace('_', ' ')} unquantized, and has no place "
+            f"{release} builds {what} unquantized, and has no place "
             "for these tensors. It stops while loading them."
         )
         yield Problem(
@@ -148,28 +145,6 @@ def _dialects(model: Model) -> Iterator[Problem]:
             message = f"vLLM loads the tensor names of {format} only for {wording.listing(types)}."
             names, cures = [module.name for module in modules], (TO_COMPRESSED_TENSORS, TO_DENSE)
             yield Problem(REFUSED, message, names, code="unsupported-format", cures=cures)
-
-
-def _routing(model: Model) -> Iterator[Problem]:
-    """transformers always routes DeepSeek V3 one way. vLLM does so only if the config says it."""
-    architecture = model.architecture
-    if not (architecture and architecture.model_type == "deepseek_v3"):
-        return
-    if not any(name.endswith("e_score_correction_bias") for name in model.tensors):
-        return
-    settings = architecture.settings
-    place = () if text_config(model.config) is model.config else ("text_config",)
-    if wrong := {key: value for key, value in _V3_ROUTING.items() if settings.get(key) != value}:
-        lacking = wording.listing(f"{key}: {value}" for key, value in wrong.items())
-        outcome = "has no place for the router's bias" if "topk_method" in wrong else "uses softmax"
-        yield Problem(
-            REFUSED if "topk_method" in wrong else WRONG_NUMBERS,
-            f"The config lacks {lacking}, so vLLM {outcome}.",
-            needs=tuple(
-                EditJson(CONFIG, (*place, k), v) for k, v in wrong.items() if k not in settings
-            ),
-            code="routing-settings",
-        )
 
 
 def _stored_layouts(model: Model) -> Iterator[Problem]:

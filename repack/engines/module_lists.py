@@ -6,7 +6,7 @@ from functools import cached_property
 
 from repack.engines import features
 from repack.engines.kernels.placement import TO_COMPRESSED_TENSORS
-from repack.engines.layers import NOT_LINEAR, Layer, are_alike
+from repack.engines.layers import Layer, absent_parts, are_alike
 from repack.engines.problem import (
     REFUSED,
     Problem,
@@ -16,6 +16,7 @@ from repack.errors import CheckpointError
 from repack.formats.methods.method import Method
 from repack.formats.spec import DENSE, Encoding
 from repack.model.model import Model
+from repack.model.module import Module
 from repack.model.needs import Relabel
 
 _OVERRIDES = "dynamic"
@@ -31,10 +32,11 @@ class _Reader:
         self._spellings = model.naming.spellings
         self._applies_overrides = target.release.has(features.GPTQ_OVERRIDES)
 
-    def built_as(self, layer: Layer, module: str) -> Encoding:
-        fused = self._spellings(layer.fused_name(module))
+    def built_as(self, layer: Layer, module: Module) -> Encoding:
+        fused = self._spellings(module.fused_name)
         is_whole = layer.role == "experts" and self._method.name == "awq"
-        listed = self._lists.encoding_of(fused if is_whole else self._spellings(module), "Linear")
+        names = fused if is_whole else self._spellings(module.listed_names[0])
+        listed = self._lists.encoding_of(names, "Linear")
         if listed == DENSE or not (self._applies_overrides and self._method.raw.get(_OVERRIDES)):
             return listed
         return self._overrides.encoding_of(fused, "Linear")
@@ -62,7 +64,7 @@ def misread_lists(model: Model, layers: list[Layer], target: Target) -> Iterator
     has_packed_experts = any(layer.role == "experts" and layer.encoding.weights for layer in layers)
     reader = _Reader(model, target)
     for layer in layers:
-        if layer.role in NOT_LINEAR or layer.is_mixed:
+        if not layer.is_quantizable or layer.is_mixed:
             continue
         if layer.encoding.weights:
             is_safe = not method.raw.get(_OVERRIDES)
@@ -74,12 +76,12 @@ def misread_lists(model: Model, layers: list[Layer], target: Target) -> Iterator
 
 
 def _misread(reader: _Reader, layer: Layer, target: Target) -> Iterator[Problem]:
-    readings = [(fused, reader.built_as(layer, fused[0].name)) for fused in layer.members]
+    readings = [(fused, reader.built_as(layer, fused[0])) for fused in layer.members]
     misread = [(fused, built) for fused, built in readings if not are_alike(built, layer.encoding)]
     if misread:
         (example, *_), built = misread[0]
         message = (
-            f"By the config, {target.release} builds {layer.fused_name(example.name)} as {built}, "
+            f"By the config, {target.release} builds {example.fused_name} as {built}, "
             f"but its modules are {layer.encoding}. It fails while loading them, or skips them."
         )
         names = tuple(module.name for fused, _ in misread for module in fused)
@@ -94,7 +96,7 @@ def untargeted_layers(model: Model, layers: list[Layer], target: Target) -> Iter
     has_groups = method.name == "compressed-tensors" and method.raw.get("config_groups")
     if target.release.has(span) or not has_groups:
         return
-    floats = [each for each in layers if each.role not in NOT_LINEAR and each.encoding == DENSE]
+    floats = [each for each in layers if each.is_quantizable and each.encoding == DENSE]
     names: tuple[str, ...] = ()
     with suppress(CheckpointError):
         everything = type(method)(method.raw | {"config_groups": _TARGET_ALL})
@@ -108,3 +110,21 @@ def untargeted_layers(model: Model, layers: list[Layer], target: Target) -> Iter
     if names:
         message = target.release.lacks(span, "modules that are neither targeted nor ignored")
         yield Problem(REFUSED, message, names, code="misread-config", cures=(Relabel(),))
+
+
+def unlisted_parts(model: Model, layers: list[Layer]) -> Iterator[Problem]:
+    """vLLM wants the config to treat all of q, k and v alike, even where a layer has no v."""
+    fused = (members[0] for layer in layers if layer.role == "qkv" for members in layer.members)
+    for module in fused if model.method.raw and not model.method.skips_float_modules else ():
+        for part in absent_parts(module, model):
+            with suppress(CheckpointError):
+                stated = model.method.encoding_of(model.naming.spellings(part), "Linear")
+                if bool(stated.weights) != bool(module.declared.weights):
+                    problem = Problem(
+                        REFUSED,
+                        "vLLM asks the config about it all the same, and stops because the parts "
+                        "of one fused layer differ.",
+                        code="misread-config",
+                        cures=(Relabel(),),
+                    )
+                    yield problem.at(module.name, f"The layer has no {part}")

@@ -12,7 +12,6 @@ from repack.engines.kernels.choose import choose_kernel
 from repack.engines.kernels.context import context_of
 from repack.engines.kernels.placement import HOPPER, Placement
 from repack.engines.layers import (
-    NOT_LINEAR,
     UNPLACED,
     Layer,
     fuse,
@@ -20,7 +19,8 @@ from repack.engines.layers import (
     runs_experts_apart,
 )
 from repack.engines.loading import loading_problems
-from repack.engines.module_lists import misread_lists, untargeted_layers
+from repack.engines.model_class import class_problems, gpu_refusals
+from repack.engines.module_lists import misread_lists, unlisted_parts, untargeted_layers
 from repack.engines.problem import (
     SLOW,
     VLLM,
@@ -30,7 +30,8 @@ from repack.engines.problem import (
     worst,
 )
 from repack.engines.releases import Release
-from repack.engines.sharding import Shard, shard_of, uneven_cuts
+from repack.engines.sharding import Shard, shard_of
+from repack.engines.splitting import uneven_cuts
 from repack.engines.support import config_problems, has_sparse_targets
 from repack.engines.target import Target
 from repack.model.model import Model
@@ -92,9 +93,11 @@ def _predict(model: Model, layers: list[Layer], target: Target) -> Prediction:
     outcome = _combine({each: _on_gpu(model, shards, target, each) for each in capabilities})
     problems = [
         *config_problems(model, target),
+        *class_problems(model, target),
         *uneven_cuts(model, layers, cutting),
         *loading_problems(model, layers, target),
         *misread_lists(model, layers, target),
+        *unlisted_parts(model, layers),
         *untargeted_layers(model, layers, target),
         *outcome.problems,
     ]
@@ -109,6 +112,7 @@ def _on_gpu(
     is_quantized = any(layer.encoding.weights for layer, _ in shards)
     problems = [
         *dtype_problems(model, target, capability, dtype, is_quantized=is_quantized),
+        *gpu_refusals(model, capability),
         *gpu_faults(model, target, capability, is_quantized=is_quantized),
     ]
     kernels: dict[str, set[str]] = {}
@@ -116,9 +120,11 @@ def _on_gpu(
     sparse_targets, context = has_sparse_targets(model), context_of(model)
     for layer, shard in shards:
         encoding = layer.encoding
-        if layer.role == "embedding" or (layer.role in NOT_LINEAR and encoding.format == "dense"):
+        if layer.role == "embedding" or (not layer.is_quantizable and encoding.format == "dense"):
             continue
-        placement = Placement(target, capability, dtype, method, encoding, shard, context)
+        placement = Placement(
+            target, capability, dtype, method, encoding, shard, context, layer.is_gated
+        )
         is_routed = layer.role == "experts" and not runs_experts_apart(model, target)
         kernel = choose_kernel(placement, is_routed=is_routed, sparse_targets=sparse_targets)
         if kernel and layer.role != UNPLACED:

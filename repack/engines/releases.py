@@ -59,4 +59,5 @@ def parse_release(engine: str) -> Release:
 def reads_head_dim(architecture: Architecture, release: Release) -> bool:
     """Whether the release takes the head size from the config, so that heads can be added."""
     span = HEAD_DIM_KEY.get(architecture.model_type, Span())
-    return architecture.family.reads_head_dim and release.has(span)
+    is_ignored = architecture.axes.head_dim_key in architecture.model_class.ignored_keys
+    return release.has(span) and not is_ignored

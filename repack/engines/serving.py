@@ -1,17 +1,14 @@
 """How to serve a model that passes, and what its weights take on each GPU."""
 
 import shlex
-from collections import Counter
 from math import prod
 
 from repack.checkpoint.tensor import DTYPE_BITS
 from repack.engines.layers import NOT_LINEAR, quantizes_at_load
-from repack.engines.sharding import cut_axis
+from repack.engines.sharding import cut_matrix
 from repack.engines.target import Target
 from repack.formats.reading import FORMATS, full_layout
 from repack.formats.spec import Encoding, Matrix, WeightSpec, ceil_div
-from repack.model.architecture import Architecture
-from repack.model.geometry import ROLE_AXES
 from repack.model.model import Model
 
 _HALF_BYTES = 2
@@ -41,35 +38,25 @@ def weight_bytes_per_gpu(model: Model, target: Target) -> int:
     """The weights on the fullest rank, before a kernel pads them. The KV cache comes on top."""
     dense_bytes = _DENSE_BYTES.get(target.dtype, _HALF_BYTES)
     total = sum(prod(tensor.shape) * dense_bytes for tensor in model.tensors.values())
-    kinds: Counter[tuple[str, int]] = Counter()
-    encodings = {}
-    for module in model.modules.values():
-        role = module.slot.role if module.slot else None
-        if role is None or model.architecture is None:
-            total += module.nbytes // target.tp
-        elif role != "head" or not model.architecture.tied:
-            encoding = module.spec.encoding if module.spec else module.declared
-            encodings[id(encoding)] = encoding
-            kinds[role, id(encoding)] += 1
-
-    for (role, identity), count in kinds.items():
-        assert model.architecture
-        geometry, encoding = model.architecture.geometry, encodings[identity]
-        shape = _shape_on_rank(role, model.architecture, target)
-        if role.startswith("expert_") and target.expert_parallel:
-            count = count * ceil_div(geometry.experts, target.tp) // geometry.experts
+    for kind in model.kinds:
+        module, slot = kind[0], kind[0].slot
+        if slot is None or model.architecture is None:
+            total += sum(each.nbytes for each in kind) // target.tp
+            continue
+        if slot.role == "head" and model.architecture.tied:
+            continue
+        count = sum(each.copies for each in kind if each.slot and not each.slot.is_draft)
+        if (experts := slot.blueprint.experts) and target.expert_parallel:
+            count = count * ceil_div(experts, target.tp) // experts
+        shard = cut_matrix(slot.blueprint, model.architecture, target)
+        shape = shard.width, shard.inputs.size
+        encoding = module.spec.encoding if module.spec else module.declared
         if encoding.weights and encoding.format in FORMATS and all(shape):
             total += count * _packed_bytes(shape, encoding)
         else:
-            is_fp8 = quantizes_at_load(model, target) and role not in NOT_LINEAR
+            is_fp8 = quantizes_at_load(model, target) and slot.role not in NOT_LINEAR
             total += count * prod(shape) * (1 if is_fp8 else dense_bytes)
     return total
-
-
-def _shape_on_rank(role: str, architecture: Architecture, target: Target) -> Matrix:
-    outputs, inputs = ROLE_AXES[role]
-    columns, *rows = (cut_axis(axis, architecture, target).size for axis in (inputs, *outputs))
-    return sum(rows), columns
 
 
 def _packed_bytes(shape: Matrix, encoding: Encoding) -> int:

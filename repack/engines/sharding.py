@@ -1,40 +1,24 @@
-"""How tensor parallelism cuts a model, and the sizes that it cannot cut."""
+"""How tensor parallelism cuts each layer into shards."""
 
 from collections.abc import Iterator
+from math import gcd
 from typing import NamedTuple
 
-from repack.engines import features
 from repack.engines.layers import Layer
-from repack.engines.problem import (
-    REFUSED,
-    Problem,
-)
 from repack.engines.target import Target
 from repack.formats.spec import round_up
 from repack.model.architecture import Architecture
-from repack.model.geometry import ROLE_AXES, Axis, Geometry
-from repack.model.model import Model
-from repack.model.needs import Align, AlignTower, Need, SplitHeads
+from repack.model.axes import COUNT, Axis
+from repack.model.catalog import Part, Sharing
+from repack.model.inventory import Blueprint
+from repack.model.needs import Align, Need
+from repack.model.settings import keys_of
 
 VOCABULARY_STEP = 64
-_BY_HEAD = ("query", "kv", "attended", "latent_kv")
-_PADDABLE = ("query", "kv", "attended", "mlp", "expert", "shared", "vocab")
-_WIDTHS: dict[Axis, str] = {
-    "mlp": "The MLP's width",
-    "expert": "Each expert's width",
-    "shared": "The shared experts' width",
-}
-_MADE_OF = {
-    "experts": ("expert_down",),
-    "shared_gate_up": ("shared_gate", "shared_up"),
-    "qkv_a": ("q_a", "kv_a"),
-}
-_CUT_TOWERS = ("llava", "gemma3", "mistral3", "qwen2_vl", "qwen2_5_vl", "qwen3_vl")
-"""The model classes that cut their vision tower even if it does not share out."""
 
 
 class Cut(NamedTuple):
-    """One axis of a matrix, shared out among `ranks`."""
+    """One stretch of a matrix's side, shared out among `ranks`."""
 
     axis: Axis
     whole: int
@@ -46,17 +30,19 @@ class Cut(NamedTuple):
 
     def padding(self, multiple: int) -> tuple[Need, ...]:
         """The cure that makes each rank's share a multiple of `multiple`, if there is one."""
-        return (Align(self.axis, multiple * self.ranks),) if self.axis in _PADDABLE else ()
+        step, axis = multiple * self.ranks, self.axis
+        return (Align(axis.key, step // gcd(step, axis.unit)),) if axis.key else ()
 
     def share(self, noun: str) -> str:
         if self.ranks == 1:
             return f"A module has {self.whole} {noun}"
-        each = "Each" if self.axis == "kv" else f"At TP {self.ranks} each"  # ranks may share a head
+        may_be_copied = self.axis.kind == "kv heads"
+        each = "Each" if may_be_copied else f"At TP {self.ranks} each"
         return f"{each} rank gets {self.size} of {self.whole} {noun}"
 
 
 class Shard(NamedTuple):
-    """One rank's piece of a fused layer. For experts, it is that of `down`."""
+    """One rank's piece of a matrix or a fused layer. For experts, it is that of `down`."""
 
     inputs: Cut
     outputs: tuple[Cut, ...]
@@ -66,123 +52,113 @@ class Shard(NamedTuple):
         return sum(cut.size for cut in self.outputs)
 
 
-def cut_axis(axis: Axis, architecture: Architecture, target: Target) -> Cut:
-    geometry = architecture.geometry
-    whole, ranks = geometry.size(axis), target.tp
-    if axis == "vocab":
-        whole = round_up(whole, VOCABULARY_STEP)
-    elif axis == "kv":
-        ranks = min(ranks, geometry.kv_heads)  # further ranks hold copies
-    elif (
-        axis not in _PADDABLE + _BY_HEAD
-        or (axis == "expert" and target.expert_parallel)
-        or (axis == "shared" and whole % ranks and _copies_odd_shared_expert(architecture, target))
-    ):
-        ranks = 1
-    return Cut(axis, whole, ranks)
+class Count(NamedTuple):
+    """A number of heads, groups or experts that ranks take whole."""
 
+    key: str
+    value: int
+    sharing: Sharing
 
-def _copies_odd_shared_expert(architecture: Architecture, target: Target) -> bool:
-    is_qwen = architecture.model_type == "qwen2_moe"
-    return is_qwen and target.release.has(features.TRANSFORMERS_BACKEND)
+    def suits(self, tp: int) -> bool:
+        match self.sharing:
+            case "copied":
+                return not (self.value % tp and tp % self.value)
+            case "single":
+                return self.value == 1 or not self.value % tp
+            case "at least":
+                return self.value >= tp
+        return self.sharing == "any" or not self.value % tp
 
 
 def shard_of(layer: Layer, architecture: Architecture, target: Target) -> Shard | None:
-    """None if the layer's shape is unknown, or does not share out evenly."""
-    geometry = architecture.geometry
-    if not (axes := _axes(layer)):
+    """None if vLLM's layer is not known, or does not share out evenly."""
+    blueprints = layer.cut_blueprints
+    shards = [cut_matrix(blueprint, architecture, target) for blueprint in blueprints]
+    if block := _padded_block(layer, architecture):
+        shards = [
+            Shard(_in_blocks(s.inputs, block), (_in_blocks(s.outputs[0], block),)) for s in shards
+        ]
+    cuts = [cut for shard in shards for cut in (shard.inputs, *shard.outputs)]
+    counts = (count for blueprint in blueprints for count in counts_of(blueprint, architecture))
+    if not shards or any(cut.whole % cut.ranks or not cut.whole for cut in cuts):
         return None
-    cuts = [cut_axis(axis, architecture, target) for axis in axes]
-    by_head = any(axis in _BY_HEAD for axis in axes)
-    if any(cut.whole % cut.ranks or not cut.whole for cut in cuts) or (
-        by_head and not _heads_share_out(geometry, target.tp)
-    ):
+    if not all(count.suits(target.tp) for count in counts):
         return None
-    is_stored_fused = layer.parts[0][0] == "gate_up"
-    if is_stored_fused and target.release.has(features.TRANSFORMERS_BACKEND):
-        return Shard(cuts[0], (Cut("mlp", 2 * geometry.mlp, target.tp),))
-    return Shard(cuts[0], tuple(cuts[1:]))
+    return Shard(shards[0].inputs, tuple(cut for shard in shards for cut in shard.outputs))
 
 
-def uneven_cuts(model: Model, layers: list[Layer], target: Target) -> Iterator[Problem]:
-    """Whatever the ranks cannot share out, whichever way it is quantized."""
-    tp = target.tp
-    if tp == 1 or model.architecture is None:
-        return
-    geometry = model.architecture.geometry
-
-    def along(*axes: str) -> tuple[str, ...]:
-        cut = (layer for layer in layers if any(axis in axes for axis in _axes(layer)))
-        return tuple(name for layer in cut for name in layer.names)
-
-    if not _heads_share_out(geometry, tp):
-        message = _describe_heads(geometry, tp)
-        yield Problem(
-            REFUSED, message, along(*_BY_HEAD), code="head-split", cures=(SplitHeads(tp),)
-        )
-
-    for axis, subject in (*_WIDTHS.items(), ("vocab", "The padded vocabulary")):
-        cut = cut_axis(axis, model.architecture, target)
-        if cut.whole % cut.ranks and (modules := along(axis)):
-            error = "an AssertionError" if axis == "expert" else _not_divisible(cut.whole, tp)
-            message = (
-                f"{subject}, {cut.whole}, does not share out among {tp} ranks. "
-                f"vLLM stops with {error}."
-            )
-            step = VOCABULARY_STEP if axis == "vocab" else 1
-            yield Problem(REFUSED, message, modules, code="width-split", cures=cut.padding(step))
-
-    if model.architecture.model_type == "qwen3_moe" and 0 < geometry.experts < tp:
-        yield Problem(
-            REFUSED,
-            f'vLLM stops with "Tensor parallel size {tp} is greater than the number of experts '
-            f'{geometry.experts}".',
-            code="width-split",
-        )
-    yield from _uneven_tower(model, tp)
-
-
-def _axes(layer: Layer) -> list[Axis]:
-    """The axis of the layer's inputs, then those of its outputs."""
-    roles = _MADE_OF.get(layer.role, (layer.role,))
-    if roles[0] not in ROLE_AXES:
-        return []
-    return [ROLE_AXES[roles[0]][1], *(axis for role in roles for axis in ROLE_AXES[role][0])]
-
-
-def _heads_share_out(geometry: Geometry, tp: int) -> bool:
-    return not geometry.heads % tp and not (geometry.kv_heads % tp and tp % geometry.kv_heads)
-
-
-def _describe_heads(geometry: Geometry, tp: int) -> str:
-    if geometry.heads % tp:
-        return (
-            f"The {geometry.heads} attention heads do not share out among {tp} ranks. vLLM stops "
-            f'with "Total number of attention heads ({geometry.heads}) must be divisible by '
-            f'tensor parallel size ({tp})".'
-        )
+def _padded_block(layer: Layer, architecture: Architecture) -> int:
+    """DeepSeek V4's class pads its shared experts to whole FP8 blocks on each rank."""
+    is_padded = architecture.model_type == "deepseek_v4" and layer.role.startswith("shared_")
     return (
-        f"The {geometry.kv_heads} KV heads can neither be shared out among {tp} ranks nor copied "
-        "evenly to them. vLLM stops with an AssertionError."
+        layer.encoding.weights.block_rows
+        if is_padded and layer.encoding.format == "deepseek-fp8" and layer.encoding.weights
+        else 0
     )
 
 
-def _uneven_tower(model: Model, tp: int) -> Iterator[Problem]:
-    tower = model.config.get("vision_config")
-    if model.config.get("model_type") not in _CUT_TOWERS or not isinstance(tower, dict):
+def _in_blocks(cut: Cut, block: int) -> Cut:
+    return cut._replace(whole=round_up(cut.whole, block * cut.ranks)) if cut.ranks > 1 else cut
+
+
+def cut_matrix(blueprint: Blueprint, architecture: Architecture, target: Target) -> Shard:
+    """What one rank holds of a module. One that vLLM was not seen to cut is taken to be whole."""
+    spec, tp = blueprint.spec, target.tp
+    assert spec.shape
+    split = spec.placement.split if spec.placement else "whole"
+    if split == "experts" and not target.expert_parallel:
+        split = "inputs" if blueprint.role == "expert_down" else "outputs"
+
+    def cut(formula: str, ranks: int = 1) -> Cut:
+        whole = architecture.settings.evaluate(formula, blueprint.indices)
+        first = architecture.axes.of_formula(formula, blueprint.indices)[0]
+        axis = first if first.length == whole else Axis(None, whole)
+        if whole % ranks and _gives_way(formula, architecture):
+            return Cut(axis, round_up(whole, ranks), ranks) if spec.experts else Cut(axis, whole)
+        return Cut(axis, whole, ranks)
+
+    def cut_part(part: Part) -> Cut:
+        count = _count_of(part, blueprint, architecture)
+        if part.sharing == "any" or (count and count.sharing == "any" and count.value % tp):
+            return cut(part.size)
+        is_copied = count and count.sharing in ("copied", "single")
+        return cut(part.size, min(tp, count.value) if count and is_copied else tp)
+
+    rows, inputs = spec.shape[0], cut(spec.shape[1], tp if split == "inputs" else 1)
+    if split == "vocabulary":
+        padded = round_up(blueprint.matrix[0], VOCABULARY_STEP)
+        return Shard(inputs, (Cut(Axis(next(iter(keys_of(rows)), None), padded), padded, tp),))
+    if split == "outputs" and spec.placement and spec.placement.parts:
+        return Shard(inputs, tuple(map(cut_part, spec.placement.parts)))
+    return Shard(inputs, (cut(rows, tp if split == "outputs" else 1),))
+
+
+def counts_of(blueprint: Blueprint, architecture: Architecture) -> Iterator[Count]:
+    """The counts that must suit TP for this module to be cut."""
+    spec, sharing = blueprint.spec, architecture.model_class.sharing
+    if spec.placement is None or spec.placement.split == "whole":
         return
-    for key in ("num_attention_heads", "num_heads", "intermediate_size"):
-        size = tower.get(key)
-        if type(size) is int and size % tp:
-            yield Problem(
-                REFUSED,
-                f"The vision tower's {key}, {size}, does not share out among {tp} ranks. "
-                f"vLLM stops with {_not_divisible(size, tp)}.",
-                code="tower-split",
-                cures=(AlignTower(tp),) * (key == "intermediate_size"),
-            )
-            return
+    parts = (_count_of(part, blueprint, architecture) for part in spec.placement.parts)
+    own = {count.key: count for count in parts if count}
+    yield from own.values()
+    layer = architecture.settings.in_layer(blueprint.layer)
+    keys = {key for formula in (*(spec.shape or ()), spec.experts) for key in keys_of(formula)}
+    for key in sorted(keys & sharing.keys() - own.keys()):
+        value = layer.get(key)
+        if type(value) is int and value and (COUNT.search(key) or sharing[key] == "at least"):
+            yield Count(key, value, sharing[key])
 
 
-def _not_divisible(size: int, tp: int) -> str:
-    return f'"{size} is not divisible by {tp}"'
+def _count_of(part: Part, blueprint: Blueprint, architecture: Architecture) -> Count | None:
+    value = part.heads and architecture.settings.count(part.heads, blueprint.indices)
+    if not value:
+        return None
+    key = next(reversed(keys_of(part.heads)), "")
+    recorded = architecture.model_class.sharing.get(key, part.sharing)
+    return Count(key, value, recorded if part.sharing == "divided" else part.sharing)
+
+
+def _gives_way(formula: str, architecture: Architecture) -> bool:
+    """Whether vLLM pads such a width, or keeps it whole, where it does not share out."""
+    sharing = architecture.model_class.sharing
+    return any(sharing.get(key) == "any" for key in keys_of(formula) if not key.endswith("experts"))

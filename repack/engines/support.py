@@ -8,6 +8,7 @@ from repack.checkpoint.json_file import Json
 from repack.engines import features
 from repack.engines.kernels.placement import TO_COMPRESSED_TENSORS, TO_DENSE
 from repack.engines.layers import quantizes_at_load
+from repack.engines.model_class import was_built
 from repack.engines.problem import (
     NOT_KNOWN,
     REFUSED,
@@ -16,14 +17,11 @@ from repack.engines.problem import (
 )
 from repack.engines.readers.registry import architecture_problems, lacking_method
 from repack.engines.readers.rope import rope_problems
-from repack.engines.readers.tables import registry_of
-from repack.engines.releases import Release, reads_head_dim
+from repack.engines.releases import Release
 from repack.engines.target import Target
 from repack.formats.methods.awq import AwqMethod
 from repack.formats.methods.detect import SIDE_CONFIGS
 from repack.formats.methods.gptq import GptqMethod
-from repack.model.geometry import EXPERT_COUNT_KEYS
-from repack.model.identify import text_config
 from repack.model.model import Model
 from repack.model.needs import DropKvScheme, Relabel
 
@@ -45,7 +43,8 @@ _UNSTATED_FORMATS = (None, "dense", "mixed-precision")
 
 def config_problems(model: Model, target: Target) -> Iterator[Problem]:
     yield from _release(target.release)
-    yield from _architecture(model, target)
+    yield from architecture_problems(model.config, target, was_built=was_built(model, target))
+    yield from rope_problems(model.config, target.release)
     yield from _flags(model, target)
     if model.method.raw:
         yield from _foreign_formats(model, target)
@@ -66,43 +65,15 @@ def _release(release: Release) -> Iterator[Problem]:
         yield Problem(NOT_KNOWN, message, code="unknown-release")
 
 
-def _architecture(model: Model, target: Target) -> Iterator[Problem]:
-    release = target.release
-    yield from architecture_problems(model.config, target)
-    yield from rope_problems(model.config, release)
-    architecture = model.architecture
-    if architecture is None or not architecture.listed:
-        return
-    hidden, heads = architecture.geometry.hidden, architecture.geometry.heads
-    is_checked = architecture.family.heads_divide_hidden
-    if is_checked and hidden % heads and registry_of(release).transformers >= 5:
-        yield Problem(
-            REFUSED,
-            f'The config class of {architecture.model_type} stops with "The hidden size ({hidden}) '
-            f'is not a multiple of the number of attention heads ({heads})".',
-            code="unsupported-architecture",
-        )
-    head_dim = architecture.geometry.head_dim
-    is_implied = architecture.geometry.latent or head_dim == hidden // heads
-    if not is_implied and not reads_head_dim(architecture, release):
-        yield Problem(
-            REFUSED,
-            f"{release} ignores head_dim ({head_dim}) for {architecture.model_type}, takes it to "
-            f"be {hidden // heads}, and fails while loading.",
-            code="unsupported-architecture",
-        )
-
-
 def _flags(model: Model, target: Target) -> Iterator[Problem]:
     release, method = target.release, model.method
-    has_experts = any(text_config(model.config).get(key) for key in EXPERT_COUNT_KEYS)
     if target.expert_parallel and not release.has(features.EXPERT_PARALLEL):
         yield Problem(
             REFUSED,
             release.lacks(features.EXPERT_PARALLEL, "expert parallelism"),
             code="flag-conflict",
         )
-    elif target.expert_parallel and model.architecture and not has_experts:
+    elif target.expert_parallel and model.architecture and not model.architecture.experts:
         yield Problem(
             REFUSED,
             'The model has no experts: "Number of experts in the model must be greater than 0 '

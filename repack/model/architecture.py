@@ -1,166 +1,131 @@
-"""The modules and vectors that a config calls for."""
+"""A model as its config describes it: its tensors, its sizes, and what other sizes would give."""
 
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
 
-from repack.checkpoint.json_file import Json
-from repack.formats.methods.method import ModuleClass
-from repack.model.families import MLP, PROJECTIONS, QKV, Experts, Family
-from repack.model.geometry import ROLE_AXES, Axis, Geometry, read_count
+from repack.model.axes import Axes, Layout
+from repack.model.catalog import ConfigClass, ModelClass
+from repack.model.inventory import Blueprint, Inventory, Slot
 from repack.model.names import Naming
+from repack.model.settings import Settings, keys_of, with_settings
 
-FUSED_ROLES = {
-    **dict.fromkeys(QKV, "qkv"),
-    **dict.fromkeys(("gate", "up"), "gate_up"),
-    **dict.fromkeys(("shared_gate", "shared_up"), "shared_gate_up"),
-    **dict.fromkeys(("expert_gate", "expert_up", "expert_down"), "experts"),
-}
-"""What engines join each role into. A role that is not listed stands alone."""
-
-FUSED_NAMES = {"qkv": "qkv_proj", "gate_up": "gate_up_proj", "shared_gate_up": "gate_up_proj"}
-"""What engines call the module of a fused role."""
-
-
-class Slot(NamedTuple):
-    """Where a matrix sits in the model."""
-
-    role: str
-    layer: int | None = None
-
-    @property
-    def fused_role(self) -> str:
-        return FUSED_ROLES.get(self.role, self.role)
-
-
-class Vector(NamedTuple):
-    """A norm or a bias: the axes that it runs along, end to end."""
-
-    axes: tuple[Axis, ...]
-    layer: int | None = None
+Sizes = frozenset[tuple[str, int]]
+"""New values for settings, by their dotted paths."""
 
 
 @dataclass(frozen=True)
 class Architecture:
-    model_type: str
-    """The text model's type. `listed` says whether repack knows it, or matched it to a layout."""
-
-    listed: bool
-    family: Family
-    geometry: Geometry
-    settings: Json
-    """The text config, with defaults filled in."""
-
-    naming: Naming
-    tied: bool
-    draft_layers: int = 0
-    """Multi-token prediction layers that are stored after the last real one."""
-
+    inventory: Inventory
+    naming: Naming = field(default_factory=Naming)
+    tied: bool = False
     generates: bool = True
     """It predicts tokens. An embedding or reward model has no head, or one of its own."""
+
+    @classmethod
+    def unknown(cls, config: dict[str, object]) -> "Architecture":
+        """One that calls for no tensor, for work that needs no geometry."""
+        model_type = str(config.get("model_type"))
+        settings = Settings(config, ConfigClass(model_type, {}))
+        return cls(Inventory(ModelClass(model_type, [], []), settings))
+
+    @property
+    def model_class(self) -> ModelClass:
+        return self.inventory.model_class
+
+    @property
+    def settings(self) -> Settings:
+        return self.inventory.settings
+
+    @property
+    def text(self) -> Settings:
+        """The settings of the text model, which a wrapper keeps in `text_config`."""
+        return self.settings.text
+
+    @property
+    def model_type(self) -> str:
+        return self.text.config_class.model_type
+
+    @property
+    def matrices(self) -> dict[str, Slot]:
+        return self.inventory.matrices
+
+    @property
+    def vectors(self) -> dict[str, Slot]:
+        return self.inventory.vectors
 
     @property
     def stores_head(self) -> bool:
         return self.generates and not self.tied
 
-    @cached_property
-    def matrices(self) -> dict[str, Slot]:
-        """Every module with a matrix, by name, in forward order. A tied head is included."""
-        matrices = {f"{self.naming.text}embed_tokens": Slot("embedding")}
-        for layer in range(self.geometry.layers + self.draft_layers):
-            prefix = self.layer_prefix(layer)
-            slots = {role: Slot(role, layer) for role in ROLE_AXES}
-            members = self._sparse_layer if self.is_sparse(layer) else self._dense_layer
-            matrices.update({prefix + name: slots[role] for name, role in members})
-        return matrices | {self.naming.head: Slot("head")}
+    def size(self, key: str) -> int:
+        """A whole number of the text model's, or 0 if it has none by that name."""
+        value = self.text.get(key)
+        return value if type(value) is int else 0
 
     @cached_property
-    def vectors(self) -> dict[str, Vector]:
-        """Every norm and bias, by tensor name."""
-        vectors = {}
-        if self.family.norms:
-            vectors[f"{self.naming.text}norm.weight"] = Vector(("hidden",))
-        for layer in range(self.geometry.layers + self.draft_layers):
-            prefix = self.layer_prefix(layer)
-            for name, axis in self._layer_vectors(layer):
-                vectors[prefix + name] = Vector((axis,), layer)
-        if biased := self._biased_roles():
-            for name, slot in self.matrices.items():
-                if slot.role in biased:
-                    vectors[f"{name}.bias"] = Vector(ROLE_AXES[slot.role][0], slot.layer)
-        return vectors
+    def layers(self) -> int:
+        return self.size("num_hidden_layers")
+
+    @cached_property
+    def experts(self) -> int:
+        return max((blueprint.experts for blueprint in self.inventory.blueprints), default=0)
+
+    @cached_property
+    def has_latent_attention(self) -> bool:
+        return any(blueprint.role == "kv_b" for blueprint in self.inventory.blueprints)
+
+    @cached_property
+    def bias_flags(self) -> list[str]:
+        """The settings that decide which modules have a bias."""
+        groups = (g for g in self.model_class.groups if g.forms[0][0].name.endswith(".bias"))
+        keys = (key for group in groups for _, formula in group.scope for key in keys_of(formula))
+        return [key for key in dict.fromkeys(keys) if "bias" in key]
 
     def layer_prefix(self, layer: int) -> str:
         return f"{self.naming.text}layers.{layer}."
 
-    def module_class(self, role: str) -> ModuleClass:
-        if role == "router":
-            return (
-                "Linear" if self.family.experts and self.family.experts.linear_router else "Router"
-            )
-        classes: dict[str, ModuleClass] = {"embedding": "Embedding", "head": "Head"}
-        return classes.get(role, "Router" if role == "shared_router" else "Linear")
+    @cached_property
+    def axes(self) -> Axes:
+        return Axes(self.model_class, self.settings)
 
-    def is_sparse(self, layer: int) -> bool:
-        """Whether the layer has experts in place of an MLP."""
-        settings = self.settings
-        dense_layers = settings.get("mlp_only_layers")
-        return (
-            self.geometry.experts > 0
-            and not (isinstance(dense_layers, list) and layer in dense_layers)
-            and layer >= read_count(settings, "first_k_dense_replace", 0)
-            and (layer + 1) % (read_count(settings, "decoder_sparse_step", 1) or 1) == 0
-            and layer % (read_count(settings, "moe_layer_freq", 1) or 1) == 0
-        )
+    def layout(self, slot: Slot) -> Layout:
+        """The axes that a tensor's sides run along."""
+        blueprint = slot.blueprint
+        sides = self.axes.sides(blueprint, self._blocks[blueprint.block])
+        return Layout(sides, self.axes.heads(blueprint.layer))
 
-    def _biased_roles(self) -> set[str]:
-        flags = self.family.bias_flags
-        return set(self.family.biased).union(*(flags[k] for k in flags if self.settings.get(k)))
+    def resized(self, sizes: Sizes) -> "Architecture":
+        """The same kinds of tensor under a config with other sizes. It lists no names."""
+        if sizes and sizes not in self._resized:
+            settings = self.settings.reading(with_settings(self.settings, dict(sorted(sizes))))
+            inventory = Inventory(self.model_class, settings, text_prefix=self.naming.text)
+            for blueprint in self.inventory.blueprints:
+                inventory.blueprint(blueprint.spec, blueprint.indices)
+            self._resized[sizes] = replace(self, inventory=inventory)
+        return self._resized[sizes] if sizes else self
+
+    def slot_like(self, slot: Slot) -> Slot:
+        """The slot in this architecture that stands for one in a differently sized one."""
+        old = slot.blueprint
+        return slot._replace(blueprint=self.inventory.blueprint(old.spec, old.indices))
+
+    def config_refusals(self) -> Iterator[str]:
+        """What transformers' config classes raise for these settings."""
+        return self.settings.refusals()
+
+    def model_refusals(self) -> Iterator[str]:
+        """What its model class raises for them."""
+        return self.settings.raised(self.model_class.refusals)
 
     @cached_property
-    def _dense_layer(self) -> list[tuple[str, str]]:
-        roles = ("gate_up", "down") if self.family.fused_mlp else MLP
-        return self._attention() + [(f"mlp.{role}_proj", role) for role in roles]
+    def _resized(self) -> dict[Sizes, "Architecture"]:
+        return {}
 
     @cached_property
-    def _sparse_layer(self) -> list[tuple[str, str]]:
-        experts = self.family.experts or Experts()
-        members = [*self._attention(), (f"{experts.block}.gate", "router")]
-        for expert in range(self.geometry.experts):
-            prefix = f"{experts.block}.experts.{expert}"
-            members += _mlp(prefix, experts.projections, "expert")
-        if self.geometry.shared:
-            members += _mlp(f"{experts.block}.{experts.shared}", PROJECTIONS, "shared")
-            if experts.shared == "shared_expert":
-                members.append((f"{experts.block}.shared_expert_gate", "shared_router"))
-        return members
-
-    def _attention(self) -> list[tuple[str, str]]:
-        roles: tuple[str, ...] = ("qkv",) if self.family.attention == "fused" else QKV
-        if latent := self.geometry.latent:
-            roles = (*(("q_a", "q_b") if latent.q_rank else ("q",)), "kv_a", "kv_b")
-        return [
-            (f"self_attn.{role}_proj" + "_with_mqa" * (role == "kv_a"), role)
-            for role in (*roles, "o")
-        ]
-
-    def _layer_vectors(self, layer: int) -> Iterator[tuple[str, Axis]]:
-        family = self.family
-        for norm in family.norms:
-            yield f"{norm}.weight", "hidden"
-        if family.qk_norm:
-            per_head = family.qk_norm == "per head"
-            yield "self_attn.q_norm.weight", "head" if per_head else "query"
-            yield "self_attn.k_norm.weight", "head" if per_head else "kv"
-        if latent := self.geometry.latent:
-            yield "self_attn.kv_a_layernorm.weight", "kv_rank"
-            if latent.q_rank:
-                yield "self_attn.q_a_layernorm.weight", "q_rank"
-        if family.experts and family.experts.router_bias and self.is_sparse(layer):
-            yield f"{family.experts.block}.gate.e_score_correction_bias", "experts"
-
-
-def _mlp(prefix: str, projections: tuple[str, ...], kind: str) -> list[tuple[str, str]]:
-    pairs = zip(projections, MLP, strict=True)
-    return [(f"{prefix}.{projection}", f"{kind}_{role}") for projection, role in pairs]
+    def _blocks(self) -> dict[str, list[Blueprint]]:
+        blocks = defaultdict(list)
+        for blueprint in self.inventory.blueprints:
+            blocks[blueprint.block].append(blueprint)
+        return blocks

@@ -1,57 +1,65 @@
 """The config values that the tensors' shapes contradict, and what the shapes say in their place."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterator
 
 from repack.checkpoint.json_file import Json
+from repack.errors import CheckpointError
 from repack.model.architecture import Architecture
-from repack.model.geometry import EXPERT_COUNT_KEYS, ROLE_AXES, Axis
+from repack.model.inventory import Indices
 from repack.model.module import Module
+from repack.model.settings import Settings, UntracedError, keys_of
+
+Rows = set[tuple[str, Indices, int]]
+"""For each kind of matrix: the formula for its rows, where it holds, and the rows it has."""
 
 
-def measured_settings(architecture: Architecture, modules: Mapping[str, Module]) -> Json:
+def measured_settings(architecture: Architecture, kinds: Collection[list[Module]]) -> Json:
     """The settings that every module disagrees with, and agrees on another value for."""
-    geometry, settings = architecture.geometry, architecture.settings
-    lengths = _output_lengths(modules.values())
-    wrong = {axis: n for axis, n in lengths.items() if n != geometry.size(axis)}
-    keys: dict[Axis, str] = {
-        "hidden": "hidden_size",
-        "vocab": "vocab_size",
-        "mlp": "intermediate_size",
+    settings = architecture.settings
+    rows: Rows = {
+        (slot.blueprint.spec.shape[0], slot.blueprint.indices, spec.shape[0])
+        for module, *_ in kinds
+        if (slot := module.slot) and (spec := module.spec) and slot.blueprint.spec.shape
     }
-    if experts := architecture.family.experts:
-        keys["expert"] = experts.width_key
-        keys["experts"] = next((k for k in EXPERT_COUNT_KEYS if k in settings), "num_experts")
-        if experts.shared == "shared_expert":
-            keys["shared"] = "shared_expert_intermediate_size"
-    measured = {keys[axis]: length for axis, length in wrong.items() if axis in keys}
+    measured = {}
+    for formula, indices, length in sorted(rows):
+        if settings.evaluate(formula, indices) != length:
+            match [*_explanations(settings, formula, indices, length, rows)]:
+                case [(key, value)] if not key.endswith("head_dim"):
+                    measured[key] = value
 
-    # A stated head size that one of q and k confirms settles the number of the other's heads.
-    if settings.get("head_dim") and len(wrong.keys() & {"query", "kv"}) == 1:
-        counts: dict[Axis, str] = {"query": "num_attention_heads", "kv": "num_key_value_heads"}
-        for axis, key in counts.items():
-            if axis in wrong and "kv" in lengths and wrong[axis] % geometry.head_dim == 0:
-                measured[key] = wrong[axis] // geometry.head_dim
-
-    layers = _stored_layers(architecture, modules)
-    is_fixed = "layer_types" in settings or settings.get("num_nextn_predict_layers")
-    if layers > geometry.layers and not is_fixed:
-        measured["num_hidden_layers"] = layers
+    layers = _stored_layers(architecture, kinds)
+    text = architecture.text
+    is_fixed = "layer_types" in text.raw or text.get("num_nextn_predict_layers")
+    if layers > architecture.layers > 0 and not is_fixed:
+        measured[settings.text_key("num_hidden_layers")] = layers
     return measured
 
 
-def _output_lengths(modules: Iterable[Module]) -> dict[Axis, int]:
-    seen = {(m.slot.role, m.spec.shape[0]) for m in modules if m.slot and m.spec}
-    lengths: dict[Axis, set[int]] = defaultdict(set)
-    for role, rows in seen:
-        axes = ROLE_AXES[role][0]
-        if len(set(axes)) == 1:
-            lengths[axes[0]].add(rows // len(axes))
-    return {axis: min(found) for axis, found in sorted(lengths.items()) if len(found) == 1}
+def _explanations(
+    settings: Settings, formula: str, indices: Indices, length: int, rows: Rows
+) -> Iterator[tuple[str, int]]:
+    """Each edit of one setting that gives `length`, and suits every matrix that depends on it."""
+    keys = keys_of(formula)
+    for key in keys:
+        if type(value := settings.get(key)) is not int:
+            continue
+        if not all(settings.is_stated(other) for other in keys if other != key):
+            continue  # the other may follow from this one
+        try:
+            now = settings.evaluate(formula, indices)
+            step = settings.replacing({key: value + 1}).evaluate(formula, indices) - now
+            if not step or (length - now) % step:
+                continue
+            edited = settings.replacing({key: value + (length - now) // step})
+            if all(edited.evaluate(f, i) == n for f, i, n in rows if key in keys_of(f)):
+                yield key, edited.get(key)
+        except (CheckpointError, UntracedError):
+            continue
 
 
-def _stored_layers(architecture: Architecture, modules: Mapping[str, Module]) -> int:
+def _stored_layers(architecture: Architecture, kinds: Collection[list[Module]]) -> int:
     layer = re.compile(re.escape(architecture.naming.text) + r"layers\.(\d{1,4})\.")
-    unlisted = (layer.match(name) for name, module in modules.items() if module.slot is None)
+    unlisted = (layer.match(m.name) for kind in kinds if kind[0].slot is None for m in kind)
     return max((int(match[1]) + 1 for match in unlisted if match), default=0)

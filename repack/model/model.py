@@ -1,7 +1,7 @@
 """A checkpoint read as a model, from its config and headers alone."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -15,14 +15,15 @@ from repack.formats.methods.detect import describe_origin, find_method, foreign_
 from repack.formats.methods.method import Method, ModuleClass, is_head
 from repack.formats.reading import FORMER_SUFFIXES, Reading, read_parts
 from repack.formats.spec import Encoding, Matrix
-from repack.model.architecture import Architecture, Slot
+from repack.model.architecture import Architecture
 from repack.model.evidence import measured_settings
-from repack.model.geometry import ROLE_AXES
 from repack.model.identify import identify, text_config
+from repack.model.inventory import Slot
 from repack.model.module import Module, doubt_lone_relabellings, sort_tensors
-from repack.model.names import Naming
+from repack.model.names import KV_SUFFIXES, Naming, StoredNames
+from repack.model.settings import with_settings
 from repack.model.side_files import SideFiles
-from repack.model.stacks import Stack, find_stacks
+from repack.model.stacks import Stack, find_stacks, stack_of, unstacked_names
 
 _BUILT_AS_FLOATS = ("gate", "router", "shared_expert_gate", "eh_proj")
 _DTYPES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64"}
@@ -48,7 +49,7 @@ class Model:
     """The right name of each misnamed tensor. `modules` and `tensors` use the right names."""
 
     corrections: Json = field(default_factory=dict)
-    """The text config's keys that the tensors contradict, with the values that they show."""
+    """The settings that the tensors contradict, by dotted path, with the values they show."""
 
     config_errors: list[str] = field(default_factory=list)
     unknown_format: str | None = None
@@ -75,10 +76,10 @@ class Model:
 
     @cached_property
     def kinds(self) -> list[list[Module]]:
-        """The modules, grouped so that those of a kind have the same role, labels and headers."""
+        """The modules, grouped by their blueprint, labels and headers."""
         kinds: dict[Hashable, list[Module]] = defaultdict(list)
         for module in self.modules.values():
-            kinds[id(module.reading), module.slot and module.slot.role].append(module)
+            kinds[id(module.reading), module.slot and module.slot.blueprint].append(module)
         return list(kinds.values())
 
     @cached_property
@@ -101,9 +102,9 @@ class Model:
             raise CheckpointError(self.config_errors[0])
         name = module.removesuffix(".weight")
         if name not in self.modules:
-            name = self.naming.correct(f"{name}.weight").removesuffix(".weight")
-        if name == self.naming.head and name not in self.modules and self.architecture:
-            name = f"{self.naming.text}embed_tokens"
+            name = StoredNames(self.modules).find(name) or name
+        if name in (self.naming.head, "lm_head") and name not in self.modules and self.architecture:
+            name = self.naming.embedding
         if name not in self.modules or not self.modules[name].parts:
             for damage in self.checkpoint.unreadable.values():
                 raise CheckpointError(damage)
@@ -120,21 +121,13 @@ class Model:
 def read_model(checkpoint: Checkpoint) -> Model:
     """Never raises for damage: it is recorded, for the rules to report."""
     model = _read_as(checkpoint, checkpoint.config)
-    if model.architecture and (measured := measured_settings(model.architecture, model.modules)):
-        corrected = _read_as(checkpoint, with_text_settings(checkpoint.config, measured))
+    architecture = model.architecture
+    if architecture and (measured := measured_settings(architecture, model.kinds)):
+        corrected = _read_as(checkpoint, with_settings(architecture.settings, measured))
         if corrected.architecture and _misfits(corrected) < _misfits(model):
             corrected.corrections = measured
             return corrected
     return model
-
-
-def with_text_settings(config: Json, settings: Json) -> Json:
-    """`config` with new values for its text model, also where a wrapper repeats them on top."""
-    text = text_config(config)
-    if text is config:
-        return config | settings
-    repeated = {k: v for k, v in settings.items() if k in config and config[k] == text.get(k)}
-    return config | repeated | {"text_config": text | settings}
 
 
 def _read_as(checkpoint: Checkpoint, config: Json) -> Model:
@@ -148,9 +141,7 @@ def _read_as(checkpoint: Checkpoint, config: Json) -> Model:
         model.unknown_format = f"Mistral's own layout ({next(iter(checkpoint.shards))})"
     try:
         if CONFIG in checkpoint.store.files and CONFIG not in checkpoint.unreadable:
-            architecture = identify(config, checkpoint.tensors)
-            _ = architecture.matrices  # reads the last of the config's numbers
-            model.architecture = architecture
+            model.architecture = identify(config, _stored_names(checkpoint.tensors))
     except UnsupportedError as error:
         model.unknown_architecture = str(error)
     except CheckpointError as error:
@@ -174,19 +165,18 @@ def _read_modules(model: Model) -> None:
         stacked = {name + tail for name, s in model.stacks.items() for tail in s.tails.values()}
         tensors = {name: tensor for name, tensor in tensors.items() if name not in stacked}
     stored, model.tensors = sort_tensors(tensors, matrices, method.is_rotation_matrix)
-    shapes = {role: architecture.geometry.shape(role) for role in ROLE_AXES} if architecture else {}
-    classes = {role: architecture.module_class(role) for role in ROLE_AXES} if architecture else {}
     spellings = model.naming.spellings
     encodings: dict[Encoding, Encoding] = {}
     readings: dict[Hashable, Reading] = {}
 
     def read(name: str, slot: Slot | None, parts: Parts, stack: Stack | None = None) -> Module:
-        module_class = classes[slot.role] if slot else class_of(name)
-        names = _stack_spellings(model, stack, name) if stack else spellings(name)
+        module_class = slot.blueprint.module_class if slot else class_of(name)
+        is_stacked = stack or (slot and slot.blueprint.spec.name.endswith(".{e}"))
+        names = _stack_spellings(model, name) if is_stacked else spellings(name)
         declared = method.settle(method.encoding_of(names, module_class), parts)
         if declared.sparsity:  # made anew for each module, so share it
             declared = encodings.setdefault(declared, declared)
-        expected: Matrix | None = shapes[slot.role] if slot else None
+        expected = slot.blueprint.matrix if slot else None
         key = id(declared), expected, *[(k, t.dtype, t.shape) for k, t in parts.items()]
         if (reading := readings.get(key)) is None:
             reading = readings[key] = _read_parts(method, parts, declared, expected)
@@ -219,16 +209,17 @@ def _read_parts(
     return reading
 
 
-def _stack_spellings(model: Model, stack: Stack, module: str) -> list[str]:
+def _stack_spellings(model: Model, module: str) -> list[str]:
     """Configs name a stack's experts one by one, as a stack, or by the block that holds them."""
-    own = stack.unstacked_names(int(module.rpartition(".")[2]))
-    names = [*own, stack.name, stack.name.rpartition(".")[0]]
+    stack = module.rpartition(".")[0]
+    names = [*unstacked_names(module), stack, stack.rpartition(".")[0]]
     return [spelling for name in names for spelling in model.naming.spellings(name)]
 
 
 def _correctly_named(model: Model) -> Mapping[str, Tensor]:
     tensors = model.checkpoint.tensors
-    correct, taken = model.naming.correct if model.architecture else str, set()
+    renamed = model.architecture.inventory.renamed if model.architecture else {}
+    correct, taken = _corrector(renamed) if renamed else str, set()
     former = tuple(FORMER_SUFFIXES)
     model.renamed = {}
     for name in tensors:
@@ -244,6 +235,30 @@ def _correctly_named(model: Model) -> Mapping[str, Tensor]:
     return {model.renamed.get(name, name): tensor for name, tensor in tensors.items()}
 
 
+def _corrector(renamed: Mapping[str, str]) -> Callable[[str], str]:
+    """Gives a tensor the new name of itself, of its module or stack, or of its block."""
+    parents = {old.rpartition(".")[0]: new.rpartition(".")[0] for old, new in renamed.items()}
+
+    def correct(name: str) -> str:
+        owner, _, suffix = name.rpartition(".")
+        if name in renamed:
+            return renamed[name]
+        if owner in renamed:
+            return f"{renamed[owner]}.{suffix}"
+        if (stack := stack_of(name)) in renamed:
+            return renamed[stack] + name.removeprefix(stack)
+        is_of_block = owner in parents and name.endswith(KV_SUFFIXES)
+        return f"{parents[owner]}.{suffix}" if is_of_block else name
+
+    return correct
+
+
+def _stored_names(tensors: Mapping[str, Tensor]) -> StoredNames:
+    owners = {name.rpartition(".")[0] for name in tensors}
+    stacks = (stack.name for stack in find_stacks(tensors))
+    return StoredNames([*tensors, *owners, *stacks])
+
+
 def class_of(name: str) -> ModuleClass:
     """What a module is to a quantizer, going by its name alone."""
     last = name.rpartition(".")[2]
@@ -256,9 +271,7 @@ def class_of(name: str) -> ModuleClass:
 
 def _misfits(model: Model) -> int:
     """How many modules are absent, unexpected, or not of the shape that the config gives."""
-    assert model.architecture
-    shapes = {role: model.architecture.geometry.shape(role) for role in ROLE_AXES}
     return sum(
-        not (module.slot and module.spec and module.spec.shape == shapes[module.slot.role])
+        not (module.slot and module.spec and module.spec.shape == module.slot.blueprint.shape)
         for module in model.modules.values()
     )

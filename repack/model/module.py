@@ -10,15 +10,15 @@ from repack.formats import bitmask
 from repack.formats.format import Format, Parts
 from repack.formats.reading import FORMATS, SUFFIXES, Reading, find_flaws
 from repack.formats.spec import Encoding, Scheme, WeightSpec
-from repack.model.architecture import Slot
-from repack.model.stacks import Stack
+from repack.model.inventory import Slot
+from repack.model.stacks import Stack, unstacked_names
 
 
 @dataclass(slots=True)
 class Module:
     name: str
     slot: Slot | None
-    """None for a module that the architecture does not list, such as a vision tower's."""
+    """None for a module that the architecture does not list."""
 
     declared: Encoding
     parts: Parts
@@ -34,9 +34,24 @@ class Module:
         return int(self.name.rpartition(".")[2])
 
     @property
+    def is_stacked(self) -> bool:
+        """Whether it is an expert of a stack, or would be once a lone config's model is saved."""
+        return bool(self.stack or (self.slot and self.slot.blueprint.spec.name.endswith(".{e}")))
+
+    @property
+    def copies(self) -> int:
+        """How many modules it stands for, which is more than one only in a lone config."""
+        return self.slot.copies if self.slot else 1
+
+    @property
+    def fused_name(self) -> str:
+        """What vLLM calls the layer that holds it."""
+        return self.slot.fused_name if self.slot else self.name
+
+    @property
     def listed_names(self) -> list[str]:
         """What loaders call it when they look it up in a quantization config."""
-        return self.stack.unstacked_names(self.expert) if self.stack else [self.name]
+        return unstacked_names(self.name) if self.is_stacked else [self.name]
 
     @property
     def spec(self) -> WeightSpec | None:

@@ -1,15 +1,12 @@
 """The prefixes that tensor names may have, and the ones that a faulty save gives them."""
 
 import re
-from collections import Counter
-from collections.abc import Collection
+from functools import cached_property
 from typing import NamedTuple
 
 _WRAPPERS = re.compile(r"(?:(?:model|language_model|module|base_model)\.)*")
 _LEFTOVERS = re.compile(r"(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
-_TEXT_STEMS = ("layers.", "embed_tokens.", "norm.")
-_FLAT_TOWER = re.compile(r"(?<![^.])vision_tower\.(?!vision_model\.)")
-
+_LATER_EXPERT = re.compile(r"experts\.[1-9]")
 _PROJECTION_KV_SCALE = re.compile(r"\.([kv])_proj\.(?:\1|output)_scale$")
 
 KV_SUFFIXES = (
@@ -21,56 +18,45 @@ NESTED_TOWER = "vision_tower.vision_model."
 
 
 class Naming(NamedTuple):
-    """The prefix of the text model, the name of the head, and the prefix of other towers."""
+    """The prefix of the text model, and the names of its two ends."""
 
     text: str = "model."
     head: str = "lm_head"
-    towers: str = ""
+    embedding: str = "model.embed_tokens"
     multimodal: bool = False
-    stray: str = ""
-    """A prefix that the text model was saved under, in place of `text`."""
-
-    nests_tower: bool = False
-    """vLLM wants the vision tower under `NESTED_TOWER`, a level that transformers 5 dropped."""
-
-    def correct(self, name: str) -> str:
-        """The name that loaders look for."""
-        if name.startswith(self.text + "layers.") and "._" not in name:
-            return name
-        if self.stray and name.startswith(self.stray):
-            name = name.removeprefix(self.stray)
-        elif self.stray and ".lm_head." in name:
-            name = name[name.index("lm_head.") :]
-        prefix, stem = split_wrappers(_LEFTOVERS.sub("", name))
-        if stem.startswith(_TEXT_STEMS):
-            return self.text + stem
-        if stem.startswith("lm_head."):
-            return self.head + stem.removeprefix("lm_head")
-        if self.nests_tower:
-            stem = _FLAT_TOWER.sub(NESTED_TOWER, stem)
-        if self.multimodal and "language_model" in prefix and stem.startswith(("vis", "multi")):
-            return self.towers + stem
-        return prefix + stem
+    other_prefixes: tuple[str, ...] = ()
+    """What transformers and the engines may have in place of `text`."""
 
     def spellings(self, module: str) -> tuple[str, ...]:
-        """The names that a config may know a module by, as loaders rename multimodal ones."""
-        if not self.multimodal:
-            return (module,)
-        stem = split_wrappers(module)[1]
-        if stem == "lm_head":
-            others = [naming.head for naming in _MULTIMODAL]
-        elif f"{stem}.".startswith(_TEXT_STEMS):
-            others = [naming.text + stem for naming in _MULTIMODAL]
+        """The names that a config may know a module by, as loaders rename prefixes."""
+        if module == self.head:
+            others = ["lm_head", "language_model.lm_head"] if self.multimodal else []
+        elif self.is_text(module):
+            others = [prefix + module.removeprefix(self.text) for prefix in self.other_prefixes]
         else:
-            others = [stem, f"model.{stem}"]
+            others = [stem_of(module), f"model.{stem_of(module)}"] if self.multimodal else []
         return tuple(dict.fromkeys([module, *others]))
 
+    def is_text(self, name: str) -> bool:
+        """Whether a name lies in the text model, and not in a tower or the head."""
+        if self.multimodal and self.text in ("", "model."):  # towers share these prefixes
+            return name.startswith((f"{self.text}layers.", f"{self.text}norm", self.embedding))
+        return name.startswith(self.text)
 
-_MULTIMODAL = (
-    Naming("model.language_model.", "lm_head", "model.", True),
-    Naming("language_model.model.", "language_model.lm_head", "", True),
-    Naming("model.", "lm_head", "", True),
-)
+
+class StoredNames(frozenset[str]):
+    """The names of a checkpoint's tensors, and of the modules and stacks that they belong to."""
+
+    def find(self, name: str) -> str | None:
+        """`name` if it is stored, or else the name that differs from it only in its prefix."""
+        return name if name in self else self._by_stem.get(stem_of(name))
+
+    @cached_property
+    def _by_stem(self) -> dict[str, str]:
+        names = sorted(name for name in self if not _LATER_EXPERT.search(name))
+        embeddings = (n.removesuffix("embed_tokens") for n in names if n.endswith("embed_tokens"))
+        stray = min(embeddings, key=len, default="")
+        return {stem_of(n): n for n in names} | {stem_of(n.removeprefix(stray)): n for n in names}
 
 
 def flat_spelling(name: str) -> str:
@@ -88,21 +74,6 @@ def is_mangled(name: str) -> bool:
     return "language_model.language_model." in name or _LEFTOVERS.search(name) is not None
 
 
-def split_wrappers(name: str) -> tuple[str, str]:
-    """The leading `model.` and the like, and the rest."""
-    match = _WRAPPERS.match(name)
-    assert match
-    return match[0], name[match.end() :]
-
-
-def find_naming(names: Collection[str], multimodal: bool) -> Naming:
-    embeddings = [name.partition("embed_tokens.")[0] for name in names if "embed_tokens." in name]
-    prefix = min(embeddings, key=len, default="")
-    is_usual = not split_wrappers(_LEFTOVERS.sub("", prefix))[1] or ".layers." in prefix
-    if not multimodal:
-        return Naming() if is_usual else Naming(stray=prefix)
-    if not is_usual:  # a wrapper with its own name for the text model, such as Idefics
-        heads = (name.rpartition(".")[0] for name in names if "lm_head." in name)
-        return Naming(prefix, next(heads, "lm_head"), "", True)
-    prefixes = Counter(name.partition("layers.")[0] for name in names if "layers." in name)
-    return max(_MULTIMODAL, key=lambda naming: prefixes[naming.text])
+def stem_of(name: str) -> str:
+    """What is left of a name without the prefixes that differ between ways of saving."""
+    return _WRAPPERS.sub("", _LEFTOVERS.sub("", name) if "._" in f".{name}" else name, count=1)

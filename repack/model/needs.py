@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from repack.model.geometry import Axis
-
 
 @dataclass(frozen=True)
 class Resave:
@@ -66,16 +64,9 @@ class Convert:
 
 @dataclass(frozen=True)
 class Align:
-    """This axis must be a multiple of `multiple`."""
+    """The setting at this dotted path, a width or a number of heads, must be a multiple."""
 
-    axis: Axis
-    multiple: int
-
-
-@dataclass(frozen=True)
-class AlignTower:
-    """The width of the vision tower's MLPs must be a multiple of `multiple`."""
-
+    key: str
     multiple: int
 
 
@@ -131,7 +122,6 @@ Need = (
     | Reencode
     | Convert
     | Align
-    | AlignTower
     | SplitHeads
     | Regroup
     | ChannelScales

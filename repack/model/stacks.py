@@ -42,11 +42,6 @@ class Stack:
     def is_shared(self, suffix: str) -> bool:
         return self.tensors[suffix].shape[:1] != (self.size,)
 
-    def unstacked_names(self, expert: int) -> list[str]:
-        """What an expert's matrix is called where experts are stored one by one."""
-        block, _, last = self.name.rpartition(".")
-        return [f"{block}.{expert}.{projection}" for projection in _UNFUSED.get(last, (last,))]
-
     def _slice(self, tensor: Tensor, expert: int) -> Tensor:
         if tensor.shape[:1] != (self.size,):
             return tensor
@@ -55,6 +50,17 @@ class Stack:
         if self.transposed and len(shape) == 2:
             return Transposed(name, tensor.dtype, shape[::-1], tensor.file, offset, nbytes)
         return Tensor(name, tensor.dtype, shape, tensor.file, offset, nbytes)
+
+
+def unstacked_names(module: str) -> list[str]:
+    """What the matrix `STACK.E` is called where experts are stored one by one."""
+    block, last, expert = module.rsplit(".", 2)
+    return [f"{block}.{expert}.{projection}" for projection in _UNFUSED.get(last, (last,))]
+
+
+def stack_of(tensor: str) -> str:
+    """The name of the stack that a tensor would be part of, if its scales hang on that name."""
+    return "".join(tensor.rpartition("_proj")[:2])
 
 
 def find_stacks(tensors: Mapping[str, Tensor]) -> list[Stack]:

@@ -7,7 +7,6 @@ from pathlib import Path
 from repack import wording
 from repack.checkpoint.json_file import Json
 from repack.engines.predict import predict
-from repack.model.families import MIXTRAL_EXPERTS, PROJECTIONS
 from repack.report.check import describe_kernels
 from repack.report.diff import error_plot, error_table
 from repack.report.document import Block, Bullets, Command, Document, Facts, Paragraphs, Toned
@@ -120,8 +119,7 @@ class FixResult(Result):
                 "transformers drops per-tensor fp8 scales and computes garbage. "
                 "It loads --format compressed-tensors correctly."
             )
-        experts = draft.survey.architecture.family.experts
-        if experts == replace(MIXTRAL_EXPERTS, projections=PROJECTIONS):
+        if any("block_sparse_moe.experts.0.gate_proj" in name for name in draft.specs):
             notes.append(
                 "transformers looks for these experts as w1, w2 and w3, and leaves them random. "
                 "The source's names are kept, and vLLM reads them."

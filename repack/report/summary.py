@@ -7,7 +7,7 @@ from math import prod
 from repack import wording
 from repack.formats.spec import Encoding
 from repack.model.model import Model
-from repack.rewrite.survey import Survey, stored_bytes
+from repack.rewrite.survey import Survey, count_modules, stored_bytes
 
 
 @dataclass(frozen=True)
@@ -25,19 +25,15 @@ class ModuleKind:
 
 def module_kinds(model: Model) -> list[ModuleKind]:
     """The modules by how they are stored, the most weights first."""
-    if model.architecture:
-        groups = list(Survey(model, model.architecture).kinds.values())
-    else:
-        groups = list(model.kinds)
     roles: dict[Encoding, dict[str, None]] = defaultdict(dict)
     totals: dict[Encoding, Counter[str]] = defaultdict(Counter)
-    for members in groups:
-        first, spec = members[0], members[0].spec
+    for members in Survey(model).kinds.values() if model.architecture else model.kinds:
+        first, spec, count = members[0], members[0].spec, count_modules(members)
         if spec is not None:
-            nbytes = sum(module.nbytes for module in members) or len(members) * stored_bytes(spec)
+            nbytes = sum(module.nbytes for module in members) or count * stored_bytes(spec)
             roles[spec.encoding][first.slot.role if first.slot else "other"] = None
-            weights = len(members) * prod(spec.shape)
-            totals[spec.encoding].update(modules=len(members), weights=weights, nbytes=nbytes)
+            weights = count * prod(spec.shape)
+            totals[spec.encoding].update(modules=count, weights=weights, nbytes=nbytes)
     kinds = (ModuleKind(list(roles[e]), e, **totals[e]) for e in roles)
     return sorted(kinds, key=lambda kind: (kind.encoding.weights is None, -kind.weights))
 
@@ -45,12 +41,18 @@ def module_kinds(model: Model) -> list[ModuleKind]:
 def describe_geometry(model: Model) -> str:
     if model.architecture is None:
         return "unknown"
-    geometry = model.architecture.geometry
-    words = [wording.count(geometry.layers, "layer"), f"hidden {geometry.hidden}"]
-    words.append(f"{geometry.heads} heads and {geometry.kv_heads} KV heads of {geometry.head_dim}")
-    words.append(
-        f"{geometry.experts} experts of {geometry.expert}"
-        if geometry.experts
-        else f"MLP {geometry.mlp}"
-    )
+    architecture, (heads, kv_heads) = model.architecture, model.architecture.axes.heads()
+    words = [
+        wording.count(architecture.layers, "layer"),
+        f"hidden {architecture.size('hidden_size')}",
+    ]
+    if architecture.has_latent_attention:
+        words.append(f"{heads} heads of latent attention")
+    elif architecture.size("num_attention_heads"):
+        words.append(f"{heads} heads and {kv_heads} KV heads of {architecture.axes.head_dim}")
+    widths = {b.role: b.matrix[1] for b in architecture.inventory.blueprints if b.spec.kind}
+    if "expert_down" in widths:
+        words.append(f"{architecture.experts} experts of {widths['expert_down']}")
+    elif "down" in widths:
+        words.append(f"MLP {widths['down']}")
     return ", ".join(words)

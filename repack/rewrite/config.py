@@ -4,23 +4,23 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from repack.checkpoint.json_file import Json
+from repack.engines.layers import absent_parts
 from repack.errors import UnsupportedError
 from repack.formats.methods.detect import METHODS
 from repack.formats.methods.method import KEY, LEGACY_KEY
 from repack.formats.spec import DENSE, Encoding
 from repack.model.identify import text_config
-from repack.model.model import with_text_settings
+from repack.model.model import Model
+from repack.model.module import Module
 from repack.model.names import flat_spelling
+from repack.model.settings import with_settings
 from repack.rewrite.choices import Choices
 from repack.rewrite.survey import Survey
 
 
 def output_config(survey: Survey, choices: Choices, encodings: Mapping[str, Encoding]) -> Json:
     """`encodings` gives the output's, by module. Raises UnsupportedError if none can say them."""
-    config = with_text_settings(survey.model.config, changed_sizes(survey, choices))
-    if choices.tower_width:
-        tower = config["vision_config"] | {"intermediate_size": choices.tower_width}
-        config = config | {"vision_config": tower}
+    config = with_settings(survey.architecture.settings, dict(sorted(choices.sizes)))
     if not needs_new_labels(survey, choices, encodings):
         return config
     method = survey.model.method
@@ -39,23 +39,6 @@ def output_config(survey: Survey, choices: Choices, encodings: Mapping[str, Enco
         groups = enumerate(method.attention_groups.values(), len(labels["config_groups"]))
         labels["config_groups"] |= {f"group_{number}": group for number, group in groups}
     return config | {KEY: labels}
-
-
-def changed_sizes(survey: Survey, choices: Choices) -> Json:
-    before, after = survey.architecture.geometry, choices.geometry
-    experts = survey.architecture.family.experts
-    sizes: Json = {}
-    if after.mlp != before.mlp:
-        sizes["intermediate_size"] = after.mlp
-    if experts and after.expert != before.expert:
-        sizes[experts.width_key] = after.expert
-    if experts and experts.shared == "shared_expert" and after.shared != before.shared:
-        sizes["shared_expert_intermediate_size"] = after.shared
-    if (after.heads, after.kv_heads) != (before.heads, before.kv_heads):
-        sizes["num_attention_heads"] = after.heads
-        sizes["num_key_value_heads"] = after.kv_heads
-        sizes["head_dim"] = after.head_dim
-    return sizes
 
 
 def needs_new_labels(survey: Survey, choices: Choices, encodings: Mapping[str, Encoding]) -> bool:
@@ -80,8 +63,18 @@ def _linears(survey: Survey, encodings: Mapping[str, Encoding]) -> dict[str, Enc
     naming = survey.architecture.naming
     linears: dict[str, Encoding] = {}
     for name, encoding in {**encodings, naming.head: encodings.get(naming.head, DENSE)}.items():
-        if encoding.weights or name != f"{naming.text}embed_tokens":
-            listed = survey.modules[name].listed_names if name in survey.modules else [name]
+        if encoding.weights or name != naming.embedding:
+            listed = (
+                _listed_names(survey.modules[name], survey.model)
+                if name in survey.modules
+                else [name]
+            )
             spellings = [spelling for each in listed for spelling in naming.spellings(each)]
             linears |= dict.fromkeys([*spellings, *map(flat_spelling, spellings)], encoding)
     return linears
+
+
+def _listed_names(module: Module, model: Model) -> list[str]:
+    """With the names that it has in transformers' and vLLM's own classes."""
+    others = module.slot.other_names(module.name) if module.slot else []
+    return [*module.listed_names, *others, *absent_parts(module, model)]

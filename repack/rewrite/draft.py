@@ -15,10 +15,10 @@ from repack.formats.spec import WeightSpec
 from repack.model.model import Model
 from repack.model.module import Module
 from repack.rewrite.choices import Choices
-from repack.rewrite.config import changed_sizes, needs_new_labels, output_config
+from repack.rewrite.config import needs_new_labels, output_config
 from repack.rewrite.pipeline import module_job
 from repack.rewrite.stacking import can_stack
-from repack.rewrite.survey import Survey, stored_bytes
+from repack.rewrite.survey import Survey, count_modules, stored_bytes
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,9 @@ class Draft:
     @cached_property
     def nbytes(self) -> int:
         kinds = self.survey.kinds
-        return sum(stored_bytes(spec) * len(kinds[kind]) for kind, spec in self.specs.items())
+        return sum(
+            stored_bytes(spec) * count_modules(kinds[kind]) for kind, spec in self.specs.items()
+        )
 
     @property
     def growth(self) -> float:
@@ -54,7 +56,9 @@ class Draft:
 
     @property
     def kv_growth(self) -> float:
-        return self.choices.geometry.kv_heads / self.survey.architecture.geometry.kv_heads - 1
+        source = self.survey.architecture
+        before, after = (each.axes.heads() for each in (source, source.resized(self.choices.sizes)))
+        return after.kv_heads / before.kv_heads - 1
 
     def changed(self) -> list[tuple[list[Module], WeightSpec, WeightSpec]]:
         """The members of each kind whose spec changes, with that spec before and after."""
@@ -78,7 +82,7 @@ def make_draft(survey: Survey, choices: Choices, targets: Sequence[Target]) -> D
     if survey.model.method.rotations and choices.method != survey.model.method.name:
         raise UnsupportedError("No other format applies the rotations that the weights need")
 
-    source, architecture = survey.model, survey.architecture
+    source, architecture = survey.model, survey.architecture.resized(choices.sizes)
     encodings = {kind: spec.encoding for kind, spec in specs.items()}
     config = output_config(survey, choices, encodings)
     is_relabelled = needs_new_labels(survey, choices, encodings)
@@ -89,8 +93,7 @@ def make_draft(survey: Survey, choices: Choices, targets: Sequence[Target]) -> D
     for kind, spec in specs.items():
         module = survey.modules[kind]
         declared = spec.encoding if is_relabelled else module.declared
-        modules[kind] = replace(module, declared=declared, reading=Reading(spec, ()))
-    settings = architecture.settings | changed_sizes(survey, choices)
-    architecture = replace(architecture, geometry=choices.geometry, settings=settings)
-    model = Model(source.checkpoint, config, method, architecture, modules)
+        slot = module.slot and architecture.slot_like(module.slot)
+        modules[kind] = replace(module, slot=slot, declared=declared, reading=Reading(spec, ()))
+    model = Model(source.checkpoint, config, method, source.architecture and architecture, modules)
     return Draft(survey, choices, targets, specs, model)

@@ -1,22 +1,19 @@
 """Chains the transforms that a plan's choices call for on one module or tensor."""
 
 from dataclasses import dataclass
-
-import numpy as np
+from math import prod
 
 from repack.checkpoint.tensor import Array, Shape, Values
 from repack.formats.methods.detect import METHODS
 from repack.formats.weight import Weight
-from repack.model.geometry import ROLE_AXES
 from repack.model.module import Module
 from repack.rewrite.choices import Choices
 from repack.rewrite.conversion import Conversion
 from repack.rewrite.survey import Survey
-from repack.rewrite.transforms.axis_map import AxisMap, remap
+from repack.rewrite.transforms.axis_map import AxisMap, remap_tensor
 from repack.rewrite.transforms.fold import SortedColumns, SortedRows, sorting_order
 from repack.rewrite.transforms.pad import Padded
-from repack.rewrite.transforms.resize import axis_map
-from repack.rewrite.transforms.tower import tower_maps
+from repack.rewrite.transforms.resize import side_maps
 
 
 @dataclass(frozen=True)
@@ -49,12 +46,12 @@ class ModuleJob:
         length = self.module.spec.shape[0]
         rows = self.padding[0] if self.padding else AxisMap.extended(length, length)
         down = self.down if self.down and self.down.name != self.module.name else None
-        return stored if rows.is_identity and down is None else _MovedBias(stored, rows, down)
+        return stored if rows.is_identity and down is None else _MovedVector(stored, (rows,), down)
 
 
 def module_job(survey: Survey, choices: Choices, module: Module, kind: str) -> ModuleJob:
     """The job for `module`, which is of the survey's `kind`."""
-    if choices == Choices(survey.model.method.name, survey.architecture.geometry):
+    if choices == Choices(survey.model.method.name):
         return ModuleJob(module)
     is_dense, orders = choices.is_all_dense or kind in choices.dense, choices.orders_columns
     is_regrouped = module.slot is not None or METHODS[choices.method].has_one_scheme
@@ -72,22 +69,23 @@ def module_job(survey: Survey, choices: Choices, module: Module, kind: str) -> M
     return ModuleJob(module, conversion, _padding(survey, choices, module), down)
 
 
+def padded_vector(survey: Survey, choices: Choices, name: str, stored: Values) -> Values:
+    """A tensor that is no matrix, such as a stack's biases or a sink for each head."""
+    slot = survey.architecture.vectors.get(name)
+    sides = slot and slot.blueprint.shape and side_maps(survey.architecture, choices.sizes, slot)
+    return _MovedVector(stored, sides) if sides else stored
+
+
 def _padding(survey: Survey, choices: Choices, module: Module) -> tuple[AxisMap, AxisMap] | None:
-    before, after = survey.architecture.geometry, choices.geometry
-    if module.slot is None:
-        assert module.spec
-        rows, columns = tower_maps(module.name, module.spec.shape, choices.tower_width)
-    else:
-        outputs, inputs = ROLE_AXES[module.slot.role]
-        rows, columns = axis_map(before, after, outputs), axis_map(before, after, (inputs,))
-    return None if rows.is_identity and columns.is_identity else (rows, columns)
+    sides = module.slot and side_maps(survey.architecture, choices.sizes, module.slot)
+    return (sides[0], sides[1]) if sides else None
 
 
 @dataclass(frozen=True)
-class _MovedBias:
+class _MovedVector:
     source: Values
-    rows: AxisMap
-    down: Module | None
+    sides: tuple[AxisMap, ...]
+    down: Module | None = None
 
     @property
     def dtype(self) -> str:
@@ -95,14 +93,14 @@ class _MovedBias:
 
     @property
     def shape(self) -> Shape:
-        return (self.rows.length,)
+        return tuple(side.length for side in self.sides)
 
     @property
     def nbytes(self) -> int:
-        return self.source.nbytes // self.rows.source_length * self.rows.length
+        return self.source.nbytes // prod(self.source.shape) * prod(self.shape)
 
     def array(self) -> Array:
-        values = self.source.array()
+        values = self.source.array().reshape([side.source_length for side in self.sides])
         if self.down:
             values = values[sorting_order(self.down.weight(), len(values))]
-        return np.ravel(remap(values[:, None], self.rows, AxisMap.extended(1, 1), padding=0))
+        return remap_tensor(values, self.sides)

@@ -126,7 +126,7 @@ def _ways_out(source: Repaired, survey: Survey, request: Request) -> Iterator[st
     if request.format and is_exact(replace(request, format=None)):
         yield "Without --format there is an exact plan."
         return
-    heads, target = survey.architecture.geometry.heads, request.targets[-1]
+    heads, target = survey.architecture.size("num_attention_heads"), request.targets[-1]
     others = (tp for tp in USUAL_TP_SIZES if heads % tp == 0 and tp != target.tp and target.tp > 1)
     if sizes := [n for n in others if is_exact(replace(request, targets=[replace(target, tp=n)]))]:
         yield f"It runs, as it is or after an exact fix, at TP {wording.listing(sizes)}."
@@ -135,15 +135,20 @@ def _ways_out(source: Repaired, survey: Survey, request: Request) -> Iterator[st
 def survey_of(source: Repaired) -> Survey:
     """Raises FixRefusedError if the source has damage that nothing can mend."""
     model = source.model
-    if unknown := model.unknown_format or model.unknown_architecture:
+    if unknown := model.unknown_format:
         raise FixRefusedError(f"repack does not model {unknown}, so it cannot prove a rewrite.")
     errors = (finding for finding in source.findings if finding.severity == "error")
     if damage := [f for f in errors if not f.needs and not f.predicted]:
         raise FixRefusedError("\n".join(explain_finding(finding) for finding in damage[:3]))
-    if model.architecture is None:
-        raise FixRefusedError(" ".join(model.config_errors) or "The checkpoint has no config.")
+    if model.architecture is None and not (model.unknown_architecture and model.checkpoint.tensors):
+        unknown = (
+            model.unknown_architecture and f"repack does not model {model.unknown_architecture}."
+        )
+        raise FixRefusedError(
+            " ".join(model.config_errors) or unknown or "The checkpoint has no config."
+        )
     dense = (need for f in source.findings for need in f.needs if isinstance(need, needs.Densify))
-    survey = Survey(model, model.architecture, frozenset(n for need in dense for n in need.modules))
+    survey = Survey(model, frozenset(n for need in dense for n in need.modules))
     try:
         for module, *_ in survey.kinds.values():
             module.weight()
@@ -158,7 +163,7 @@ def explain_finding(finding: Finding) -> str:
 
 
 def _starting_choices(survey: Survey, findings: Sequence[Finding], request: Request) -> Choices:
-    choices = Choices(survey.model.method.name, survey.architecture.geometry)
+    choices = Choices(survey.model.method.name)
     wanted = [need for finding in findings for need in applied_needs(finding)]
     if request.format in ("gptq", "awq") and not survey.is_quantized:
         raise FixRefusedError(

@@ -50,7 +50,7 @@ def reach(
     """`findings` are those of the header rules."""
     model = sample = subject.model
     if model.architecture:
-        kinds = Survey(model, model.architecture).kinds
+        kinds = Survey(model).kinds
         sample = replace(model, modules={kind: model.modules[kind] for kind in kinds})
     is_damaged = any(f.severity == "error" and not f.predicted for f in findings)
     is_doubtful = any(f.verdict == "incomplete" and not f.predicted for f in findings)

@@ -13,7 +13,7 @@ from repack.formats.methods.detect import SIDE_CONFIGS
 from repack.formats.methods.method import KEY
 from repack.model import needs
 from repack.model.model import Model, read_model
-from repack.model.names import split_wrappers
+from repack.model.names import stem_of
 from repack.rewrite.recipe import RECIPE, config_from_recipe
 from repack.rewrite.steps import Step
 from repack.validate.finding import Finding
@@ -137,8 +137,8 @@ def _mend_tensors(state: Repaired, base: Model | None) -> None:
         if name not in dropped and model.renamed.get(name) not in dropped
     }
     if base:
-        by_stem = {split_wrappers(name)[1]: t for name, t in base.checkpoint.tensors.items()}
-        tensors |= {name: by_stem[split_wrappers(name)[1]] for name in copied}
+        by_stem = {stem_of(name): t for name, t in base.checkpoint.tensors.items()}
+        tensors |= {name: by_stem[stem_of(name)] for name in copied}
     for names, text in ((sorted(dropped), "Leave out {}"), (copied, "Copy {} from the base model")):
         if names:
             state.steps.append(Step("repair", text.format(wording.places(names))))

@@ -83,8 +83,10 @@ def _require_pass(written: Model, plan: Plan, workers: Workers) -> tuple[Finding
     for subject in others:
         new = [f for f in check_headers(subject).findings if f not in outcome.findings]
         outcome = replace(outcome, findings=(*outcome.findings, *new))
-    if outcome.errors or outcome.gaps:
-        reasons = [*map(explain_finding, outcome.errors[:3]), *outcome.gaps.values()]
+    # An unknown architecture leaves the output in no more doubt than its source.
+    gaps = {} if written.unknown_architecture and not written.unknown_format else outcome.gaps
+    if outcome.errors or gaps:
+        reasons = [*map(explain_finding, outcome.errors[:3]), *gaps.values()]
         raise FixRefusedError("\n".join(["The rewritten checkpoint would still fail.", *reasons]))
     return outcome.findings
 

@@ -5,16 +5,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from math import gcd
 
+from repack.engines.problem import Problem
 from repack.engines.target import Target
 from repack.errors import UnsupportedError
 from repack.formats.methods.compressed_tensors import CompressedTensors
 from repack.model import needs
-from repack.rewrite.choices import Choices, DeadEndError, meet
+from repack.rewrite.choices import Choices, meet
 from repack.rewrite.draft import Draft, make_draft
+from repack.rewrite.growth import DeadEndError
 from repack.rewrite.steps import lossy_steps
 from repack.rewrite.survey import Survey
 from repack.rewrite.transforms.pad import MixedScalesError
-from repack.rewrite.transforms.resize import HEAD_AXES
+from repack.rewrite.transforms.resize import side_maps
 
 MOST_DRAFTS = 600
 KV_CACHE_WEIGHT = 0.1  # a KV cache twice as large counts as 10% more weights
@@ -51,13 +53,13 @@ class Search:
                 best = draft
             if self._worth_speeding_up(draft):
                 for problem, target in draft.warnings:
-                    self._follow(draft, filter(_is_cheap, problem.cures), target)
+                    self._follow(draft, _cheap_cures(problem, draft), target)
         return best
 
     def _worth_speeding_up(self, draft: Draft) -> bool:
         """Only a plan that has to reshape anyway picks its shapes for speed."""
         choices = draft.choices
-        reshapes = choices.group_size or choices.geometry != self.survey.architecture.geometry
+        reshapes = choices.group_size or choices.sizes
         return bool(reshapes) and any(_slowness(draft))
 
     def _cure_first_error(self, draft: Draft) -> None:
@@ -86,7 +88,7 @@ class Search:
         try:
             draft = make_draft(self.survey, choices, self.targets)
         except MixedScalesError:
-            self._split_groups_at_heads(choices, parent)
+            self._split_groups_at_padding(choices, parent)
         except UnsupportedError as reason:
             if self.method_is_fixed or choices.method == CompressedTensors.name:
                 self.dead_ends[f"{reason}."] = None
@@ -99,20 +101,18 @@ class Search:
             ):
                 heapq.heappush(self._queue, (_cost(draft), len(self._seen), draft))
 
-    def _split_groups_at_heads(self, choices: Choices, parent: Draft | None) -> None:
+    def _split_groups_at_padding(self, choices: Choices, parent: Draft | None) -> None:
         sizes = (m.spec.encoding.weights for m, *_ in self.survey.kinds.values() if m.spec)
-        geometry = self.survey.architecture.geometry
-        is_fused = (
-            self.survey.architecture.family.fused_mlp and choices.geometry.mlp != geometry.mlp
-        )
-        size = gcd(
-            geometry.head_dim if choices.geometry.heads != geometry.heads else 0,
-            geometry.mlp if is_fused else 0,
-            *(scheme.group_size for scheme in sizes if scheme),
-            choices.group_size,
-        )
+        architecture, edges = self.survey.architecture, []
+        for slot in (m.slot for m, *_ in self.survey.kinds.values() if m.slot):
+            for side in side_maps(architecture, choices.sizes, slot) or ():
+                edges += [place for start, source, _ in side.runs for place in (start, source)]
+        groups = (scheme.group_size for scheme in sizes if scheme)
+        size = gcd(*edges, *groups, choices.group_size)
         if size == choices.group_size:
-            self.dead_ends["New heads would cut through scale groups that cannot be split."] = None
+            self.dead_ends["The padding would cut through scale groups that cannot be split."] = (
+                None
+            )
         self._offer(replace(choices, group_size=size), parent)
 
 
@@ -125,10 +125,16 @@ def _cost(draft: Draft) -> Cost:
 
 
 def _slowness(draft: Draft) -> tuple[int, int]:
-    curable = (o for o, _ in draft.warnings if any(map(_is_cheap, o.cures)))
+    curable = (o for o, _ in draft.warnings if _cheap_cures(o, draft))
     return sum(prediction.slow for prediction in draft.predictions), len(list(curable))
 
 
-def _is_cheap(cure: needs.Need) -> bool:
-    is_padding = isinstance(cure, needs.Align) and cure.axis not in HEAD_AXES
-    return is_padding or isinstance(cure, needs.Regroup)
+def _cheap_cures(problem: Problem, draft: Draft) -> list[needs.Need]:
+    """Wider MLPs and finer groups. More heads cost too much to be worth a faster kernel."""
+    counts_heads = draft.survey.architecture.axes.counts_heads
+    return [
+        cure
+        for cure in problem.cures
+        if isinstance(cure, needs.Regroup)
+        or (isinstance(cure, needs.Align) and not counts_heads(cure.key))
+    ]

@@ -7,8 +7,15 @@ from typing import Literal, NamedTuple
 from repack import wording
 from repack.formats.reading import FORMATS
 from repack.formats.spec import Quirk, WeightSpec
+from repack.model.inventory import TOWER
 from repack.rewrite.draft import Draft
-from repack.rewrite.transforms.tower import tower_width
+from repack.rewrite.survey import count_modules
+
+_BLOCKS = {
+    "expert_down": "each expert",
+    "shared_down": "the shared expert",
+    TOWER: "the vision tower's MLPs",
+}
 
 
 class Step(NamedTuple):
@@ -43,19 +50,16 @@ def lossy_steps(draft: Draft) -> list[Step]:
 
 
 def _sizes(draft: Draft) -> Iterator[str]:
-    before, after = draft.survey.architecture.geometry, draft.choices.geometry
-    roles = {module.slot.role for module in draft.model.modules.values() if module.slot}
-    widths = (
-        ("down", "the MLP", before.mlp, after.mlp),
-        ("expert_down", "each expert", before.expert, after.expert),
-        ("shared_down", "the shared expert", before.shared, after.shared),
-    )
-    for role, what, old, new in widths:
-        if old != new and role in roles:
-            yield f"Pad {what} with zeros, from {old} to {new} channels"
-    if width := draft.choices.tower_width:
-        old = tower_width(draft.survey.model.config)
-        yield f"Pad the vision tower's MLPs with zeros, from {old} to {width} channels"
+    source = draft.survey.architecture
+    resized = source.resized(draft.choices.sizes)
+    widths: dict[tuple[str, int, int], None] = {}
+    for slot in (module.slot for module, *_ in draft.survey.kinds.values() if module.slot):
+        old, new = (each.blueprint.matrix[1] for each in (slot, resized.slot_like(slot)))
+        if old != new and source.layout(slot).sides[1][0].kind == "width":
+            widths[_BLOCKS.get(slot.role, "the MLP"), old, new] = None
+    for what, old, new in widths:
+        yield f"Pad {what} with zeros, from {old} to {new} channels"
+    before, after = source.axes.heads(), resized.axes.heads()
     if before.heads != after.heads:
         yield f"Add zero heads inside the KV groups, from {before.heads} to {after.heads} heads"
     if before.kv_heads != after.kv_heads:
@@ -125,7 +129,7 @@ def _by_change(
     counts: dict[str, int] = defaultdict(int)
     for members, before, after in draft.changed():
         if text := describe(before, after):
-            counts[text] += len(members)
+            counts[text] += count_modules(members)
     return (text.format(wording.count(number, "module")) for text, number in counts.items())
 
 

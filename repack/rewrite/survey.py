@@ -26,9 +26,12 @@ from repack.rewrite.transforms.fold import can_sort
 @dataclass
 class Survey:
     model: Model
-    architecture: Architecture
     singled_out: frozenset[str] = frozenset()
     """Modules that a finding wants dense, which makes each a kind apart from its fellows."""
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        return self.model.architecture or Architecture.unknown(self.model.config)
 
     @cached_property
     def modules(self) -> dict[str, Module]:
@@ -39,9 +42,9 @@ class Survey:
         modules = {}
         for name, module in self.model.modules.items():
             assert module.slot
-            key = module.slot.role, id(module.declared)
+            key = module.slot.blueprint, id(module.declared)
             if key not in readings:
-                shape = self.architecture.geometry.shape(module.slot.role)
+                shape = module.slot.blueprint.matrix
                 readings[key] = Reading(WeightSpec(shape, module.declared, self.float_dtype), ())
             modules[name] = replace(module, reading=readings[key])
         return modules
@@ -79,7 +82,7 @@ class Survey:
 
     @cached_property
     def nbytes(self) -> int:
-        specs = ((members[0].spec, len(members)) for members in self.kinds.values())
+        specs = ((members[0].spec, count_modules(members)) for members in self.kinds.values())
         return sum(stored_bytes(spec) * count for spec, count in specs if spec)
 
     @cached_property
@@ -88,7 +91,7 @@ class Survey:
         downs = {
             block_of(module.name): module
             for module in self._shuffled
-            if module.slot and module.slot.role.endswith("down")
+            if self._is_output_of_mlp(module)
             if not self._has_values or can_sort(module.weight())
         }
         return {name: downs[block_of(name)] for name in self.modules if block_of(name) in downs}
@@ -119,18 +122,31 @@ class Survey:
             if module.spec and module.spec.scheme != scheme
         }
 
-    def strangers(self, block: str) -> list[str]:
-        """Tensors of unknown meaning in such a block, which could depend on its widths."""
-        architecture, inside = self.architecture, f".{block}."
-        names = [name for name, module in self.modules.items() if module.slot is None]
-        names += [
+    def unexpected_in(self, block: str, *, is_text: bool) -> list[str]:
+        """The tensors of unknown meaning in such a block of the text model, or of a tower."""
+        naming = self.architecture.naming
+        return [
+            name
+            for name in self._unexpected
+            if f".{block}." in name and is_text == (naming.is_text(name) or ".mtp" in f".{name}")
+        ]
+
+    @cached_property
+    def _unexpected(self) -> list[str]:
+        vectors = self.architecture.vectors
+        return [name for name, module in self.modules.items() if module.slot is None] + [
             name
             for name, tensor in self.model.tensors.items()
-            if name not in architecture.vectors and name.removesuffix(".bias") not in self.modules
+            if name not in vectors and name.removesuffix(".bias") not in self.modules
             if tensor.shape not in ((), (1,)) and not name.endswith("inv_freq")
         ]
-        layers = architecture.naming.text + "layers."
-        return [n for n in names if inside in n and n.startswith((layers, "mtp.", "model.mtp"))]
+
+    def _is_output_of_mlp(self, module: Module) -> bool:
+        """Channels that can be padded are independent of each other, so they can be sorted."""
+        if module.slot is None or module.stack:
+            return False
+        key = self.architecture.layout(module.slot).sides[1][0].key
+        return self.architecture.model_class.padding.get(key or "") == "width"
 
     @cached_property
     def _has_values(self) -> bool:
@@ -146,13 +162,23 @@ class Survey:
 
     def _traits(self, module: Module) -> Hashable:
         name = module.name
-        role = module.slot.role if module.slot else wording.name_pattern(name)
+        place = module.slot.blueprint if module.slot else wording.name_pattern(name)
         treatment = name in self.singled_out, name in self.folds, name in self.unfoldable
-        return role, id(module.declared), id(module.reading), treatment
+        return (
+            place,
+            module.slot and module.slot.is_draft,
+            id(module.declared),
+            id(module.reading),
+            treatment,
+        )
 
 
 def block_of(name: str) -> str:
     return name.rpartition(".")[0]
+
+
+def count_modules(kind: list[Module]) -> int:
+    return len(kind) * kind[0].copies
 
 
 def stored_bytes(spec: WeightSpec) -> int:
@@ -179,4 +205,4 @@ def _is_shuffled(module: Module) -> bool:
 
 
 def _fused_unit(module: Module) -> Hashable:
-    return (module.slot.layer, module.slot.fused_role) if module.slot else module.name
+    return (module.fused_name, module.slot and module.slot.is_draft)

@@ -11,6 +11,7 @@ from repack.formats.spec import Encoding, WeightSpec
 from repack.model.model import Model
 from repack.model.module import Module
 from repack.model.names import KV_SUFFIXES, plain_kv_name
+from repack.rewrite.pipeline import padded_vector
 from repack.rewrite.plan import Plan
 from repack.rewrite.tasks import Task, encoding_task, task_bytes, write_tasks
 from repack.workers import Workers
@@ -50,9 +51,10 @@ class Output:
                 yield Task(copies | _stored_tensors(model, module))
 
         renames_kv_scales = model.method.kv_scheme and draft.choices.method != model.method.name
-        for name, tensor in tensors.items():
+        for name, stored in tensors.items():
             if draft.choices.drops_kv_scheme and name.endswith(KV_SUFFIXES):
                 continue
+            tensor = padded_vector(draft.survey, draft.choices, name, stored)
             if renames_kv_scales and (plain := plain_kv_name(name)) != name:
                 name, tensor = plain, Reshaped(tensor, tensor.shape or (1,))
             yield Task({name: tensor})

@@ -32,9 +32,9 @@ def kinship_fault(model: Model, base: Model) -> str | None:
         kinds = model.config.get("model_type"), base.config.get("model_type")
         is_same = kinds[0] == kinds[1] or not model.config
         return None if is_same else f"it is a {kinds[1]!r:.40}, not a {kinds[0]!r:.40}"
-    ours, theirs = model.architecture.geometry, base.architecture.geometry
+    ours, theirs = model.architecture, base.architecture
     for what, here, there in (
-        ("hidden_size", ours.hidden, theirs.hidden),
+        ("hidden_size", ours.size("hidden_size"), theirs.size("hidden_size")),
         ("num_hidden_layers", ours.layers, theirs.layers),
         ("number of experts", ours.experts, theirs.experts),
     ):

@@ -1,5 +1,6 @@
 """Questions about a model's modules that several header rules ask."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -20,6 +21,7 @@ from repack.model.names import KV_SUFFIXES
 
 _IGNORED_BY_ENGINES = (
     *(".bias", "rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"),
+    ".position_ids",
     *KV_SUFFIXES,
     *("_proj.output_scale", ".prob_output_scale"),
 )
@@ -70,15 +72,19 @@ def phantom_tensors(model: Model) -> list[str]:
 
     absent = index.keys() - tensors.keys() - {*model.renamed.values()}
     is_judged = bool(comparable_kinds(model))
-    return sorted(n for n in absent if not (is_judged and is_known(model.naming.correct(n))))
+    return sorted(n for n in absent if not (is_judged and is_known(n)))
 
 
 def is_placed(model: Model, name: str) -> bool:
     """Whether the architecture says all that there should be under this name."""
-    naming = model.naming
-    is_text = not naming.multimodal or name.startswith((f"{naming.text}layers.", naming.head))
     is_judged = model.architecture is not None and bool(comparable_kinds(model))
-    return is_judged and is_text and not is_draft(model, name)
+    return is_judged and not is_draft(model, name) and _is_described(model, name)
+
+
+def _is_described(model: Model, name: str) -> bool:
+    """A head of a model's own, such as a classifier's, is not."""
+    assert model.architecture
+    return model.architecture.generates or name.startswith(f"{model.naming.text}layers.")
 
 
 def is_draft(model: Model, name: str) -> bool:
@@ -86,32 +92,42 @@ def is_draft(model: Model, name: str) -> bool:
     if ".mtp" in f".{name}":
         return True
     architecture = model.architecture
-    if architecture is None or not architecture.settings.get("num_nextn_predict_layers"):
+    if architecture is None or not architecture.text.get("num_nextn_predict_layers"):
         return False
     return _is_beyond_last_layer(architecture, name)
 
 
 def _is_beyond_last_layer(architecture: Architecture, name: str) -> bool:
     layer = name.removeprefix(f"{architecture.naming.text}layers.").partition(".")[0]
-    return layer.isdecimal() and int(layer[:9]) >= architecture.geometry.layers
+    return layer.isdecimal() and int(layer[:9]) >= architecture.layers
 
 
-def strangers(model: Model) -> list[str]:
-    """The modules and tensors that engines have no place for, and do not skip."""
+def unexpected_names(model: Model) -> list[str]:
+    """The modules and tensors that the architecture has no place for, and loaders do not skip."""
     architecture = model.architecture
     if not (architecture and comparable_kinds(model)):
         return []
     names = [module.name for kind in model.kinds if not kind[0].slot for module in kind]
     names += sorted(model.tensors.keys() - architecture.vectors.keys())
-    names = [name for name in names if not name.endswith(_IGNORED_BY_ENGINES)]
-    names = [name for name in names if not model.method.is_rotation_matrix(name)]
-    if not architecture.listed:  # its class may have other tensors, but no further layers
-        names = [name for name in names if _is_beyond_last_layer(architecture, name)]
-    if architecture.settings.get("num_nextn_predict_layers"):
-        names = [name for name in names if not is_draft(model, name)]
-    if model.naming.multimodal or not architecture.generates:
-        names = [name for name in names if name.startswith(f"{model.naming.text}layers.")]
-    return names
+    ignored = architecture.model_class.ignored_tensors
+    return [
+        name
+        for name in names
+        if not (name.endswith(_IGNORED_BY_ENGINES) or model.method.is_rotation_matrix(name))
+        if _is_described(model, name) and not _is_skipped_draft(model, name)
+        if not any(
+            re.search(pattern, name) or re.search(pattern, f"{name}.weight") for pattern in ignored
+        )
+    ]
+
+
+def _is_skipped_draft(model: Model, name: str) -> bool:
+    assert model.architecture
+    if not is_draft(model, name):
+        return False
+    is_recorded = name.startswith(("mtp.", f"{model.naming.text}layers."))
+    fate = model.architecture.model_class.strays.get("mtp" if name.startswith("mtp.") else "draft")
+    return not (is_recorded and fate == "refused")
 
 
 def is_all_zero(model: Model, tensor: Values) -> bool:

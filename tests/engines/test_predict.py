@@ -37,6 +37,7 @@ MIXTRAL = plan(
     LLAMA_8B, model_type="mixtral", architectures=["MixtralForCausalLM"], num_local_experts=8
 )
 QWEN_EXPERTS = plan(LLAMA_8B, model_type="qwen2_moe", num_experts=8, moe_intermediate_size=1408)
+QWEN_EXPERTS |= {"architectures": ["Qwen2MoeForCausalLM"]}
 SPARSITY = {"format": "dense", "targets": ["Linear"]}
 
 
@@ -60,7 +61,7 @@ def test_a_cut_group_gives_the_numbers_and_the_sizes_that_work(tmp_path):
 @pytest.mark.parametrize("method", [gptq, awq, lambda group_size=128: packed(4, group_size)])
 def test_each_cure_for_a_cut_group_works(method):
     (problem,) = judge(plan(QWEN2_72B, method()), tp=4, gpu="a100").problems
-    assert problem.cures == (Align("mlp", 512), Regroup(32))
+    assert problem.cures == (Align("intermediate_size", 512), Regroup(32))
     padded = plan(QWEN2_72B, method(), intermediate_size=round_up(29568, 512))
     assert not judge(padded, tp=4, gpu="a100").problems
     assert not judge(plan(QWEN2_72B, method(group_size=32)), tp=4, gpu="a100").problems

@@ -4,8 +4,8 @@ import pytest
 from safetensors import safe_open
 
 import repack
-from repack.model.families import FAMILIES as KNOWN
 from tests.support import findings
+from tests.support.architectures import CASES
 from tests.support.editing import edit_json, edit_tensors
 from tests.support.families import (
     FAMILIES,
@@ -14,6 +14,7 @@ from tests.support.families import (
     save_with_transformers,
     wrapper_config,
 )
+from tests.support.networks import save_network
 from tests.support.synthetic import llama, write_checkpoint
 
 SMALL = {"hidden_size": 64, "intermediate_size": 96}
@@ -36,14 +37,15 @@ def stored_shapes(folder):
 
 
 def expected_shapes(architecture):
-    geometry = architecture.geometry
-    matrices = {
-        f"{name}.weight": geometry.shape(slot.role)
-        for name, slot in architecture.matrices.items()
-        if slot.role != "head" or architecture.stores_head
-    }
-    vectors = architecture.vectors.items()
-    return matrices | {name: (sum(map(geometry.size, v.axes)),) for name, v in vectors}
+    shapes = {name: slot.blueprint.shape for name, slot in architecture.vectors.items()}
+    for name, slot in architecture.matrices.items():
+        blueprint = slot.blueprint
+        shape = blueprint.shape[::-1] if blueprint.spec.kind == "Conv1D" else blueprint.shape
+        if blueprint.spec.name.endswith(".{e}"):
+            shapes[name.rpartition(".")[0]] = (blueprint.experts, *shape)
+        elif slot.role != "head" or architecture.stores_head:
+            shapes[f"{name}.weight"] = shape
+    return shapes
 
 
 def faults(folder):
@@ -54,7 +56,6 @@ def faults(folder):
 def test_the_expected_tensors_are_those_that_transformers_saves(model_type, changes, tmp_path):
     save_with_transformers(tmp_path, family_config(model_type, **SMALL | changes))
     architecture = repack.load(tmp_path / "config.json").architecture
-    assert architecture.listed
     assert expected_shapes(architecture) == stored_shapes(tmp_path)
     assert faults(tmp_path) == []
 
@@ -63,8 +64,7 @@ def test_the_expected_tensors_are_those_that_transformers_saves(model_type, chan
 def test_the_text_model_is_found_inside_a_wrapper(model_type, tmp_path):
     save_with_transformers(tmp_path, wrapper_config(model_type))
     architecture = repack.load(tmp_path).architecture
-    assert architecture.listed
-    assert expected_shapes(architecture).items() < stored_shapes(tmp_path).items()
+    assert len(expected_shapes(architecture)) == len(stored_shapes(tmp_path))
     assert faults(tmp_path) == []
 
     lost = f"{architecture.layer_prefix(1)}mlp.up_proj"
@@ -106,17 +106,6 @@ def test_deepseeks_draft_layer_keeps_its_projection_in_floats(tmp_path):
     assert faults(folder) == []
 
 
-def test_an_unfamiliar_projection_may_be_built_as_floats(tmp_path):
-    """DeepSeek V3.2 stores its indexer's weights_proj so, and has no ignore list."""
-    config = family_config("deepseek_v3")
-    folder = write_checkpoint(tmp_path / "m", config, "fp8-block")
-    with edit_json(folder / "config.json") as config:
-        config["model_type"] = "deepseek_v32"
-    with edit_tensors(folder) as tensors:
-        tensors["model.layers.0.self_attn.indexer.weights_proj.weight"] = tensors["lm_head.weight"]
-    assert [f.code for f in faults(folder) if f.severity == "error"] == []
-
-
 def test_a_tower_under_the_names_of_transformers_5(tmp_path):
     save_with_transformers(tmp_path, wrapper_config("gemma3"))
     skip = NO_TOKENIZER - {"vision-tower-names"}
@@ -126,59 +115,64 @@ def test_a_tower_under_the_names_of_transformers_5(tmp_path):
     assert findings.faults(out, skip=skip) == []
 
 
-@pytest.mark.parametrize("model_type", KNOWN)
-def test_defaults_are_those_of_transformers(model_type):
-    from transformers import AutoConfig
+@pytest.mark.parametrize("model_type", CASES)
+def test_any_architecture_has_the_tensors_that_transformers_saves(model_type, tmp_path):
+    save_network(tmp_path, model_type, **CASES[model_type])
+    model = repack.load(tmp_path)
+    stored = {
+        model.renamed.get(name, name): shape for name, shape in stored_shapes(tmp_path).items()
+    }
+    for name, stack in model.stacks.items():
+        stored[name] = stored.pop(stack.float_name)
+    assert expected_shapes(model.architecture) == stored
 
-    config = AutoConfig.for_model(model_type)
-    config = config.get_text_config()
-    defaults = KNOWN[model_type].defaults
-    assert {key: getattr(config, key) for key in defaults} == defaults
+    lost = next(
+        name for name in stored_shapes(tmp_path) if ".0." in name and name not in model.renamed
+    )
+    with edit_tensors(tmp_path) as tensors:
+        del tensors[lost]
+    assert "missing-module" in {finding.code for finding in faults(tmp_path)}
 
 
-def save_unlisted(folder, stem, **changes):
-    config = llama(architectures=[f"{stem}ForCausalLM"], num_hidden_layers=2, pad_token_id=0)
-    del config["model_type"]
-    save_with_transformers(folder, config | SMALL | changes)
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe", "gemma4_text", "nemotron_h", "laguna"])
+@pytest.mark.parametrize("tp", [1, 3, 8])
+def test_a_lone_config_gets_its_folders_answer(model_type, tp, tmp_path):
+    save_network(tmp_path, model_type, **CASES[model_type])
+    folder, lone = (
+        repack.check(path, tp=tp, depth="headers") for path in (tmp_path, tmp_path / "config.json")
+    )
+    assert [f.message for f in lone.findings] == [
+        f.message for f in folder.findings if f.code not in NO_TOKENIZER
+    ]
+    assert (lone.verdict == "pass") == (tp == 1)
 
 
-@pytest.mark.parametrize(
-    ("stem", "changes"),
-    [
-        ("Gemma", {"head_dim": 32, "tie_word_embeddings": True}),
-        ("Granite", {}),
-        ("Olmo", {}),
-        ("Olmo2", {}),
-        ("Olmoe", {"num_experts": 4, "num_experts_per_tok": 2}),
-        ("Glm4", {"head_dim": 32}),
-        ("SmolLM3", {}),
-        ("Cohere", {}),
-        ("Glm4Moe", {"n_routed_experts": 4, "moe_intermediate_size": 32, "head_dim": 32}),
-    ],
-)
-def test_an_unlisted_architecture_that_fits_a_layout_gets_its_rules(stem, changes, tmp_path):
-    save_unlisted(tmp_path, stem, **changes)
-    architecture = repack.load(tmp_path).architecture
-    assert not architecture.listed
-    assert expected_shapes(architecture) == stored_shapes(tmp_path)
+def test_a_class_that_the_table_lacks_is_built_on_the_meta_device(tmp_path, monkeypatch):
+    save_with_transformers(tmp_path, family_config("qwen3", **SMALL))
+    monkeypatch.setattr("repack.model.classes.find_model_classes", lambda _: [])
+    assert repack.check(tmp_path / "config.json").verdict == "incomplete"
     assert faults(tmp_path) == []
-
     with edit_tensors(tmp_path) as tensors:
-        del tensors["model.layers.1.self_attn.o_proj.weight"]
-    assert [finding.code for finding in faults(tmp_path)] == ["missing-module"]
+        del tensors["model.layers.1.self_attn.q_norm.weight"]
+    assert [f.code for f in faults(tmp_path) if f.severity == "error"] == ["missing-module"]
 
 
-@pytest.mark.parametrize("stem", ["Phi", "Starcoder2", "StableLm", "GPTNeoX", "Arcee"])
-def test_one_that_fits_none_is_incomplete_and_still_scanned(stem, tmp_path):
-    save_unlisted(tmp_path, stem)
-    report = repack.check(tmp_path, depth="weights")
-    [finding] = faults(tmp_path)
-    assert (report.verdict, finding.code) == ("incomplete", "unknown-architecture")
-    assert "missing-module" in finding.message
+def test_a_vendors_own_code_is_incomplete_and_still_scanned_and_converted(tmp_path):
+    folder = write_checkpoint(tmp_path / "m", llama(), "awq")
+    with edit_json(folder / "config.json") as config:
+        config |= {"model_type": "internlm3", "architectures": ["InternLM3ForCausalLM"]}
+        config["auto_map"] = {"AutoConfig": "configuration.Config"}
+    (folder / "configuration.py").write_text("")
+    report = repack.check(folder, depth="weights", trust_remote_code=True)
+    assert report.verdict == "incomplete"
+    out = repack.fix(
+        folder, tmp_path / "out", format="compressed-tensors", trust_remote_code=True
+    ).out
+    assert repack.diff(folder, out).same
 
-    with edit_tensors(tmp_path) as tensors:
-        tensors[max(tensors)].flat[3] = float("nan")
-    assert [f.code for f in faults(tmp_path) if f.severity == "error"] == ["non-finite-weight"]
+    with edit_tensors(folder) as tensors:
+        tensors["model.norm.weight"][3] = float("nan")
+    assert "non-finite-weight" in {finding.code for finding in faults(folder)}
 
 
 @pytest.mark.parametrize("name", ["Qwen3Model", "Qwen3ForSequenceClassification"])
@@ -187,22 +181,13 @@ def test_a_model_that_predicts_no_tokens_needs_no_head(name, tmp_path):
     assert faults(tmp_path) == []
 
 
-@pytest.mark.parametrize(
-    ("wrong", "code"),
-    [
-        (".language_model.blocks.", "unknown-architecture"),
-        (".language_model.language_model.layers.", "misnamed-tensor"),
-    ],
-)
-def test_a_new_wrapper_may_rename_its_text_model_but_not_mangle_it(wrong, code, tmp_path):
-    folder = write_checkpoint(tmp_path / "m", wrapper_config("llava"), "dense")
-    with edit_json(folder / "config.json") as config:
-        config |= {"model_type": "new", "vision_config": None}
-    assert faults(folder) == []
-    with edit_tensors(folder) as tensors:
-        for name in list(tensors):
-            tensors[name.replace(".language_model.layers.", wrong)] = tensors.pop(name)
-    assert [finding.code for finding in faults(folder)] == [code]
+@pytest.mark.parametrize("wrong", ["language_model.language_model.", "_orig_mod.language_model."])
+def test_a_mangled_prefix_is_named_and_mended(wrong, tmp_path):
+    folder = write_checkpoint(tmp_path / "m", wrapper_config("qwen3_vl"), "w4a16")
+    right = stored_shapes(folder)
+    rename(folder, {"language_model.": wrong})
+    assert [finding.code for finding in faults(folder)] == ["misnamed-tensor"]
+    assert stored_shapes(repack.fix(folder, tmp_path / "out").out) == right
 
 
 def test_a_draft_model_that_borrows_a_model_type_is_not_called_damaged(tmp_path):
@@ -215,12 +200,11 @@ def test_a_draft_model_that_borrows_a_model_type_is_not_called_damaged(tmp_path)
     assert [finding.code for finding in faults(folder)] == ["unknown-architecture"]
 
 
-@pytest.mark.parametrize("model_type", ["deepseek_v3", "new_moe"])
-def test_multi_token_prediction_layers_may_be_there_or_not(model_type, tmp_path):
+def test_multi_token_prediction_layers_may_be_there_or_not(tmp_path):
     config = family_config("deepseek_v3", num_hidden_layers=3)
     folder = write_checkpoint(tmp_path / "m", config, "fp8-block")
     with edit_json(folder / "config.json") as config:
-        config |= {"model_type": model_type, "num_hidden_layers": 2, "num_nextn_predict_layers": 1}
+        config |= {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}
     with edit_tensors(folder) as tensors:
         tensors["model.layers.2.enorm.weight"] = tensors["model.norm.weight"]
         tensors["model.layers.2.shared_head.head.weight"] = tensors["lm_head.weight"]

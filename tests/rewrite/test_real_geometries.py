@@ -28,8 +28,8 @@ def dry_run(tmp_path):
     return run
 
 
-def geometry(result):
-    return result.plan.draft.choices.geometry
+def sizes(result):
+    return dict(result.plan.draft.choices.sizes)
 
 
 def kernels(result):
@@ -49,14 +49,14 @@ def test_qwen_72b_is_padded_and_no_more(dry_run, labels, gpu, kernel, tp):
 
 def test_qwen_7b_gets_four_zero_heads_and_keeps_its_kv_cache(dry_run):
     result = dry_run(plan(real.QWEN2_7B, gptq()), tp=8, gpu="a100")
-    assert (geometry(result).heads, geometry(result).kv_heads) == (32, 4)
+    assert (sizes(result)["num_attention_heads"], sizes(result)["num_key_value_heads"]) == (32, 4)
     assert result.exact
     assert kernels(result) == {"Marlin"}
 
 
 def test_qwen3_235b_in_fp8_blocks_pads_its_experts(dry_run):
     result = dry_run(plan(QWEN3_235B, FP8_BLOCK), tp=8, gpu="a100")
-    assert geometry(result).expert == 2048
+    assert sizes(result) == {"moe_intermediate_size": 2048}
     assert result.exact
 
 

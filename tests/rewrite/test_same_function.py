@@ -1,5 +1,6 @@
 """A reshaped model gives its source's logits under transformers, in float64."""
 
+import copy
 import json
 
 import pytest
@@ -8,11 +9,13 @@ import transformers
 from safetensors.torch import save_file
 
 import repack
-from repack.model.geometry import EXPERT_COUNT_KEYS
-from tests.support.editing import copy_checkpoint, edit_tensors
+from tests.support.architectures import CASES
+from tests.support.editing import copy_checkpoint, edit_json, edit_tensors
 from tests.support.families import FAMILIES, family_config, save_with_transformers, wrapper_config
 from tests.support.files import config_of
+from tests.support.networks import save_network, some_ids
 from tests.support.synthetic import write_checkpoint
+from tools.architectures.vendors import vendor_keys
 
 ODD_HEADS = {"hidden_size": 384, "num_attention_heads": 6, "num_key_value_heads": 3}
 
@@ -46,13 +49,68 @@ def test_padding_and_new_heads_keep_the_logits(model_type, tmp_path):
     is_latent = model_type.startswith("deepseek")
     heads = {"num_attention_heads": 8, "num_key_value_heads": 8} if is_latent else ODD_HEADS
     config = family_config(model_type, intermediate_size=384, **heads)
-    config |= {key: 8 for key in EXPERT_COUNT_KEYS if key in config}
+    config |= {
+        key: 8 for key in ("num_experts", "num_local_experts", "n_routed_experts") if key in config
+    }
     source = write_checkpoint(tmp_path / "source", config, "w4a16-asym")
     repack.fix(source, tmp_path / "out", tp=8, gpu="h100")
     after = config_of(tmp_path / "out")
     assert after["num_attention_heads"] % 8 == 0
     assert any(after[key] > config[key] for key in config if key.endswith("intermediate_size"))
     assert_same_logits(source, tmp_path / "out")
+
+
+TODAYS = [
+    *("qwen3_next", "qwen3_5", "qwen3_5_moe", "gemma4", "gemma4_text", "nemotron_h", "gpt_oss"),
+    *("llama4_text", "deepseek_v32", "deepseek_v4", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa"),
+    *("kimi_linear", "minimax_m2", "laguna", "ministral3", "gpt_neox", "granitemoe"),
+]
+
+
+def save_with_odd_widths(folder, model_type, **changes):
+    settings = copy.deepcopy(CASES[model_type])
+    text = settings.get("text_config", settings)
+    text |= {key: width - 1 for key, width in text.items() if "intermediate_size" in key} | changes
+    network = save_network(folder, model_type, **settings)
+    with edit_json(folder / "config.json") as config:
+        text = config.get("text_config", config)
+        text |= vendor_keys(text)
+    (folder / "preprocessor_config.json").write_text("{}")
+    return type(network)
+
+
+def assert_keeps_logits(network_class, source, out):
+    def logits(folder):
+        eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+        network, report = network_class.from_pretrained(
+            folder, dtype=torch.float64, output_loading_info=True, **eager
+        )
+        assert not any(report.values())
+        with torch.no_grad():
+            return network(input_ids=some_ids(), use_cache=False).logits
+
+    before = logits(source)
+    assert before.std() > 0.01
+    torch.testing.assert_close(logits(out), before, rtol=0, atol=2e-5)  # norms compute in float32
+
+
+@pytest.mark.parametrize("model_type", TODAYS)
+def test_todays_families_keep_their_logits_when_padded(model_type, tmp_path):
+    network_class = save_with_odd_widths(tmp_path / "source", model_type)
+    result = repack.fix(tmp_path / "source", tmp_path / "out", tp=2, gpu="h100", dtype="bfloat16")
+    assert any(step.text.startswith("Pad") for step in result.steps)
+    assert_keeps_logits(network_class, tmp_path / "source", result.out)
+
+
+@pytest.mark.parametrize(
+    "model_type", ["qwen3_next", "gpt_oss", "nemotron_h", "glm4_moe", "llama4_text"]
+)
+def test_todays_families_keep_their_logits_with_new_heads(model_type, tmp_path):
+    heads = {"num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 96}
+    network_class = save_with_odd_widths(tmp_path / "source", model_type, **heads)
+    result = repack.fix(tmp_path / "source", tmp_path / "out", tp=2, gpu="h100", dtype="bfloat16")
+    assert any("KV heads" in step.text for step in result.steps)
+    assert_keeps_logits(network_class, tmp_path / "source", result.out)
 
 
 def test_copied_kv_heads_and_biases_keep_the_logits(tmp_path):
@@ -100,13 +158,13 @@ def test_folded_act_order_keeps_the_logits(tmp_path):
 @pytest.mark.parametrize(
     ("config", "engine", "reason"),
     [
-        (wrapper_config("qwen2_5_vl", **ODD_HEADS), "vllm", "transformers does not read head_dim"),
-        (family_config("qwen2", **ODD_HEADS), "vllm==0.5.4", "vLLM release does not read head_dim"),
+        (wrapper_config("qwen2_5_vl", **ODD_HEADS), "vllm", "New heads are not known to keep"),
+        (family_config("qwen2", **ODD_HEADS), "vllm==0.5.4", "0.5.4 does not read head_dim"),
         (
             family_config("llama", **ODD_HEADS)
             | {"model_type": "olmo2", "architectures": ["Olmo2ForCausalLM"]},
             "vllm",
-            "norms, which span all heads",
+            "New heads are not known to keep",
         ),
     ],
     ids=["qwen2.5-vl", "old-qwen2", "olmo2"],

@@ -16,6 +16,7 @@ _DEEPSEEK = _EXPERTS | {
     "qk_rope_head_dim": 32,
     "v_head_dim": 64,
 }
+_V3_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 
 FAMILIES = {
     "llama": ("Llama", {}),
@@ -32,7 +33,7 @@ FAMILIES = {
     ),
     "qwen3_moe": ("Qwen3Moe", _EXPERTS | {"num_experts": 4, "head_dim": 128}),
     "deepseek_v2": ("DeepseekV2", _DEEPSEEK | {"q_lora_rank": None}),
-    "deepseek_v3": ("DeepseekV3", _DEEPSEEK | {"q_lora_rank": 128}),
+    "deepseek_v3": ("DeepseekV3", _DEEPSEEK | _V3_ROUTING | {"q_lora_rank": 128}),
 }
 """For each text model type: the stem of its class, and what its config adds to Llama's."""
 

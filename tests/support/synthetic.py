@@ -9,6 +9,7 @@ from repack.caching import cached_property
 from repack.checkpoint.json_file import dump_json
 from repack.checkpoint.tensor import NUMPY_DTYPES
 from repack.checkpoint.writer import Entry, create_shards, write_tensor
+from repack.engines.layers import NOT_LINEAR
 from repack.formats.bits import pack, word_count
 from repack.formats.format import companion_layout
 from repack.formats.methods.detect import METHODS
@@ -16,6 +17,7 @@ from repack.formats.reading import FORMATS, full_layout
 from repack.formats.spec import DENSE, Encoding, Scheme, WeightSpec
 from repack.formats.weight import Weight
 from repack.model.identify import identify
+from repack.model.names import StoredNames
 from tests.support.paths import CHECKPOINTS
 
 FP8_TENSOR = Scheme("float", 8, "tensor")
@@ -133,28 +135,25 @@ class RandomWeight(Weight):
 def write_checkpoint(folder, config, scheme="w4a16", shard_bytes=5_000_000_000):
     """Write a checkpoint for `config`. `scheme` is a key of SCHEMES, or such a pair."""
     method, encoding = SCHEMES[scheme] if isinstance(scheme, str) else scheme
-    architecture = identify(config, {})
+    architecture = identify(config, StoredNames())
     scale_dtype = {"gptq": "F16", "awq": "F16", "fp8": "F32"}.get(method, "BF16")
     scale_dtype = getattr(FORMATS[encoding.format], "scale_dtype", scale_dtype)
     specs, linears = {}, {}
     for name, slot in architecture.matrices.items():
-        is_linear = architecture.module_class(slot.role) == "Linear" and slot.role != "router"
+        is_linear = slot.blueprint.module_class == "Linear" and slot.role not in NOT_LINEAR
         stored = (encoding, scale_dtype) if is_linear and encoding.weights else (DENSE, "BF16")
         if slot.role != "embedding":
             linears[name] = stored[0]
         if not (slot.role == "head" and architecture.tied):
-            specs[name] = WeightSpec(architecture.geometry.shape(slot.role), *stored)
-    lengths = {
-        name: sum(map(architecture.geometry.size, vector.axes))
-        for name, vector in architecture.vectors.items()
-    }
+            specs[name] = WeightSpec(slot.blueprint.matrix, *stored)
+    shapes = {name: slot.blueprint.shape for name, slot in architecture.vectors.items()}
 
     folder.mkdir(parents=True)
     groups = [
         {f"{name}.{suffix}": Entry(*part) for suffix, part in full_layout(spec).items()}
         for name, spec in specs.items()
     ]
-    groups += [{name: Entry("BF16", (length,))} for name, length in lengths.items()]
+    groups += [{name: Entry("BF16", shape)} for name, shape in shapes.items()]
     places = create_shards(folder, groups, shard_bytes)
     for name, spec in specs.items():
         pieces = FORMATS[spec.encoding.format].encode(RandomWeight(name, spec), spec)
@@ -162,8 +161,8 @@ def write_checkpoint(folder, config, scheme="w4a16", shard_bytes=5_000_000_000):
             pieces[suffix] = [np.float32([12000 if "global" in suffix else 0.05])]
         for suffix, tensor in pieces.items():
             write_tensor(places[f"{name}.{suffix}"], tensor)
-    for name, length in lengths.items():
-        noise = np.random.default_rng(zlib.crc32(name.encode())).normal(0, 0.05, length)
+    for name, shape in shapes.items():
+        noise = np.random.default_rng(zlib.crc32(name.encode())).normal(0, 0.05, shape)
         write_tensor(places[name], [(noise + name.endswith("weight")).astype(NUMPY_DTYPES["BF16"])])
 
     if encoding.weights:

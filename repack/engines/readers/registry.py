@@ -17,11 +17,9 @@ from repack.engines.releases import Release
 from repack.engines.target import Target
 from repack.model.config_classes import CONFIG_CLASSES, ConfigClass, text_settings
 
-_INTERCHANGEABLE = {"LlamaForCausalLM", "LLaMAForCausalLM", "MistralForCausalLM"}
-"""Many models borrow these classes, whose tensors are alike, under another model type."""
 
-
-def architecture_problems(config: Json, target: Target) -> Iterator[Problem]:
+def architecture_problems(config: Json, target: Target, *, was_built: bool) -> Iterator[Problem]:
+    """`was_built` says that the release was seen to build the model, with whichever class."""
     model_type = config.get("model_type")
     if not isinstance(model_type, str):
         return
@@ -36,9 +34,9 @@ def architecture_problems(config: Json, target: Target) -> Iterator[Problem]:
         return any(_class_for(name, registry) for name in names)
 
     if not any(map(is_registered, registries_around(target.release))):
-        yield _unregistered(config, config_class, target, is_registered)
+        if not was_built:
+            yield _unregistered(config, config_class, target, is_registered)
     elif stated := stated_architectures(config):
-        yield from _foreign_class(stated, model_type, config_class)
         yield from _only_activation(config, stated[0], target.release)
 
 
@@ -115,23 +113,6 @@ def _unregistered(
         )
         return Problem(NOT_KNOWN, message, code="unsupported-architecture")
     return Problem(REFUSED, _lacks(release, what, is_registered), code="unsupported-architecture")
-
-
-def _foreign_class(
-    names: tuple[str, ...], model_type: str, config_class: ConfigClass | None
-) -> Iterator[Problem]:
-    """vLLM picks its class by `architectures`, and repack lays the model out by `model_type`."""
-    if config_class is None or not config_class.models or names[0] in config_class.models:
-        return
-    if names[0] in _INTERCHANGEABLE and not _INTERCHANGEABLE.isdisjoint(config_class.models):
-        return
-    stem = min(config_class.models, key=len).removesuffix("Model")
-    if not names[0].lower().startswith((f"{stem}for".lower(), f"{stem}model".lower())):
-        message = (
-            f"{CONFIG}: architectures names {names[0]:.80}, which is not a class of the model_type "
-            f"{model_type}. vLLM builds that class, and repack judges the model by its type."
-        )
-        yield Problem(NOT_KNOWN, message, code="unknown-architecture")
 
 
 def _only_activation(config: Json, name: str, release: Release) -> Iterator[Problem]:

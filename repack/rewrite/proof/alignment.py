@@ -1,18 +1,20 @@
 """Finds from the values, not from any plan, how one block of a model lines up with another's."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from functools import lru_cache, reduce
+from typing import NamedTuple
 
 import numpy as np
 
 from repack.formats.weight import Weight
-from repack.model.geometry import ROLE_AXES, Axis, Geometry
+from repack.model.axes import Axis, Layout
 from repack.rewrite.proof.exact import is_zero
 from repack.rewrite.proof.pairing import Pairing
 
 SAMPLE_ROWS = 8
 
-_DOWNS: dict[str, Axis] = {"down": "mlp", "expert_down": "expert", "shared_down": "shared"}
+Layouts = tuple[Layout, Layout]
+
 _leading = lru_cache(maxsize=64)(Pairing.leading)
 
 
@@ -22,58 +24,74 @@ def side_by_side(a: Weight, b: Weight) -> tuple[Pairing, Pairing]:
     return _leading(rows_a, rows_b), _leading(columns_a, columns_b)
 
 
-class Alignment:
-    def __init__(self, block: Mapping[str, tuple[Weight, Weight]], a: Geometry, b: Geometry):
-        """`block` has both models' weights for each role of one attention block or MLP."""
-        self._block, self._geometries = block, (a, b)
-        self._pairings: dict[Axis, Pairing] = {}
-        is_regrouped = (a.heads, a.kv_heads) != (b.heads, b.kv_heads)
-        has_like_heads = a.head_dim == b.head_dim and not (a.latent or b.latent)
-        if "o" in block and is_regrouped and has_like_heads and self._fits():
-            self._pair_heads()
-        for role in _DOWNS.keys() & block.keys():
-            if (channels := _pair_channels(*block[role])).shuffled_side is not None:
-                self._pairings[_DOWNS[role]] = channels
+class Pair(NamedTuple):
+    """One module as each of the two models has it."""
 
-    def of(self, role: str) -> tuple[Pairing, Pairing]:
-        outputs, inputs = ROLE_AXES[role]
-        if (not self._pairings and len(outputs) == 1) or not self._fits():
-            return side_by_side(*self._block[role])
-        return reduce(Pairing.followed_by, map(self._along, outputs)), self._along(inputs)
+    weights: tuple[Weight, Weight]
+    layouts: Layouts
 
-    def _along(self, axis: Axis) -> Pairing:
-        return self._pairings.get(axis) or _leading(*self._sizes(axis))
-
-    def _sizes(self, axis: Axis) -> tuple[int, int]:
-        return self._geometries[0].size(axis), self._geometries[1].size(axis)
-
-    def _fits(self) -> bool:
+    @property
+    def fits(self) -> bool:
         """Whether the weights have the shapes that their configs give."""
-        return all(
-            weight.spec.shape == geometry.shape(role)
-            for role, pair in self._block.items()
-            for weight, geometry in zip(pair, self._geometries, strict=True)
-        )
+        shapes = zip(self.weights, self.layouts, strict=True)
+        return all(weight.spec.shape == layout.shape for weight, layout in shapes)
 
-    def _pair_heads(self) -> None:
+
+class Alignment:
+    def __init__(self, block: Iterable[Pair]) -> None:
+        """`block` has the modules of one attention block or MLP."""
+        self._block = [pair for pair in block if pair.fits]
+        self._heads: dict[str, list[tuple[int, int]]] = {}
+        self._channels: dict[str | None, Pairing] = {}
+        for pair in self._block:
+            a, b = pair.layouts
+            inputs = a.sides[1][0]
+            if inputs.kind == "heads" and a.heads != b.heads and inputs.unit == b.sides[1][0].unit:
+                self._pair_heads(pair)
+            elif inputs.kind == "width" and inputs.key:
+                channels = _pair_channels(*pair.weights)
+                self._channels |= (
+                    {inputs.key: channels} if channels.shuffled_side is not None else {}
+                )
+
+    def of(self, layouts: Layouts) -> list[Pairing]:
+        """The pairing of each side of a tensor in the block."""
+        return [
+            reduce(Pairing.followed_by, map(self._along, a, b))
+            for a, b in zip(layouts[0].sides, layouts[1].sides, strict=True)
+        ]
+
+    def _along(self, a: Axis, b: Axis) -> Pairing:
+        lengths = a.length, b.length
+        if a.kind in self._heads and a.unit == b.unit:
+            return Pairing.of_blocks(self._heads[a.kind], a.unit, lengths)
+        channels = self._channels.get(a.key)
+        return channels if channels and channels.lengths == lengths else _leading(*lengths)
+
+    def _pair_heads(self, output: Pair) -> None:
         """Live heads match in order, and so must the KV head that each one reads."""
-        a, b = self._geometries
-        heads = list(zip(self._live_heads(0), self._live_heads(1), strict=False))
+        a, b = (layout.heads for layout in output.layouts)
+        heads = list(zip(self._live_heads(output, 0), self._live_heads(output, 1), strict=False))
         kv_heads = [(i * a.kv_heads // a.heads, j * b.kv_heads // b.heads) for i, j in heads]
-        query = Pairing.of_blocks(heads, a.head_dim, self._sizes("query"))
-        kv = Pairing.of_blocks(kv_heads, a.head_dim, self._sizes("kv"))
-        self._pairings |= {"query": query, "attended": query, "kv": kv}
+        self._heads = {"heads": heads, "kv heads": kv_heads}
 
-    def _live_heads(self, side: int) -> Iterator[int]:
-        geometry, output = self._geometries[side], self._block["o"][side]
-        queries = [self._block[role][side] for role in ("q", "qkv") if role in self._block]
-        hidden = slice(0, geometry.hidden)
-        for head in range(geometry.heads):
-            span = slice(head * geometry.head_dim, (head + 1) * geometry.head_dim)
-            if not (
-                is_zero(output, hidden, span) and all(is_zero(q, span, hidden) for q in queries)
-            ):
+    def _live_heads(self, output: Pair, side: int) -> Iterator[int]:
+        def is_blank(pair: Pair, axis: int, head: int) -> bool:
+            weight, unit = pair.weights[side], pair.layouts[side].sides[axis][0].unit
+            spans = [slice(0, length) for length in weight.spec.shape]
+            spans[axis] = slice(head * unit, (head + 1) * unit)
+            return is_zero(weight, *spans)
+
+        queries = [pair for pair in self._block if pair.layouts[side].sides[0][0].kind == "heads"]
+        for head in range(output.layouts[side].heads.heads):
+            if not (is_blank(output, 1, head) and all(is_blank(q, 0, head) for q in queries)):
                 yield head
+
+
+def are_comparable(a: Layout, b: Layout) -> bool:
+    """Whether each side runs along the same kinds of axis in both."""
+    first, second = ([[axis.kind for axis in side] for side in each.sides] for each in (a, b))
+    return first == second
 
 
 def _pair_channels(a: Weight, b: Weight) -> Pairing:

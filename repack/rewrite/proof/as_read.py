@@ -7,6 +7,7 @@ import copy
 import hashlib
 import json
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from repack import limits
@@ -45,6 +46,8 @@ def differences_as_read(a: Model, b: Model) -> Differences:
 
 
 def _config_differences(a: Model, b: Model) -> Differences:
+    if not (a.architecture and b.architecture):  # then no size counts as shown by the tensors
+        a, b = (replace(each, architecture=None) for each in (a, b))
     stated = differences(*(computing_settings(each, each.checkpoint.config) for each in (a, b)))
     return _as_transformers_reads(_filled_settings, a, b, stated)
 

@@ -1,21 +1,22 @@
 """Compares every tensor of two models, across formats and padding."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from math import prod
 
 import numpy as np
 
-from repack.checkpoint.tensor import NUMPY_DTYPES, Values
+from repack.checkpoint.tensor import NUMPY_DTYPES, Array, Values
 from repack.errors import UnsupportedError
 from repack.formats.weight import Weight, strips
-from repack.model.geometry import Geometry
+from repack.model.inventory import Blueprint, Slot
 from repack.model.model import Model
 from repack.model.module import Module
-from repack.model.names import plain_kv_name, split_wrappers
+from repack.model.names import plain_kv_name, stem_of
 from repack.model.unstacking import unstacked
-from repack.rewrite.proof.alignment import Alignment, side_by_side
+from repack.rewrite.proof.alignment import Alignment, Layouts, Pair, are_comparable, side_by_side
 from repack.rewrite.proof.exact import are_identical
 from repack.rewrite.proof.measure import Difference, Tally, measure
 from repack.rewrite.proof.pairing import Pairing
@@ -47,9 +48,10 @@ class Comparison:
 class _Block:
     """What two models hold under one parent, such as an MLP. Widths change block by block."""
 
-    geometries: tuple[Geometry, Geometry] | None
     modules: list[tuple[Module, Module]] = field(default_factory=list)
     tensors: dict[str, tuple[Values | None, Values | None]] = field(default_factory=dict)
+    layouts: dict[str, Layouts] = field(default_factory=dict)
+    """By the name in the first model, where both architectures describe a tensor alike."""
 
     def nbytes(self) -> int:
         tensors = (tensor for pair in self.tensors.values() for tensor in pair if tensor)
@@ -60,11 +62,9 @@ def compare(a: Model, b: Model, workers: Workers, label: str = "Comparing") -> C
     if bool(a.stacks) != bool(b.stacks):
         with suppress(UnsupportedError):  # each stack is then only on one side
             a, b = (unstacked(model) if model.stacks else model for model in (a, b))
-    geometries = None
-    if a.architecture and b.architecture:
-        geometries = a.architecture.geometry, b.architecture.geometry
-    blocks: dict[str, _Block] = defaultdict(lambda: _Block(geometries))
+    blocks: dict[str, _Block] = defaultdict(_Block)
     found: Found = []
+    layouts = _layout_finder(a, b)
 
     first, second = (
         {stem: model.modules[name] for stem, name in _by_stem(model.modules).items()}
@@ -74,17 +74,23 @@ def compare(a: Model, b: Model, workers: Workers, label: str = "Comparing") -> C
         first, second = _tied_head(a) | first, _tied_head(b) | second
     for stem, module in (first | second).items():
         if stem in first and stem in second:
-            blocks[stem.rpartition(".")[0] or stem].modules.append((first[stem], second[stem]))
+            block = blocks[stem.rpartition(".")[0] or stem]
+            block.modules.append((first[stem], second[stem]))
+            if both := layouts(first[stem].slot, second[stem].slot):
+                block.layouts[first[stem].name] = both
         else:
             found.append((module.name, ONLY_IN_FIRST if stem in first else ONLY_IN_SECOND))
 
     names_a, names_b = _by_stem(a.tensors), _by_stem(b.tensors)
     for stem, name in (names_b | names_a).items():
         owner = stem.removesuffix(".bias")
-        parent = owner.rpartition(".")[0] if owner in first else ""
+        parent = owner.rpartition(".")[0]
         if not stem.endswith("inv_freq"):  # a cache that loaders compute anew
             pair = a.tensors.get(names_a.get(stem, "")), b.tensors.get(names_b.get(stem, ""))
-            blocks[parent or owner].tensors[name] = pair
+            block = blocks[parent if parent in blocks else owner]
+            block.tensors[name] = pair
+            if both := layouts(_vector_slot(a, name), _vector_slot(b, names_b.get(stem, ""))):
+                block.layouts[name] = both
 
     for results in workers.run(label, _compare_block, blocks.values(), _Block.nbytes):
         found += results
@@ -92,36 +98,59 @@ def compare(a: Model, b: Model, workers: Workers, label: str = "Comparing") -> C
     return Comparison(len(found), differences, different_settings(a, b))
 
 
+def _layout_finder(a: Model, b: Model) -> Callable[[Slot | None, Slot | None], Layouts | None]:
+    known: dict[tuple[Blueprint, Blueprint], Layouts | None] = {}
+
+    def find(first: Slot | None, second: Slot | None) -> Layouts | None:
+        if not (first and second and a.architecture and b.architecture):
+            return None
+        if (key := (first.blueprint, second.blueprint)) not in known:
+            layouts = a.architecture.layout(first), b.architecture.layout(second)
+            known[key] = layouts if layouts[0].sides and are_comparable(*layouts) else None
+        return known[key]
+
+    return find
+
+
+def _vector_slot(model: Model, name: str) -> Slot | None:
+    return model.architecture.vectors.get(name) if model.architecture else None
+
+
 def _by_stem(names: Collection[str]) -> dict[str, str]:
     """Each name, by what is left without the prefixes that differ between ways of saving."""
-    stems = {name: plain_kv_name(split_wrappers(name)[1]) for name in names}
+    stems = {name: plain_kv_name(stem_of(name)) for name in names}
     uses = Counter(stems.values())
     return {stem if uses[stem] == 1 else name: name for name, stem in stems.items()}
 
 
 def _tied_head(model: Model) -> dict[str, Module]:
-    if not (model.architecture and model.architecture.tied):
+    if not (
+        model.architecture and model.architecture.tied and model.naming.embedding in model.modules
+    ):
         return {}
-    return {"lm_head": model.modules[f"{model.naming.text}embed_tokens"]}
+    return {"lm_head": model.modules[model.naming.embedding]}
 
 
 def _compare_block(block: _Block) -> Found:
     weights = [(a.weight(), b.weight()) for a, b in block.modules]
-    roles = [a.slot.role if a.slot and b.slot else None for a, b in block.modules]
-    alignment = None
-    if block.geometries:
-        by_role = {role: pair for role, pair in zip(roles, weights, strict=True) if role}
-        alignment = Alignment(by_role, *block.geometries)
-
+    pairs = {
+        module.name: Pair(both, block.layouts[module.name])
+        for (module, _), both in zip(block.modules, weights, strict=True)
+        if module.name in block.layouts
+    }
+    alignment = Alignment(pairs.values())
     found: Found = []
-    biases = {}
-    for (module, other), (a, b), role in zip(block.modules, weights, roles, strict=True):
-        rows, columns = alignment.of(role) if alignment and role else side_by_side(a, b)
+    sides = {
+        name: alignment.of(block.layouts[name]) for name in block.tensors if name in block.layouts
+    }
+    for (module, other), (a, b) in zip(block.modules, weights, strict=True):
+        pair = pairs.get(module.name)
+        rows, columns = alignment.of(pair.layouts) if pair and pair.fits else side_by_side(a, b)
         is_head = other.slot is not None and other.slot.role == "head"
         found.append(((other if is_head else module).name, _compare_weights(a, b, rows, columns)))
-        biases[f"{module.name}.bias"] = rows
+        sides[f"{module.name}.bias"] = [rows]
     for name, (first, second) in block.tensors.items():
-        found.append((name, _compare_tensors(name, first, second, biases.get(name))))
+        found.append((name, _compare_tensors(name, first, second, sides.get(name))))
     return found
 
 
@@ -142,18 +171,22 @@ def _activations(weight: Weight) -> list[object]:
 
 
 def _compare_tensors(
-    name: str, a: Values | None, b: Values | None, rows: Pairing | None
+    name: str, a: Values | None, b: Values | None, sides: list[Pairing] | None
 ) -> Difference | None:
     if a is None or b is None:
         lone = a or b
         is_zero_bias = lone and name.endswith(".bias") and not lone.array().any()
         return None if is_zero_bias else ONLY_IN_FIRST if b is None else ONLY_IN_SECOND
     first, second = a.array().reshape(-1), b.array().reshape(-1)
-    if rows and rows.lengths == (len(first), len(second)):
-        gaps = zip((first, second), rows.unmatched, strict=True)
-        if any(values[gap].any() for values, spans in gaps for gap in spans):
+    is_moved = sides and any(not side.is_identity for side in sides)
+    if (
+        sides
+        and is_moved
+        and [prod(s.lengths[n] for s in sides) for n in (0, 1)] == [len(first), len(second)]
+    ):
+        if _has_live_padding(first, sides, 0) or _has_live_padding(second, sides, 1):
             return Difference("its padding is not zero")
-        first, second = first[rows.a], second[rows.b]
+        first, second = first[_matched(sides, 0)], second[_matched(sides, 1)]
     elif a.shape != b.shape and (first.size, second.size) != (1, 1):
         return Difference(f"shapes {list(a.shape)} and {list(b.shape)} differ")
 
@@ -166,3 +199,13 @@ def _compare_tensors(
     for x, y in pieces:
         tally.add(x.astype(np.float64), y.astype(np.float64))
     return tally.difference()
+
+
+def _matched(sides: list[Pairing], model: int) -> Array:
+    """The flat positions that have a match, in the first or the second model's tensor."""
+    grid = np.ix_(*((side.a, side.b)[model] for side in sides))
+    return np.ravel(np.ravel_multi_index(grid, [side.lengths[model] for side in sides]))
+
+
+def _has_live_padding(values: Array, sides: list[Pairing], model: int) -> bool:
+    return bool(np.delete(values, _matched(sides, model)).any())

@@ -37,6 +37,10 @@ class Pairing:
         a, b = ((blocks[:, [side]] * size + np.arange(size)).reshape(-1) for side in (0, 1))
         return cls(a, b, lengths)
 
+    @property
+    def is_identity(self) -> bool:
+        return self.lengths == (len(self.a), len(self.a)) and np.array_equal(self.a, self.b)
+
     def followed_by(self, other: "Pairing") -> "Pairing":
         length_a, length_b = self.lengths
         a, b = np.append(self.a, other.a + length_a), np.append(self.b, other.b + length_b)

@@ -1,10 +1,10 @@
 """The config values that change what a model computes, apart from those its tensors show."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from repack.checkpoint.json_file import Json
 from repack.formats.methods.method import KEY, LEGACY_KEY
-from repack.model.geometry import EXPERT_COUNT_KEYS
+from repack.model.architecture import Architecture
 from repack.model.identify import text_config
 from repack.model.model import Model
 
@@ -12,12 +12,8 @@ Differences = dict[str, tuple[object, object]]
 
 UNSTATED = "unstated"
 
-_BIAS_FLAGS = ("attention_bias", "mlp_bias", "qkv_bias")
 _SHOWN_BY_TENSORS = {
-    *("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"),
-    *("num_attention_heads", "num_key_value_heads", *EXPERT_COUNT_KEYS),
-    *(*_BIAS_FLAGS, "tie_word_embeddings"),
-    "vision_config.intermediate_size",
+    *("num_experts", "num_local_experts", "n_routed_experts", "tie_word_embeddings"),
 }
 _NO_EFFECT = {
     *(KEY, LEGACY_KEY, "text_config", "dtype", "torch_dtype"),
@@ -42,10 +38,8 @@ def computing_settings(model: Model, config: Json) -> Json:
     """Those of `config`, less the sizes that padding may change while the function stays."""
     settings = flattened(config | text_config(config))
     if architecture := model.architecture:
-        geometry = architecture.geometry
-        if not settings.get("head_dim") or "head_dim" not in model.corrections:
-            settings["head_dim"] = geometry.head_dim
-        shown = _SHOWN_BY_TENSORS - _contradicted(model, config)
+        settings["head_dim"] = architecture.axes.head_dim
+        shown = _SHOWN_BY_TENSORS | _flat_names(architecture, _shown_sizes(model, config))
         settings = {key: value for key, value in settings.items() if key not in shown}
         if architecture.tied and architecture.naming.head in model.modules:
             settings["tie_word_embeddings"] = True  # a loader may pass over the stored head
@@ -55,11 +49,21 @@ def computing_settings(model: Model, config: Json) -> Json:
     }
 
 
-def _contradicted(model: Model, config: Json) -> set[str]:
-    """The keys for which `config` does not say what the tensors show."""
-    text = text_config(config)
-    keys = {key for key, shown in model.corrections.items() if text.get(key) != shown}
-    return keys | set(_BIAS_FLAGS) if _has_unread_bias(model) else keys
+def _shown_sizes(model: Model, config: Json) -> set[str]:
+    """The settings that the tensors bear out, and that equal functions may differ in."""
+    architecture = model.architecture
+    assert architecture
+    keys, axes = {*architecture.model_class.padding}, architecture.axes
+    keys |= {axes.kv_heads_key} if axes.heads_key in keys else set()
+    keys |= set() if _has_unread_bias(model) else {*architecture.bias_flags}
+    stated = architecture.settings.reading(config)
+    return keys - {key for key, shown in model.corrections.items() if stated.get(key) != shown}
+
+
+def _flat_names(architecture: Architecture, keys: Iterable[str]) -> set[str]:
+    """Every name that `flattened` may give to these settings."""
+    names = (name for key in keys for name in architecture.settings.spellings(key))
+    return {name.removeprefix("text_config.") for name in names}
 
 
 def _has_unread_bias(model: Model) -> bool:

@@ -1,6 +1,6 @@
 """Where each position of a longer axis comes from. Positions with no source are padding."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -70,3 +70,13 @@ def remap(matrix: Array, rows: AxisMap, columns: AxisMap, padding: int) -> Array
         for column_here, column_there in columns.pieces(slice(0, columns.length)):
             result[row_here, column_here] = matrix[row_there, column_there]
     return result
+
+
+def remap_tensor(values: Array, sides: Sequence[AxisMap]) -> Array:
+    """A tensor of any rank, with zeros for padding."""
+    for axis, side in enumerate(sides):
+        sources = side.sources()
+        values = np.moveaxis(values, axis, 0)[sources]
+        values[sources == PADDING] = 0
+        values = np.moveaxis(values, 0, axis)
+    return np.ascontiguousarray(values)

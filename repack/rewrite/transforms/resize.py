@@ -11,45 +11,70 @@ import numpy as np
 
 from repack.checkpoint.tensor import Array
 from repack.formats.spec import ceil_div
-from repack.model.geometry import Axis, Geometry
+from repack.model.architecture import Architecture, Sizes
+from repack.model.axes import Axis, Heads, Layout
+from repack.model.inventory import Slot
 from repack.rewrite.transforms.axis_map import PADDING, AxisMap
 
-HEAD_AXES = ("query", "attended", "kv")
 MOST_GROWTH = 4
 FEW_HEADS = 64
 
 
-@lru_cache(maxsize=256)
-def axis_map(before: Geometry, after: Geometry, axes: tuple[Axis, ...]) -> AxisMap:
-    """The map for axes laid end to end, as in a fused module."""
-    parts, offset = [], 0
-    for axis in axes:
-        sources = _sources(before, after, axis)
-        parts.append(np.where(sources == PADDING, PADDING, sources + offset))
-        offset += before.size(axis)
-    return AxisMap.from_sources(np.concatenate(parts), offset)
+def side_maps(architecture: Architecture, sizes: Sizes, slot: Slot) -> tuple[AxisMap, ...] | None:
+    """The map of each side of a tensor, or None if these sizes leave it as it is."""
+    if not sizes:
+        return None
+    heads = architecture.resized(sizes).axes.heads(slot.blueprint.layer)
+    return _maps(architecture.layout(slot), sizes, heads)
 
 
-def head_counts(geometry: Geometry) -> Iterator[tuple[int, int]]:
+def with_heads(architecture: Architecture, heads: Heads) -> dict[str, int]:
+    """The settings for other numbers of heads. The size of a head must no longer be implied."""
+    axes = architecture.axes
+    sizes = {axes.heads_key: heads.heads, axes.kv_heads_key: heads.kv_heads}
+    is_implied = axes.head_dim * axes.heads().heads == architecture.size("hidden_size")
+    return sizes | ({axes.head_dim_key: axes.head_dim} if is_implied else {})
+
+
+def head_counts(source: Heads) -> Iterator[Heads]:
     """The numbers of heads and KV heads that the model can grow to, smallest first."""
-    per_group = geometry.heads // geometry.kv_heads
-    for heads in range(geometry.heads, max(MOST_GROWTH * geometry.heads, FEW_HEADS) + 1):
-        for kv_heads in range(geometry.kv_heads, heads + 1):
-            copies = ceil_div(per_group, heads // kv_heads)
-            if heads % kv_heads == 0 and copies * geometry.kv_heads <= kv_heads:
-                yield heads, kv_heads
+    for heads in range(source.heads, max(MOST_GROWTH * source.heads, FEW_HEADS) + 1):
+        for kv_heads in range(source.kv_heads, heads + 1):
+            if can_grow(source, Heads(heads, kv_heads)):
+                yield Heads(heads, kv_heads)
 
 
-def _sources(before: Geometry, after: Geometry, axis: Axis) -> Array:
-    if axis in HEAD_AXES and (before.heads, before.kv_heads) != (after.heads, after.kv_heads):
+def can_grow(before: Heads, after: Heads) -> bool:
+    if after.heads % after.kv_heads:
+        return False
+    copies = ceil_div(before.heads // before.kv_heads, after.heads // after.kv_heads)
+    return copies * before.kv_heads <= after.kv_heads
+
+
+@lru_cache(maxsize=1024)
+def _maps(layout: Layout, sizes: Sizes, heads: Heads) -> tuple[AxisMap, ...] | None:
+    maps = []
+    for side in layout.sides:
+        parts, offset = [], 0
+        for axis in side:
+            sources = _sources(axis, dict(sizes), layout.heads, heads)
+            parts.append(np.where(sources == PADDING, PADDING, sources + offset))
+            offset += axis.length
+        maps.append(AxisMap.from_sources(np.concatenate(parts), offset))
+    return None if all(each.is_identity for each in maps) else tuple(maps)
+
+
+def _sources(axis: Axis, sizes: dict[str, int], before: Heads, after: Heads) -> Array:
+    if axis.kind != "width" and before != after:
         heads, kv_heads = _head_sources(before, after)
-        chosen = (kv_heads if axis == "kv" else heads)[:, None]
-        sources = chosen * before.head_dim + np.arange(before.head_dim)
+        chosen = (kv_heads if axis.kind == "kv heads" else heads)[:, None]
+        sources = chosen * axis.unit + np.arange(axis.unit)
         return np.where(chosen == PADDING, PADDING, sources).reshape(-1)
-    return AxisMap.extended(before.size(axis), after.size(axis)).sources()
+    length = axis.unit * sizes[axis.key] if axis.key and axis.key in sizes else axis.length
+    return AxisMap.extended(axis.length, length).sources()
 
 
-def _head_sources(before: Geometry, after: Geometry) -> tuple[Array, Array]:
+def _head_sources(before: Heads, after: Heads) -> tuple[Array, Array]:
     old_group, new_group = before.heads // before.kv_heads, after.heads // after.kv_heads
     copies = ceil_div(old_group, new_group)
     heads, kv_heads = np.full(after.heads, PADDING), np.full(after.kv_heads, PADDING)

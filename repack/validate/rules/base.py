@@ -16,7 +16,7 @@ from repack.engines.problem import (
 from repack.errors import CheckpointError
 from repack.model.identify import text_config
 from repack.model.model import Model
-from repack.model.names import split_wrappers
+from repack.model.names import stem_of
 from repack.model.needs import CopyFile, EditJson, Need
 from repack.model.side_files import GENERATION_CONFIG, PROCESSOR_CONFIGS, TOKENIZER_CONFIG
 from repack.validate.edits import edit_text_settings
@@ -111,7 +111,7 @@ def lost_tensor(subject: Subject) -> Iterator[Problem]:
 
 def _stem(name: str) -> str:
     """A name without the parts that differ between versions of transformers."""
-    return split_wrappers(name)[1].replace(".vision_model.", ".")
+    return stem_of(name).replace(".vision_model.", ".")
 
 
 @config_rule("warning", remedy="Restore the base model's values, unless the change was meant.")
@@ -186,12 +186,12 @@ def smoothed_offset_norm(survey: Survey) -> Iterator[Problem]:
     """
     model, base = survey.model, true_base(survey.model, survey.subject.base)
     architecture = model.architecture
-    if not (base and base.checkpoint.store.folder and architecture and architecture.listed):
+    if not (base and base.checkpoint.store.folder and architecture):
         return
-    prefixes = map(architecture.layer_prefix, range(architecture.geometry.layers))
+    prefixes = map(architecture.layer_prefix, range(architecture.layers))
     names = [
         f"{prefix}{norm}.weight"
-        for prefix in (prefixes if architecture.family.offset_norms else ())
+        for prefix in (prefixes if architecture.model_class.offset_norms else ())
         for norm, consumer in _NORM_CONSUMERS.items()
         if _is_smoothed_wrongly(model, base, f"{prefix}{norm}.weight", prefix + consumer)
     ]

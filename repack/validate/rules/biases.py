@@ -10,9 +10,10 @@ from repack.engines.problem import (
     WRONG_NUMBERS,
     Problem,
 )
+from repack.model.inventory import Inventory
 from repack.model.model import Model
 from repack.model.needs import DropTensors, Need
-from repack.validate.edits import edit_text_settings
+from repack.validate.edits import edit_settings
 from repack.validate.modules import comparable_kinds, is_all_zero, is_draft, others
 from repack.validate.subject import Subject, header_rule
 
@@ -29,7 +30,7 @@ def undeclared_bias(subject: Subject) -> Iterator[Problem]:
     """
     model = subject.model
     architecture = model.architecture
-    if not (architecture and architecture.listed and comparable_kinds(model)):
+    if not (architecture and not architecture.model_class.failure and comparable_kinds(model)):
         return
     extra = sorted(
         name
@@ -69,19 +70,24 @@ def _live_biases(model: Model, names: list[str]) -> list[str]:
 
 
 def _is_in_text_model(model: Model, name: str) -> bool:
-    return name.startswith(
-        (f"{model.naming.text}layers.", f"{model.naming.text}norm.", model.naming.head)
-    )
+    return model.naming.is_text(name) or name.startswith(model.naming.head)
 
 
 def _declaring(model: Model, live: list[str]) -> tuple[Need, ...]:
     """Sets the config's flags, if they call for all of these biases and for no absent one."""
     assert model.architecture
-    settings, covered = {}, set()
-    for key, roles in model.architecture.family.bias_flags.items():
-        matrices = model.architecture.matrices
-        biases = {f"{name}.bias" for name, slot in matrices.items() if slot.role in roles}
-        if biases <= model.tensors.keys() and not biases.isdisjoint(live):
+    stock, settings, covered = model.architecture.inventory, {}, set()
+    for key in model.architecture.bias_flags:
+        flagged = Inventory(
+            stock.model_class,
+            stock.settings.replacing({key: True}),
+            stock.stored,
+            stock.text_prefix,
+        )
+        flagged.take_stock()
+        biases = flagged.vectors.keys() - stock.vectors.keys()
+        is_loaded = all(flagged.vectors[name].blueprint.spec.fate == "loaded" for name in biases)
+        if is_loaded and biases <= model.tensors.keys() and not biases.isdisjoint(live):
             settings[key] = True
             covered |= biases
-    return edit_text_settings(model, settings) if covered.issuperset(live) else ()
+    return edit_settings(model, settings) if covered.issuperset(live) else ()

@@ -54,47 +54,40 @@ def invalid_config(subject: Subject) -> Iterator[Problem]:
         )
     if not model.config_errors:
         yield from setting_problems(model.config, subject.target.release)
-    if not model.architecture:
-        return
-    geometry, settings = model.architecture.geometry, model.architecture.settings
-    if geometry.heads % geometry.kv_heads:
-        yield Problem(
-            REFUSED,
-            f"{CONFIG}: num_attention_heads ({geometry.heads}) is not a multiple of "
-            f"num_key_value_heads ({geometry.kv_heads}).",
-        )
-    layer_types = settings.get("layer_types")
-    entries = len(layer_types) if isinstance(layer_types, list) else geometry.layers
-    if model.architecture.listed and entries != geometry.layers:
-        yield Problem(
-            REFUSED,
-            f"{CONFIG}: layer_types has {entries} entries, and num_hidden_layers is "
-            f"{geometry.layers}.",
-        )
-    yield from (
-        Problem(REFUSED, f"{CONFIG}: {fault}.") for fault in _unusable_values(model.architecture)
-    )
-    pad = settings.get("pad_token_id")
-    if type(pad) is int and pad >= geometry.vocab:
-        yield Problem(
-            REFUSED,
-            f"{CONFIG}: pad_token_id is {pad:,}, and vocab_size is {geometry.vocab:,}. "
-            "transformers cannot build the embedding.",
-            readers=(TRANSFORMERS,),
-        )
+    if architecture := model.architecture:
+        faults = _unusable_values(architecture)
+        yield from (Problem(REFUSED, f"{CONFIG}: {fault}.") for fault in faults)
+        yield from _refused_by_transformers(architecture)
 
 
 def _unusable_values(architecture: Architecture) -> Iterator[str]:
-    settings, experts = architecture.settings, architecture.geometry.experts
-    if not architecture.listed:
-        return
-    for key in ("rms_norm_eps", "max_position_embeddings"):
-        value = settings.get(key)
+    text, experts, layers = architecture.text, architecture.experts, architecture.layers
+    heads, kv_heads = architecture.axes.heads()
+    if not kv_heads or (heads % kv_heads and not architecture.has_latent_attention):
+        yield f"num_attention_heads ({heads}) is not a multiple of num_key_value_heads ({kv_heads})"
+    layer_types = text.raw.get("layer_types")
+    if isinstance(layer_types, list) and len(layer_types) != layers:
+        yield f"layer_types has {len(layer_types)} entries, and num_hidden_layers is {layers}"
+    for key in (
+        "rms_norm_eps",
+        "max_position_embeddings",
+        "num_hidden_layers",
+        "hidden_size",
+        "vocab_size",
+    ):
+        value = text.raw.get(key)
         if isinstance(value, int | float) and not 0 < value < inf:
             yield f"{key} must be a positive number, not {value!r:.40}"
-    chosen = settings.get("num_experts_per_tok", 1)
+    chosen = text.raw.get("num_experts_per_tok", 1)
     if experts and not isinstance(chosen, str | float) and chosen not in range(1, experts + 1):
         yield f"num_experts_per_tok must be from 1 to {experts:,}, not {chosen!r:.40}"
+
+
+def _refused_by_transformers(architecture: Architecture) -> Iterator[Problem]:
+    """What its model class raises. vLLM builds that class for some architectures."""
+    readers = (TRANSFORMERS,) if architecture.model_class.is_native else EVERY_READER
+    for refusal in architecture.model_refusals():
+        yield Problem(REFUSED, f'{CONFIG}: transformers stops with "{refusal}".', readers=readers)
 
 
 @config_rule("warning", remedy="Check the model that it was made from, or convert it first.")
@@ -114,7 +107,7 @@ def unknown_format(subject: Subject) -> Iterator[Problem]:
 
 @config_rule("warning", remedy="Try the model on the engine itself.")
 def unknown_architecture(subject: Subject) -> Iterator[Problem]:
-    """The architecture is not listed, and its config and tensors fit no known layout.
+    """transformers has no class for the architecture, so nothing says which tensors it has.
 
     Every rule that needs no geometry still runs, the value scan included. The verdict is
     `incomplete` at best.

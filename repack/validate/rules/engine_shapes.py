@@ -50,6 +50,18 @@ config_rule.describe(
 )
 
 config_rule.describe(
+    "no-attention-backend",
+    """The engine has no attention kernel for this architecture on this GPU.
+
+    Sparse latent attention, as in DeepSeek V3.2 and GLM-5, needs Hopper or later. No change to the
+    weights helps.
+    """,
+    remedy="Serve it on a GPU that has one.",
+    blame="target",
+    symptoms=(r"No valid attention backend found",),
+)
+
+config_rule.describe(
     "group-split",
     """A rank's share of a module's inputs ends inside a group of scales.
 

@@ -12,13 +12,11 @@ from repack.errors import CheckpointError
 from repack.formats.methods.method import KEY
 from repack.formats.reading import FORMATS
 from repack.formats.spec import Scheme, WeightSpec
-from repack.model.architecture import FUSED_NAMES
-from repack.model.identify import text_config
 from repack.model.model import Model
 from repack.model.module import Module
 from repack.model.needs import Convert, DropTensors, Need, RecoverConfig, Relabel
-from repack.validate.edits import edit_text_settings
-from repack.validate.modules import comparable_kinds, is_draft, others, readers_of, strangers
+from repack.validate.edits import edit_settings
+from repack.validate.modules import comparable_kinds, is_draft, others, readers_of, unexpected_names
 from repack.validate.settings import set_quantization
 from repack.validate.subject import Subject, header_rule
 
@@ -37,18 +35,19 @@ def config_contradicts_tensors(subject: Subject) -> Iterator[Problem]:
     tensors to size without a word, which drops trained channels.
     """
     model = subject.model
-    if model.corrections and comparable_kinds(model):
-        stated = text_config(model.checkpoint.config)
+    if model.corrections and model.architecture and comparable_kinds(model):
+        stated = model.architecture.settings.reading(model.checkpoint.config)
         pairs = (
-            f"{key} is {stated.get(key, 'left at its default')} in the config and {value} in the "
-            "tensors"
+            f"{stated.stored_key(key)} is "
+            f"{stated.get(key) if stated.is_stated(key) else 'left at its default'} in the config "
+            f"and {value} in the tensors"
             for key, value in model.corrections.items()
         )
         yield Problem(
             WRONG_NUMBERS,
             f"{wording.listing(pairs)}. Engines refuse the tensors, or cut them to size without "
             "an error.",
-            needs=edit_text_settings(model, model.corrections),
+            needs=edit_settings(model, model.corrections),
         )
 
 
@@ -117,7 +116,7 @@ def quantized_module_ignored(subject: Subject) -> Iterator[Problem]:
     """
     model = subject.model
     modules = _select(model, _is_quantized_but_not_declared) if model.method.raw else []
-    modules = [module for module in modules if not _is_never_quantized(model, module)]
+    modules = [module for module in modules if not _is_never_quantized(module)]
     if modules:
         names = [module.name for module in modules]
         assert modules[0].spec
@@ -239,7 +238,7 @@ def _scheme_difference(model: Model, spec: WeightSpec, declared: Scheme) -> str 
 
 def _select(model: Model, test: Callable[[Module], bool]) -> list[Module]:
     modules = [module for kind in comparable_kinds(model) if test(kind[0]) for module in kind]
-    unexpected = set(strangers(model)) if modules else set()
+    unexpected = set(unexpected_names(model)) if modules else set()
     return [module for module in modules if module.name not in unexpected]
 
 
@@ -256,10 +255,9 @@ def _is_quantized_but_not_declared(module: Module) -> bool:
     return module.parts[FORMATS[spec.encoding.format].main].dtype not in FLOAT_DTYPES
 
 
-def _is_never_quantized(model: Model, module: Module) -> bool:
-    """No label cures a quantized router of this kind, so the engine rules report it."""
-    architecture, slot = model.architecture, module.slot
-    return bool(architecture and slot and architecture.module_class(slot.role) == "Router")
+def _is_never_quantized(module: Module) -> bool:
+    """No label cures a module that vLLM builds as floats, so the engine rules report it."""
+    return module.slot is not None and module.slot.blueprint.module_class == "Router"
 
 
 def _is_certain(model: Model, module: Module) -> bool:
@@ -271,10 +269,11 @@ def _is_certain(model: Model, module: Module) -> bool:
     if module.slot is None:
         is_usual = _USUAL_PROJECTION.search(module.name) and "vis" not in module.name
         return model.architecture is None and bool(is_usual)
-    if fused := FUSED_NAMES.get(module.slot.fused_role):  # vLLM honours the fused name too
-        name = f"{module.name.rpartition('.')[0]}.{fused}"
-        return not any(name in entries for entries in model.method.ignore_lists.values())
-    return True
+    if module.slot.blueprint.spec.placement is None:
+        return module.slot.blueprint.is_text and module.slot.blueprint.spec.fate != "skipped"
+    names = model.naming.spellings(module.fused_name)  # vLLM honours the fused name too
+    is_fused = module.name not in names
+    return not (is_fused and any(n in e for n in names for e in model.method.ignore_lists.values()))
 
 
 def _ignoring(model: Model, modules: list[Module]) -> tuple[Need, ...]:

@@ -13,6 +13,8 @@ from repack.engines.problem import (
     Problem,
 )
 from repack.formats.spec import Quirk
+from repack.model.architecture import Architecture
+from repack.model.inventory import TOWER
 from repack.model.model import Model
 from repack.model.needs import DropKvScheme, Reencode, Resave
 from repack.validate.lineage import restoring
@@ -106,36 +108,48 @@ def missing_module(subject: Subject) -> Iterator[Problem]:
     architecture = model.architecture
     if not architecture or not comparable_kinds(model) or is_partial(model.checkpoint):
         return
-    names = [module.name for kind in model.kinds if not kind[0].parts for module in kind]
-    names += [name for name in architecture.vectors if name not in model.tensors]
-    if names:
+    absent = {m.name: m.slot for kind in model.kinds if not kind[0].parts for m in kind if m.slot}
+    absent |= {n: slot for n, slot in architecture.vectors.items() if n not in model.tensors}
+    has_tower = _has_tower(model) or subject.base
+    by_need: dict[bool, list[str]] = defaultdict(list)
+    for name, slot in absent.items():
+        if has_tower or slot.role != TOWER:
+            by_need[slot.blueprint.spec.fate in ("loaded", "unseen")].append(name)
+    for is_needed, names in by_need.items():
         verb = "is" if len(names) == 1 else "are"
+        outcome = UNCHECKED if is_needed else "vLLM does without, and transformers makes it up."
         yield Problem(
             WRONG_NUMBERS,
             f"{wording.listing(wording.module_patterns(names))} {verb} not in any file."
-            f"{_likely_cause(model, names)} {UNCHECKED}",
+            f"{_likely_cause(model, names)} {outcome}",
             names,
             restoring(model, subject.base, names),
-            readers=readers_of(model, names),
+            readers=readers_of(model, names) if is_needed else (TRANSFORMERS,),
         )
 
 
 def _likely_cause(model: Model, names: list[str]) -> str:
     assert model.architecture
-    layers = model.architecture.geometry.layers
+    layers, settings = model.architecture.layers, model.architecture.settings
     if unread := [n for n in model.checkpoint.unread_weight_files if n.endswith(".safetensors")]:
         return f" {INDEX} leaves out {wording.listing(unread)}."
     if names == [model.naming.head]:
         return " tie_word_embeddings is not true, so the head must be stored."
     if all(name.endswith(".bias") for name in names):
-        flags = model.architecture.family.bias_flags
-        return "".join(f" {key} is true." for key in flags if model.architecture.settings.get(key))
+        flags = model.architecture.bias_flags
+        return "".join(f" {key} is true." for key in flags if settings.get(key))
     stored = {
         module.slot.layer for module in model.modules.values() if module.parts and module.slot
     }
     if layers - 1 not in stored:
         return f" num_hidden_layers is {layers}, and {len(stored - {None})} are stored."
     return ""
+
+
+def _has_tower(model: Model) -> bool:
+    """Whether any module lies outside the text model."""
+    firsts = (kind[0] for kind in model.kinds if kind[0].parts)
+    return any(module.slot is None or module.slot.role == TOWER for module in firsts)
 
 
 @header_rule(
@@ -172,8 +186,7 @@ def missing_kv_scale(subject: Subject) -> Iterator[Problem]:
     if not (architecture and scheme and comparable_kinds(model)) or scheme.dynamic:
         return
     names = []
-    for layer in range(architecture.geometry.layers):
-        prefix = f"{architecture.layer_prefix(layer)}self_attn."
+    for prefix in _attention_prefixes(architecture):
         for scale in _KV_SCALES:
             spellings = [scale, "kv_scale", f"attn.{scale}"]
             spellings += f"{scale[0]}_proj.{scale}", f"{scale[0]}_proj.output_scale"
@@ -188,6 +201,17 @@ def missing_kv_scale(subject: Subject) -> Iterator[Problem]:
         )
 
 
+def _attention_prefixes(architecture: Architecture) -> list[str]:
+    """Those of the blocks that keep keys and values. Linear attention has no such cache."""
+    keys = (
+        name.rpartition(".")[0]
+        for name, slot in architecture.matrices.items()
+        if slot.role in ("k", "qkv", "kv_b") and not slot.is_draft
+    )
+    convolved = {name.rsplit(".", 2)[0] for name in architecture.vectors if "conv" in name}
+    return [f"{block}." for block in keys if block not in convolved]
+
+
 @header_rule("warning", remedy="Quantize again, and save the whole model.", needs_geometry=True)
 def missing_vision_tower(subject: Subject) -> Iterator[Problem]:
     """The config has a `vision_config`, and every tensor belongs to the text model.
@@ -197,8 +221,7 @@ def missing_vision_tower(subject: Subject) -> Iterator[Problem]:
     model = subject.model
     if not model.config.get("vision_config") or not comparable_kinds(model) or subject.base:
         return
-    has_tower = any(kind[0].slot is None for kind in model.kinds)
-    if not has_tower and not is_partial(model.checkpoint):
+    if not _has_tower(model) and not is_partial(model.checkpoint):
         yield Problem(
             WRONG_NUMBERS,
             "The config has a vision_config, but no tensor belongs to a vision tower.",

@@ -97,7 +97,7 @@ def fused_global_scales(survey: Survey) -> Iterator[Problem]:
     for name, scales in survey.scales.items():
         slot = survey.model.modules[name].slot if scales.global_factor else None
         if slot and scales.global_factor and slot.role != "expert_down":
-            groups[name.rpartition(".")[0], slot.fused_role][name] = scales.global_factor
+            groups[name.rpartition(".")[0], slot.fused_name][name] = scales.global_factor
     uneven = [group for group in groups.values() if _spread(group) > GLOBAL_SCALE_TOLERANCE]
     if uneven:
         names = tuple(name for group in uneven for name in group)

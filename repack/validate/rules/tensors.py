@@ -2,45 +2,38 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from math import prod
 
 from repack import wording
-from repack.checkpoint.tensor import FLOAT_DTYPES
+from repack.checkpoint.tensor import FLOAT_DTYPES, Shape
 from repack.engines.problem import (
     EVERY_READER,
+    NOT_KNOWN,
     OTHER_LOADERS,
     REFUSED,
+    SUSPICIOUS,
     WRONG_NUMBERS,
     Problem,
 )
 from repack.formats.reading import SCALE_SUFFIXES, Flaw
 from repack.formats.spec import Quirk
-from repack.model.geometry import ROLE_AXES, Axis
+from repack.model.inventory import Blueprint
+from repack.model.model import Model
 from repack.model.module import Module
 from repack.model.names import flat_spelling, is_mangled
 from repack.model.needs import DropTensors, Reencode, Relabel, Resave
+from repack.model.settings import keys_of
 from repack.validate.modules import (
     comparable_kinds,
     is_all_zero,
     others,
     readers_of,
-    strangers,
+    unexpected_names,
     with_quirk,
 )
 from repack.validate.subject import Subject, header_rule
 
 UNKNOWN_NAME = r"There is no module or parameter named", r"KeyError: '[\w.]+'"
-_AXIS_KEYS: dict[Axis, tuple[str, ...]] = {
-    "hidden": ("hidden_size",),
-    "vocab": ("vocab_size",),
-    "query": ("num_attention_heads", "head_dim"),
-    "attended": ("num_attention_heads", "head_dim"),
-    "kv": ("num_key_value_heads", "head_dim"),
-    "head": ("head_dim",),
-    "mlp": ("intermediate_size",),
-    "expert": ("the expert width",),
-    "shared": ("the shared expert's width",),
-    "experts": ("the number of experts",),
-}
 
 
 @header_rule(
@@ -99,8 +92,9 @@ def vision_tower_names(subject: Subject) -> Iterator[Problem]:
 def unexpected_tensor(subject: Subject) -> Iterator[Problem]:
     """A tensor has no place in the model that the config describes, and vLLM refuses it.
 
-    What engines skip is not reported: rotary buffers, KV-cache scales, draft layers and other
-    towers. Extra biases have a rule of their own.
+    What engines skip is not reported: rotary buffers, KV-cache scales and draft
+    layers. Extra biases have a rule of their own. Where vLLM's class may know more tensors than
+    transformers' does, as in a tower, the verdict is `incomplete`.
     """
     model = subject.model
     by_suffixes: dict[tuple[str, ...], list[str]] = defaultdict(list)
@@ -121,14 +115,29 @@ def unexpected_tensor(subject: Subject) -> Iterator[Problem]:
             (DropTensors(tuple(strays)),) * is_idle,
             readers=readers_of(model, names),
         )
-    if names := strangers(model):
+    by_doubt: dict[bool, list[str]] = defaultdict(list)
+    for name in unexpected_names(model):
+        by_doubt[_may_have_a_place(model, name)].append(name)
+    for is_doubtful, names in by_doubt.items():
         assert model.architecture
-        yield Problem(
-            REFUSED,
+        fact = (
             f"{model.architecture.model_type} has no place for "
-            f"{wording.listing(wording.module_patterns(names))}. vLLM refuses unknown tensors.",
-            names,
+            f"{wording.listing(wording.module_patterns(names))}."
         )
+        if is_doubtful:
+            yield Problem(NOT_KNOWN, f"{fact} repack does not know what vLLM does with it.", names)
+        elif model.architecture.model_class.strays.get("other") == "skipped":
+            yield Problem(SUSPICIOUS, f"{fact} vLLM skips it without an error.", names)
+        else:
+            yield Problem(REFUSED, f"{fact} vLLM refuses unknown tensors.", names)
+
+
+def _may_have_a_place(model: Model, name: str) -> bool:
+    assert model.architecture
+    model_class, naming = model.architecture.model_class, model.naming
+    is_vendors = model_class.has_own_config and "auto_map" in model.config
+    is_in_tower = naming.multimodal and not (naming.is_text(name) or name.startswith(naming.head))
+    return bool(model_class.failure) or is_vendors or is_in_tower
 
 
 def _is_as_declared(module: Module) -> bool:
@@ -213,24 +222,21 @@ def wrong_shape(subject: Subject) -> Iterator[Problem]:
     model = subject.model
     if not model.architecture or not comparable_kinds(model):
         return
-    geometry = model.architecture.geometry
-    faults: dict[str, tuple[tuple[int, ...], tuple[int, ...], list[Axis]]] = {}
+    faults: dict[str, tuple[Shape, Blueprint]] = {}
     for kind in model.kinds:
         slot, spec = kind[0].slot, kind[0].spec
-        if slot and spec and kind[0].reading.decodable:
-            expected, (outputs, inputs) = geometry.shape(slot.role), ROLE_AXES[slot.role]
-            axes = [*outputs] * (spec.shape[0] != expected[0])
-            axes += [inputs] * (spec.shape[1] != expected[1])
-            if axes:
-                faults |= dict.fromkeys((m.name for m in kind), (spec.shape, expected, axes))
-    for name, vector in model.architecture.vectors.items():
-        if (tensor := model.tensors.get(name)) is not None:
-            length = sum(map(geometry.size, vector.axes))
-            if tensor.shape != (length,):
-                faults[name] = tensor.shape, (length,), [*vector.axes]
+        if slot and spec and kind[0].reading.decodable and spec.shape != slot.blueprint.shape:
+            faults |= dict.fromkeys((m.name for m in kind), (spec.shape, slot.blueprint))
+    for name, slot in model.architecture.vectors.items():
+        tensor = model.tensors.get(name)
+        if tensor is not None and not _fits(name, tensor.shape, slot.blueprint.shape):
+            faults[name] = tensor.shape, slot.blueprint
     if names := list(faults):
-        found, wanted, axes = faults[names[0]]
-        keys = dict.fromkeys(key for axis in axes for key in _AXIS_KEYS.get(axis, ()))
+        found, blueprint = faults[names[0]]
+        wanted, formulas = blueprint.shape or (), blueprint.spec.shape or ()
+        wrong = (f for n, f in enumerate(formulas) if found[n : n + 1] != wanted[n : n + 1])
+        stored_key = model.architecture.settings.stored_key
+        keys = dict.fromkeys(stored_key(key) for formula in wrong for key in keys_of(formula))
         yield Problem(
             REFUSED,
             f"{names[0]} is {list(found)}{others(names)}. From "
@@ -238,6 +244,14 @@ def wrong_shape(subject: Subject) -> Iterator[Problem]:
             names,
             readers=readers_of(model, names),
         )
+
+
+def _fits(name: str, found: Shape, wanted: Shape | None) -> bool:
+    """Vendors give convolutions and a mixer's own parameters extra axes of length one."""
+    if wanted is None or found == wanted:
+        return True
+    is_norm_or_bias = len(wanted) == 1 and name.endswith((".weight", ".bias"))
+    return not is_norm_or_bias and prod(found) == prod(wanted)
 
 
 @header_rule(remedy="Take the tensors from the base model.", needs_geometry=True)
@@ -249,7 +263,10 @@ def vector_dtype(subject: Subject) -> Iterator[Problem]:
     model = subject.model
     vectors = model.architecture.vectors if model.architecture and comparable_kinds(model) else {}
     names = [
-        n for n in vectors if n in model.tensors and model.tensors[n].dtype not in FLOAT_DTYPES
+        name
+        for name in vectors
+        if name.endswith(("weight", "bias")) and name in model.tensors
+        if model.tensors[name].dtype not in FLOAT_DTYPES
     ]
     if names:
         yield Problem(

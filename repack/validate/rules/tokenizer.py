@@ -117,8 +117,8 @@ def tokenizer_too_large(subject: Subject) -> Iterator[Problem]:
     side, tokenizer = model.side_files, model.side_files.tokenizer
     if tokenizer is None or model.architecture is None:
         return
-    vocab = model.architecture.geometry.vocab
-    if (last := tokenizer.last_id or 0) >= vocab:
+    vocab = model.architecture.size("vocab_size")
+    if (last := tokenizer.last_id or 0) >= vocab > 0:
         yield Problem(REFUSED, f"{TOKENIZER} has ids up to {last:,}, and vocab_size is {vocab:,}.")
         return
     used = f"{side.chat_template} {side.end_token}"

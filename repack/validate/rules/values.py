@@ -67,9 +67,9 @@ def _may_be_switched_off(model: Model, names: Sequence[str]) -> bool:
     for name in names:
         if is_draft(model, name):
             continue
-        if name not in model.modules or name.endswith(("embed_tokens", "lm_head")):
+        if name not in model.modules or name in (model.naming.embedding, model.naming.head):
             return False
-        if slot := model.modules[name].slot:
+        if (slot := model.modules[name].slot) and slot.blueprint.is_text:
             roles[slot.layer].add(slot.role)
     return all(blank == {"o", "down"} for blank in roles.values())
 
@@ -141,7 +141,7 @@ def tied_head_differs(survey: Survey) -> Iterator[Problem]:
     """
     model = survey.model
     head = model.modules.get(model.naming.head)
-    embedding = model.modules.get(f"{model.naming.text}embed_tokens")
+    embedding = model.modules.get(model.naming.embedding)
     if not (model.architecture and model.architecture.tied and head and embedding):
         return
     if not (head.spec and embedding.spec and head.spec.shape == embedding.spec.shape):

@@ -55,4 +55,4 @@ def compare_with_base(
 
 
 def _head_size(model: Model) -> int:
-    return model.architecture.geometry.head_dim if model.architecture else 0
+    return model.architecture.axes.head_dim if model.architecture else 0

@@ -11,7 +11,7 @@ from repack.errors import CheckpointError, UnsupportedError
 from repack.formats.spec import Encoding
 from repack.model.model import Model
 from repack.model.module import Module
-from repack.model.names import split_wrappers
+from repack.model.names import stem_of
 from repack.model.unstacking import unstacked
 from repack.wording import layer_of
 
@@ -111,7 +111,7 @@ def pair_vectors(model: Model, base: Model) -> list[VectorPair]:
 
 
 def _stem(name: str) -> str:
-    return split_wrappers(name)[1].replace(".vision_model.", ".")
+    return stem_of(name).replace(".vision_model.", ".")
 
 
 def _decodes(module: Module) -> bool:

@@ -103,7 +103,7 @@ def _must_not_be_zero(model: Model, tensor: Tensor) -> bool:
         return False
     if len(tensor.shape) > 1:
         return bool(tensor.raw()[:CELL].any() or tensor.raw()[-CELL:].any())
-    return model.architecture is not None and not model.architecture.family.offset_norms
+    return model.architecture is not None and not model.architecture.model_class.offset_norms
 
 
 def _merged(spans: Array) -> Array:

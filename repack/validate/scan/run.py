@@ -186,12 +186,12 @@ def _is_all_zero(weight: Format) -> bool:
 
 def _check_vectors(model: Model) -> Iterator[Problem]:
     architecture = model.architecture
-    multiplying = architecture is not None and not architecture.family.offset_norms
+    multiplying = architecture is not None and not architecture.model_class.offset_norms
     for name, tensor in model.tensors.items():
         if _is_kv_scale(model, name):
             yield from scales.check_activation_scale(name, name, tensor, damage.BAD_KV_SCALE)
             continue
-        is_norm = architecture and name.endswith(".weight") and name in architecture.vectors
+        is_norm = architecture and name.endswith("norm.weight") and name in architecture.vectors
         if isinstance(tensor, SparseVector) or (is_norm and multiplying):
             try:
                 if not any(tensor.array().tobytes()) and is_norm and multiplying:

@@ -57,10 +57,14 @@ def test_a_lost_draft_layer_is_a_warning(tmp_path):
     folder, base = write_pair(tmp_path, family_config("qwen2"))
     for each in (folder, base):
         with edit_json(each / "config.json") as config:
-            config |= {"model_type": "seed_oss", "architectures": ["SeedOssForCausalLM"]}
+            config |= {
+                "model_type": "seed_oss",
+                "architectures": ["SeedOssForCausalLM"],
+                "head_dim": 64,
+            }
     with edit_tensors(base) as tensors:
-        tensors["mtp.norm.weight"] = tensors["model.norm.weight"]
-    sole_fault(folder, "lost-tensor", "warning", "mtp.norm", base=base)
+        tensors["model.mtp_layers.0.norm.weight"] = tensors["model.norm.weight"]
+    sole_fault(folder, "lost-tensor", "warning", "mtp_layers.0.norm", base=base)
     assert_repaired(folder, base=base)
 
 

@@ -264,8 +264,6 @@ def test_a_gptq_override_that_skips_a_packed_module(copy):
 def multimodal(tmp_path):
     folder = write_checkpoint(tmp_path / "m", wrapper_config("qwen3_vl"), "fp8-block")
     (folder / "preprocessor_config.json").write_text("{}")
-    with edit_tensors(folder) as tensors:
-        tensors["model.visual.pos_embed.weight"] = np.ones((8, 8), BF16)
     assert faults(folder) == []
     return folder
 
@@ -282,7 +280,9 @@ def test_a_repeated_prefix_in_a_multimodal_model(multimodal):
 
 
 def test_a_lost_vision_tower(multimodal):
-    drop_all(multimodal, "pos_embed.weight")
+    with edit_tensors(multimodal) as tensors:
+        for name in [name for name in tensors if ".visual." in name]:
+            del tensors[name]
     sole_fault(multimodal, "missing-vision-tower", "error")
 
 

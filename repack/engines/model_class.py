@@ -1,0 +1,139 @@
+"""What vLLM's class for an architecture was seen to refuse, need or pass over."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from repack import wording
+from repack.checkpoint.checkpoint import CONFIG
+from repack.engines.problem import NOT_KNOWN, REFUSED, SUSPICIOUS, WRONG_NUMBERS, Problem
+from repack.engines.readers.tables import registry_of
+from repack.engines.releases import Release, reads_head_dim
+from repack.engines.target import Target
+from repack.model.architecture import Architecture
+from repack.model.catalog import RECORDED_CAPABILITIES, Fate
+from repack.model.model import Model
+from repack.model.needs import EditJson
+
+_CODE = "unsupported-architecture"
+_V3_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+_ROUTED_LIKE_V3 = ("deepseek_v3", "deepseek_v32", "glm_moe_dsa")
+
+
+def class_problems(model: Model, target: Target) -> Iterator[Problem]:
+    if (architecture := model.architecture) is None:
+        return
+    model_class, release = architecture.model_class, target.release
+    if model_class.failure:
+        yield _unbuilt(architecture, release)
+        return
+    if registry_of(release).transformers >= 5 and not model_class.has_own_config:
+        for refusal in architecture.config_refusals():
+            message = f'The config class of {architecture.model_type} stops with "{refusal}".'
+            yield Problem(REFUSED, message, code=_CODE)
+    yield from _head_size(architecture, release)
+    yield from _required_keys(architecture)
+    yield from _unloaded(model, architecture)
+    if architecture.tied and architecture.generates and not model_class.ties:
+        has_head = model.checkpoint.config_only or model.naming.head in model.modules
+        if not has_head:
+            message = (
+                f"vLLM's class for {architecture.model_type} ignores tie_word_embeddings, and no "
+                "lm_head is stored, so the head is never loaded."
+            )
+            yield Problem(REFUSED, message, code=_CODE)
+
+
+def was_built(model: Model, target: Target) -> bool:
+    """Whether the table saw this release build the model's class."""
+    is_recorded = model.architecture is not None and not model.architecture.model_class.failure
+    return is_recorded and target.release.version >= Release().version
+
+
+def gpu_refusals(model: Model, capability: int) -> Iterator[Problem]:
+    """The recorded generations stand for those up to the next one."""
+    refusals = model.architecture.model_class.gpu_refusals if model.architecture else {}
+    nearest = max((each for each in RECORDED_CAPABILITIES if each <= capability), default=0)
+    if model.architecture and (error := refusals.get(nearest)):
+        message = (
+            f"vLLM has no attention backend for {model.architecture.model_type} on this GPU, and "
+            f'stops with "{error.partition(": ")[2]}".'
+        )
+        yield Problem(REFUSED, message, code="no-attention-backend")
+
+
+def _unbuilt(architecture: Architecture, release: Release) -> Problem:
+    model_class = architecture.model_class
+    if model_class.is_refused and release.version >= Release().version:
+        reason = model_class.failure.partition(" Supported architectures")[0].partition(": ")[2]
+        return Problem(REFUSED, f'vLLM stops with "{reason}".', code=_CODE)
+    message = (
+        f"repack has no record of how vLLM builds {model_class.model_type}, so it cannot tell how "
+        "its layers are fused and split."
+    )
+    return Problem(NOT_KNOWN, message, code="unknown-architecture")
+
+
+def _head_size(architecture: Architecture, release: Release) -> Iterator[Problem]:
+    hidden, heads = architecture.size("hidden_size"), architecture.size("num_attention_heads")
+    head_dim = architecture.axes.head_dim
+    is_implied = architecture.has_latent_attention or not heads or head_dim == hidden // heads
+    if not is_implied and not reads_head_dim(architecture, release):
+        yield Problem(
+            REFUSED,
+            f"{release} ignores head_dim ({head_dim}) for {architecture.model_type}, takes it to "
+            f"be {hidden // heads}, and fails while loading.",
+            code=_CODE,
+        )
+
+
+def _required_keys(architecture: Architecture) -> Iterator[Problem]:
+    """Vendors' configs have keys that transformers does without, and drops when it saves."""
+    text, required = architecture.text, architecture.model_class.required_keys
+    routing = (
+        _V3_ROUTING if architecture.model_type in _ROUTED_LIKE_V3 and architecture.experts else {}
+    )
+    # transformers always routes these one way. vLLM does so only if the config says it.
+    if wrong := {key: value for key, value in routing.items() if text.raw.get(key) != value}:
+        lacking = wording.listing(f"{key}: {value}" for key, value in wrong.items())
+        outcome = "has no place for the router's bias" if "topk_method" in wrong else "uses softmax"
+        place = text.path.split(".")[:-1]
+        yield Problem(
+            REFUSED if "topk_method" in wrong else WRONG_NUMBERS,
+            f"The config lacks {lacking}, so vLLM {outcome}.",
+            needs=tuple(
+                EditJson(CONFIG, (*place, k), v) for k, v in wrong.items() if k not in text.raw
+            ),
+            code="routing-settings",
+        )
+    if absent := [key for key in required if key not in text.raw and key not in routing]:
+        yield Problem(
+            REFUSED,
+            f"The config lacks {wording.listing(absent)}, without which vLLM does not load "
+            f"{architecture.model_type}.",
+            code="missing-setting",
+            remedy="Copy the keys from the vendor's config.json.",
+        )
+
+
+def _unloaded(model: Model, architecture: Architecture) -> Iterator[Problem]:
+    """Tensors that transformers' class has, and that vLLM's was not seen to load."""
+    by_fate: dict[Fate, list[str]] = defaultdict(list)
+    is_lone = model.checkpoint.config_only
+    slots = {m.name: m.slot for m, *_ in model.kinds if m.slot and (is_lone or m.parts)}
+    slots |= {n: s for n, s in architecture.vectors.items() if is_lone or n in model.tensors}
+    for name, slot in slots.items():
+        fate = slot.blueprint.spec.fate
+        is_used = fate == "refused" or slot.layer is not None
+        if fate != "loaded" and is_used and not slot.is_draft:
+            by_fate[fate].append(name)
+    for fate, names in by_fate.items():
+        what = f"{wording.listing(wording.module_patterns(names))} of {architecture.model_type}"
+        if fate == "refused":
+            yield Problem(REFUSED, f"vLLM has no place for {what}.", names, code=_CODE)
+        elif fate == "skipped":
+            message = f"vLLM skips {what} without an error, and transformers computes with it."
+            has_default = all(name.endswith("e_score_correction_bias") for name in names)
+            yield Problem(SUSPICIOUS if has_default else WRONG_NUMBERS, message, names, code=_CODE)
+        else:
+            message = f"repack has no record of what vLLM does with {what}."
+            yield Problem(NOT_KNOWN, message, names, code="unknown-architecture")

@@ -1,0 +1,181 @@
+"""What transformers and vLLM make of each architecture, as `make architectures` recorded it.
+
+A formula is a Python expression over the settings `c`, their JSON `raw`, and the loop variables
+`i`, `j` and `k`. Those stand in names too, as in `model.layers.{i}.mlp.experts.{e}.down_proj`,
+where `e` counts experts.
+"""
+
+import gzip
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from repack.checkpoint.json_file import Json
+
+TABLE = Path(__file__).with_name("architectures.json.gz")
+RECORDED_CAPABILITIES = (75, 80, 90, 100, 120)
+
+Scope = tuple[tuple[str, str], ...]
+"""Loops, each a variable and a formula for its count, and conditions, which have no variable."""
+
+Fate = Literal["loaded", "skipped", "refused", "unseen"]
+"""What vLLM did with a tensor. `unseen` means that no config that it built has one."""
+
+Split = Literal["whole", "outputs", "inputs", "vocabulary", "experts"]
+Sharing = Literal["divided", "copied", "single", "at least", "any"]
+"""What TP asks of a count: to divide it; that, or to be a multiple of it; that, or for it to be 1;
+not to exceed it; or nothing, as whatever does not share out is kept whole."""
+
+Padding = Literal["width", "interleaved", "heads"]
+
+
+class Record(msgspec.Struct, omit_defaults=True, frozen=True):
+    pass
+
+
+class Refusal(Record, frozen=True):
+    """A `raise` in one of transformers' classes."""
+
+    scope: Scope
+    message: str
+
+
+class SubConfig(Record, frozen=True):
+    model_type: str
+    is_free: bool = False
+    """The config may name another `model_type`."""
+
+    is_optional: bool = False
+    is_flat: bool = False
+    """If it is left out, its keys are read from the top level."""
+
+    defaults: Json = {}
+    renamed_types: dict[str, str] = {}
+
+
+class ConfigClass(Record, frozen=True):
+    model_type: str
+    settings: dict[str, str]
+    aliases: dict[str, str] = {}
+    sub_configs: dict[str, SubConfig] = {}
+    refusals: list[Refusal] = []
+
+
+class Part(Record, frozen=True):
+    """A stretch of a matrix's outputs that vLLM shares out by itself."""
+
+    size: str
+    heads: str = ""
+    """The formula for its number of attention heads, if ranks take whole ones."""
+
+    sharing: Sharing = "divided"
+
+
+class Placement(Record, frozen=True):
+    """The layer of vLLM's that a matrix is loaded into."""
+
+    layer: str
+    split: Split = "whole"
+    parts: tuple[Part, ...] = ()
+    members: tuple[str, ...] = ()
+    """The last names of the modules that vLLM asks the quantization config about."""
+
+    quantizes: bool = True
+
+
+class TensorSpec(Record, frozen=True):
+    name: str
+    """For a matrix, the name of its module."""
+
+    shape: tuple[str, ...] | None
+    kind: Literal["Linear", "Conv1D", "Embedding", "Head", "Router"] | None = None
+    """None for a tensor that is no matrix."""
+
+    experts: str = ""
+    fate: Fate = "unseen"
+    placement: Placement | None = None
+
+
+class Group(Record, frozen=True):
+    """A tensor, or a layer's experts, in each form that it is saved in. vLLM's own comes first."""
+
+    scope: Scope
+    forms: tuple[tuple[TensorSpec, ...], ...]
+
+
+class ModelClass(Record, frozen=True):
+    model_type: str
+    classes: list[str]
+    """The names in `architectures` that stand for it."""
+
+    groups: list[Group]
+    sub_types: dict[str, str] = {}
+    """The model type of each sub-config that `groups` holds for."""
+
+    text_prefixes: list[str] = []
+    """The ways to spell the text model's prefix."""
+
+    refusals: list[Refusal] = []
+    is_native: bool = True
+    """vLLM has a class of its own for it, and does not build transformers'."""
+
+    has_own_config: bool = False
+    """vLLM reads the config with a class of its own."""
+
+    failure: str = ""
+    """Why vLLM could not build it, in which case nothing below is known."""
+
+    is_refused: bool = False
+    """The failure holds for the class, whatever its config."""
+
+    ties: bool = True
+    """vLLM heeds `tie_word_embeddings`."""
+
+    required_keys: list[str] = []
+    """Keys of the text config that vLLM needs, and that transformers neither needs nor writes."""
+
+    sharing: dict[str, Sharing] = {}
+    gpu_refusals: dict[int, str] = {}
+    """vLLM's error on each compute capability that cannot run it."""
+
+    ignored_keys: list[str] = []
+    """Settings that shape tensors in transformers, and that vLLM does not read."""
+
+    strays: dict[str, Fate] = {}
+    """What vLLM does with a tensor that has no place: `other`, `bias`, `draft` or `mtp`."""
+
+    ignored_tensors: list[str] = []
+    """Patterns for what old checkpoints have, and loaders drop."""
+
+    padding: dict[str, Padding] = {}
+    """The settings that can grow, by adding zeros, without a change to the logits."""
+
+    offset_norms: bool = True
+    """A norm multiplies by one plus its weight, or it is not known that it does not."""
+
+
+class Table(Record, frozen=True):
+    versions: dict[str, str]
+    configs: dict[str, msgspec.Raw]
+    models: dict[str, msgspec.Raw]
+    model_types: dict[str, str]
+    """The model type of each name in `architectures`."""
+
+
+@cache
+def read_table() -> Table:
+    return msgspec.json.decode(gzip.decompress(TABLE.read_bytes()), type=Table)
+
+
+@cache
+def find_config_class(model_type: str) -> ConfigClass | None:
+    entry = read_table().configs.get(model_type)
+    return None if entry is None else msgspec.json.decode(entry, type=ConfigClass)
+
+
+@cache
+def find_model_classes(model_type: str) -> list[ModelClass]:
+    """One for each set of sub-config types that was recorded."""
+    return msgspec.json.decode(read_table().models.get(model_type, b"[]"), type=list[ModelClass])

@@ -1,0 +1,333 @@
+"""The tensors that a config calls for, under the names that a checkpoint uses."""
+
+import re
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from repack import limits
+from repack.checkpoint.checkpoint import CONFIG
+from repack.checkpoint.tensor import Shape
+from repack.errors import CheckpointError
+from repack.formats.methods.method import ModuleClass
+from repack.formats.spec import Matrix
+from repack.model.catalog import Group, ModelClass, TensorSpec
+from repack.model.names import StoredNames
+from repack.model.settings import Settings
+
+Form = tuple[TensorSpec, ...]
+Indices = tuple[int, ...]
+
+TOWER = "tower"
+MANY_MODULES = 10_000
+_EXPERT_ROLES = {"w1": "gate", "w3": "up", "w2": "down", "input_linear": "gate_up"}
+_EXPERT_ROLES["output_linear"] = "down"
+_FATES = ("loaded", "unseen", "skipped", "refused")
+_LEAF = re.compile(r"(\.\{e\})?\.\w+(\.weight|\.bias|\.\{e\})?$")
+_PROJECTION = re.compile(r"_proj(_with_mqa)?$")
+
+
+@dataclass(eq=False)
+class Blueprint:
+    """What the instances of one tensor have in common, in all the layers where they are alike."""
+
+    spec: TensorSpec
+    indices: Indices
+    """Those of the first such layer."""
+
+    shape: Shape | None
+    """For a matrix, `(outputs, inputs)`. None if only the real class knows it."""
+
+    experts: int
+    is_text: bool
+    aliases: tuple[str, ...] = ()
+    """The patterns of its other names: in other ways of saving, and in a loaded model."""
+
+    @property
+    def layer(self) -> int | None:
+        """The first of the text model's layers that has it."""
+        return self.indices[0] if self.indices and self.is_text else None
+
+    @property
+    def matrix(self) -> Matrix:
+        assert self.shape
+        return self.shape[0], self.shape[1]
+
+    @cached_property
+    def role(self) -> str:
+        """A short name for reports, such as `q`, `shared_up` or `expert_down`."""
+        spec = self.spec
+        steps = spec.name.removesuffix(".{e}").split(".")
+        last = _PROJECTION.sub("", steps[-1])
+        if spec.kind == "Head":
+            return "head"
+        if not self.is_text:
+            return TOWER
+        if spec.kind == "Embedding":
+            return "embedding"
+        if spec.experts:
+            return f"expert_{_EXPERT_ROLES.get(last, last)}"
+        if steps[-1] == "shared_expert_gate":
+            return "shared_router"
+        if steps[-1] == "gate" or "router" in steps[-2:]:
+            return "router"
+        is_shared = any(step.startswith("shared_") for step in steps[-2:-1])
+        return f"shared_{_EXPERT_ROLES.get(last, last)}" if is_shared else last
+
+    @cached_property
+    def fused_role(self) -> str:
+        """The same for the layer that vLLM loads it into, such as `qkv` or `experts`."""
+        placement, role = self.spec.placement, self.role
+        if placement is None or role in ("head", "embedding", TOWER) or role.endswith("router"):
+            return role
+        if placement.split == "experts":
+            return "experts"
+        last = _PROJECTION.sub("", placement.layer.rpartition(".")[2]).removeprefix("fused_")
+        return f"shared_{last}" if role.startswith("shared_") else last
+
+    @cached_property
+    def block(self) -> str:
+        """The pattern for the name of the MLP, set of experts or mixer that it lies in."""
+        return _LEAF.sub("", self.spec.name)
+
+    @cached_property
+    def module_class(self) -> ModuleClass:
+        kind, placement = self.spec.kind, self.spec.placement
+        if kind == "Head" or kind == "Embedding":
+            return kind
+        is_linear = placement.quantizes if placement else kind != "Router"
+        return "Linear" if is_linear else "Router"
+
+
+class Slot(NamedTuple):
+    """Where a tensor sits in the model. All of a layer's experts share one."""
+
+    blueprint: Blueprint
+    indices: Indices
+    is_draft: bool = False
+    """It serves multi-token prediction, and is like its namesake in the last layer."""
+
+    copies: int = 1
+    """How many experts each of its modules stands for."""
+
+    @property
+    def role(self) -> str:
+        return self.blueprint.role
+
+    @property
+    def layer(self) -> int | None:
+        return self.indices[0] if self.indices and self.blueprint.is_text else None
+
+    @property
+    def fused_name(self) -> str:
+        """What vLLM calls the layer that holds it."""
+        spec = self.blueprint.spec
+        return spell(spec.placement.layer if spec.placement else spec.name, self.indices)
+
+    def other_names(self, name: str) -> list[str]:
+        """What the module `name`, which sits here, is called elsewhere."""
+        return [] if self.is_draft else [self.sibling(name, a) for a in self.blueprint.aliases]
+
+    def sibling(self, name: str, pattern: str) -> str:
+        """`pattern`, filled in with the layer and the expert of the module `name`."""
+        start = spell(self.blueprint.spec.name, self.indices).partition("{e}")[0]
+        expert = name.removeprefix(start).partition(".")[0]
+        return spell(pattern, self.indices).replace("{e}", expert)
+
+
+def spell(pattern: str, indices: Indices) -> str:
+    """A name with its loop variables filled in, but for the expert's number."""
+    for variable, index in zip(("{i}", "{j}", "{k}"), indices, strict=False):
+        pattern = pattern.replace(variable, str(index))
+    return pattern
+
+
+@dataclass
+class Inventory:
+    model_class: ModelClass
+    settings: Settings
+    stored: StoredNames = field(default_factory=StoredNames)
+    text_prefix: str = ""
+    wants_prefix: bool = False
+    """Names that lack the text model's prefix are to be corrected, though some loaders add it."""
+
+    matrices: dict[str, Slot] = field(default_factory=dict)
+    """By module name, in the model's order. A tied head is included."""
+
+    vectors: dict[str, Slot] = field(default_factory=dict)
+    """Every tensor that is no matrix, by name: norms, biases, convolutions and so on."""
+
+    renamed: dict[str, str] = field(default_factory=dict)
+    """The right name of each module, stack or tensor that is stored under a wrong one."""
+
+    _blueprints: dict[Hashable, Blueprint] = field(default_factory=dict)
+
+    @property
+    def blueprints(self) -> Collection[Blueprint]:
+        return self._blueprints.values()
+
+    @property
+    def engine_prefixes(self) -> list[str]:
+        """What vLLM has in place of the text model's prefix."""
+        placements = (each.spec.placement for each in self.blueprints if each.role == "embedding")
+        return ["".join(each.layer.rpartition(".")[:2]) for each in placements if each][:1]
+
+    def take_stock(self, draft_prefixes: Iterable[str] = (), *, may_abridge: bool = False) -> None:
+        """`draft_prefixes` say where layers of multi-token prediction may be, as `mtp.layers.0.`.
+
+        Where it may, one expert of each layer stands for all those of a very large model.
+        """
+        rounds = [
+            (group, list(self.settings.rounds(group.scope))) for group in self.model_class.groups
+        ]
+        listed = [entry for group, each in rounds for entry in self._list(group, each)]
+        total = sum(max(slot.blueprint.experts, 1) for _, slot in listed)
+        is_abridged = may_abridge and total > MANY_MODULES
+        if total > limits.MODULES and not is_abridged:
+            raise CheckpointError(
+                f"{CONFIG}: it has more modules than the limit of {limits.MODULES:,}"
+            )
+        listed.sort(key=lambda entry: _forward_order(entry[1]))
+        layers = max((slot.layer or 0 for _, slot in listed), default=0) + 1
+        for number, prefix in enumerate(draft_prefixes, layers):
+            listed += (
+                e for group, each in rounds for e in self._list_draft(group, each, prefix, number)
+            )
+        for name, slot in listed:
+            names = self.matrices if slot.blueprint.spec.kind else self.vectors
+            if "{e}" not in name:
+                names[name] = slot
+            else:
+                start, _, end = name.partition("{e}")
+                experts = range(slot.blueprint.experts)[: 1 if is_abridged else None]
+                slot = slot._replace(copies=slot.blueprint.experts) if is_abridged else slot
+                names |= {f"{start}{expert}{end}": slot for expert in experts}
+
+    def _list(self, group: Group, rounds: list[Indices]) -> Iterator[tuple[str, Slot]]:
+        forms = self._without_bare_names(group.forms) if self.wants_prefix else group.forms
+        loaded = [form for form in forms if rank(form) == rank(forms[0])]
+        loaded.sort(key=lambda form: not self.stored and form[0].name.endswith(".{e}"))
+        usual = next((f for f in loaded if self._has_text_prefix(f[0].name)), loaded[0])
+        for indices in rounds:
+            if self.stored:
+                usual = self._stored_form((usual, *forms), indices, loaded[0]) or usual
+            for spec in usual:
+                yield spell(spec.name, indices), Slot(self.blueprint(spec, indices), indices)
+
+    def _without_bare_names(self, forms: tuple[Form, ...]) -> tuple[Form, ...]:
+        names = {form[0].name for form in forms}
+        return tuple(form for form in forms if self.text_prefix + form[0].name not in names)
+
+    def _has_text_prefix(self, name: str) -> bool:
+        prefixes = (each for each in self.model_class.text_prefixes if name.startswith(each))
+        return max(prefixes, key=len, default=None) == self.text_prefix
+
+    def _stored_form(self, forms: tuple[Form, ...], indices: Indices, best: Form) -> Form | None:
+        """The form that the checkpoint has, or the one that it must be renamed to."""
+        for form in forms:
+            is_stored = all(name in self.stored for name in _stored_names(form, indices))
+            if is_stored and rank(form) == rank(best):
+                return form
+        finds = ((f, [*map(self.stored.find, _stored_names(f, indices))]) for f in forms)
+        form, found = max(finds, key=lambda each: sum(map(bool, each[1])) / len(each[1]))
+        if not any(found):
+            return None
+        right = next(
+            (f for f in (form, *forms) if rank(f) == rank(best) and _are_alike(f, form)), form
+        )
+        for stored, name, spec in zip(found, _stored_names(right, indices), right, strict=True):
+            if stored and stored != name:
+                for expert in range(
+                    self.blueprint(spec, indices).experts if ".{e}." in spec.name else 1
+                ):
+                    self.renamed[_for_expert(stored, spec, expert)] = _for_expert(
+                        name, spec, expert
+                    )
+        return right
+
+    def _list_draft(
+        self, group: Group, rounds: list[Indices], prefix: str, number: int
+    ) -> Iterator[tuple[str, Slot]]:
+        for form in group.forms if rounds else ():
+            tails = [spec.name.partition("layers.{i}.")[2] for spec in form]
+            first = prefix + tails[0].removesuffix(".{e}").replace("{e}", "0")
+            if tails[0] and self.is_text(form[0]) and first in self.stored:
+                for spec, tail in zip(form, tails, strict=True):
+                    yield prefix + tail, Slot(self.blueprint(spec, rounds[-1]), (number,), True)
+                return
+
+    def _aliases(self, spec: TensorSpec) -> tuple[str, ...]:
+        group, own, position = self._places[id(spec)]
+        names = [form[position].name for form in group.forms if _are_alike(form, own)]
+        if spec.placement and not spec.placement.members and not spec.experts:
+            names.append(spec.placement.layer)
+        # A text model that is saved alone has no prefix, which no loaded model goes without.
+        prefixes = tuple(filter(None, self.model_class.text_prefixes)) if self.is_text(spec) else ()
+        return tuple(
+            n for n in dict.fromkeys(names) if n != spec.name and n.startswith(prefixes or "")
+        )
+
+    @cached_property
+    def _places(self) -> dict[int, tuple[Group, Form, int]]:
+        forms = ((group, form) for group in self.model_class.groups for form in group.forms)
+        return {id(s): (group, form, n) for group, form in forms for n, s in enumerate(form)}
+
+    def is_text(self, spec: TensorSpec) -> bool:
+        return spec.name.startswith(self._text_starts)
+
+    @cached_property
+    def _text_starts(self) -> tuple[str, ...]:
+        """Wrappers such as Qwen2-VL's keep their tower beside a text model that has no prefix."""
+        if "text_config" not in self.model_class.sub_types:
+            return ("",)
+        own = max(self.model_class.text_prefixes, key=len)
+        names = (spec.name for g in self.model_class.groups for form in g.forms for spec in form)
+        stems = {name.removeprefix(own).partition(".")[0] for name in names if name.startswith(own)}
+        return tuple(prefix + stem for prefix in self.model_class.text_prefixes for stem in stems)
+
+    def blueprint(self, spec: TensorSpec, indices: Indices) -> Blueprint:
+        count = self.settings.count
+        most = limits.WIDTH if spec.kind and spec.kind != "Embedding" else limits.ROWS
+        shape = None if spec.shape is None else tuple(count(f, indices, most) for f in spec.shape)
+        parts = spec.placement.parts if spec.placement else ()
+        key = id(spec), shape, *(count(part.heads, indices) for part in parts if part.heads)
+        if (blueprint := self._blueprints.get(key)) is None:
+            experts = count(spec.experts, indices, limits.MODULES) if spec.experts else 0
+            blueprint = Blueprint(
+                spec, indices, shape, experts, self.is_text(spec), self._aliases(spec)
+            )
+            self._blueprints[key] = blueprint
+        return blueprint
+
+
+def rank(form: Form) -> int:
+    """How badly vLLM takes a form: 0 if it loads all of it."""
+    return max(_FATES.index(spec.fate) for spec in form)
+
+
+def is_loaded(form: Form) -> bool:
+    return all(spec.fate == "loaded" for spec in form)
+
+
+def _are_alike(first: Form, second: Form) -> bool:
+    """Whether a change of names turns one into the other."""
+
+    def layout(form: Form) -> list[object]:
+        return [(spec.shape, spec.name.endswith(".{e}")) for spec in form]
+
+    return layout(first) == layout(second)
+
+
+def _stored_names(form: Form, indices: Indices) -> list[str]:
+    """The names to look for: a stack's own, and of experts stored one by one the first's."""
+    return [spell(spec.name, indices).removesuffix(".{e}").replace("{e}", "0") for spec in form]
+
+
+def _for_expert(name: str, spec: TensorSpec, expert: int) -> str:
+    start, _, end = name.rpartition(".0.")
+    return f"{start}.{expert}.{end}" if ".{e}." in spec.name else name
+
+
+def _forward_order(slot: Slot) -> tuple[bool, bool, Indices]:
+    return not slot.blueprint.is_text, slot.role == "head", slot.indices

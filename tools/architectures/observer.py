@@ -1,0 +1,215 @@
+"""Builds models in real vLLM, on the meta device, and reports where each tensor goes.
+
+    observer.py CAPABILITY < requests.jsonl > answers.jsonl
+
+It runs under vLLM's Python. A request has a `config`, a `tp` and `tensors`, a map of names to
+shapes. Each tensor is loaded by itself, so that one that vLLM refuses hides no other.
+"""
+
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+from collections import Counter, defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from itertools import groupby
+from pathlib import Path
+
+from tools import vllm_oracle as oracle
+
+# Under this config vLLM asks how to quantize each layer that it could, and is told not to.
+_FP8 = {"num_bits": 8, "type": "float", "strategy": "channel"}
+QUANTIZATION = {
+    "quant_method": "compressed-tensors",
+    "format": "float-quantized",
+    "config_groups": {"group_0": {"targets": ["Linear"], "weights": _FP8}},
+}
+ASKED = set()
+WARM_UP = {
+    "config": {
+        "model_type": "mixtral",
+        "architectures": ["MixtralForCausalLM"],
+        "num_hidden_layers": 1,
+    },
+    "tp": 1,
+    "tensors": None,
+}
+"""Building one model imports what all the others need."""
+
+
+def watch_quantization():
+    from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+    from vllm.model_executor.layers.quantization import get_quantization_config
+
+    def note(_, layer, prefix):
+        ASKED.add(id(layer))
+        return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+
+    get_quantization_config("compressed-tensors").get_quant_method = note
+
+
+def zeros_off_meta():
+    """Some constructors read a parameter's first value, which a meta tensor does not have."""
+    import torch
+
+    class Zeros(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, _, arguments=(), keywords=None):
+            if (
+                getattr(function, "__name__", "") in ("cpu", "item", "tolist")
+                and arguments[0].is_meta
+            ):
+                arguments = (torch.zeros_like(arguments[0], device="cpu"),)
+            return function(*arguments, **(keywords or {}))
+
+    return Zeros()
+
+
+def build(folder, tp):
+    import torch
+    from vllm.config import set_current_vllm_config
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.model_executor.layers import rotary_embedding
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    config = EngineArgs(
+        model=folder,
+        tensor_parallel_size=tp,
+        distributed_executor_backend="mp",
+        skip_tokenizer_init=True,
+        enforce_eager=True,
+    ).create_engine_config()
+    oracle.pretend_rank(tp, 0)
+    rotary_embedding._ROPE_DICT.clear()
+    if fuser := sys.modules.get("vllm.model_executor.models.transformers.fuser"):
+        fuser.get_fusers.cache_clear()
+    with (
+        set_current_vllm_config(config),
+        set_default_torch_dtype(config.model_config.dtype),
+        oracle.watch_tensors("meta", Counter()),
+        torch.device("meta"),
+        zeros_off_meta(),
+    ):
+        return initialize_model(vllm_config=config, model_config=config.model_config), config
+
+
+def describe_layer(layer):
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
+    from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear
+    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+    facts = {"prefix": getattr(layer, "prefix", None), "quantizes": id(layer) in ASKED}
+    if isinstance(layer, RoutedExperts):
+        return facts | {"split": "experts"}
+    if isinstance(layer, VocabParallelEmbedding):
+        return facts | {"split": "vocabulary"}
+    if not isinstance(layer, LinearBase):
+        return facts
+    facts["inputs"] = getattr(layer, "input_size_per_partition", layer.input_size)
+    facts["outputs"] = list(getattr(layer, "output_partition_sizes", None) or [layer.output_size])
+    if isinstance(layer, QKVParallelLinear):
+        facts["heads"] = [layer.total_num_heads, layer.total_num_kv_heads]
+    return facts
+
+
+def _byte_offset(tensor):
+    return tensor.storage_offset() * tensor.element_size()
+
+
+def load_each(model, tensors):
+    """For each tensor, an error, or the parameters that it goes to with its first row there."""
+    import torch
+
+    named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]
+    sharers, writes = defaultdict(dict), []
+    for name, tensor in reversed(named):
+        sharers[tensor.untyped_storage()._cdata][_byte_offset(tensor)] = name
+
+    def locate(target):
+        """Some parameters are views of one tensor."""
+        names = sharers[target.untyped_storage()._cdata]
+        start = max((each for each in names if each <= _byte_offset(target)), default=0)
+        row_bytes = max(target.stride(0) if target.dim() else 1, 1) * target.element_size()
+        return [names.get(start), (_byte_offset(target) - start) // row_bytes]
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, _, arguments=(), keywords=None):
+            if getattr(function, "__name__", "") in ("copy_", "fill_", "__setitem__"):
+                target = arguments[0]
+                if function.__name__ == "__setitem__":
+                    target = target[arguments[1]]
+                writes.append(locate(target))
+            return function(*arguments, **(keywords or {}))
+
+    outcomes = {}
+    for name, shape in tensors.items():
+        writes.clear()
+        tensor = torch.empty(shape, dtype=torch.bfloat16, device="meta")
+        tensor = torch.ones_like(tensor, device="cpu") if tensor.numel() <= 2 else tensor
+        try:
+            with oracle.watch_tensors("meta", Counter()), zeros_off_meta(), Watch():
+                reported = model.load_weights(iter([(name, tensor)]))
+            found = [write for write in writes if write[0]]
+            outcomes[name] = found or [[each, 0] for each in reported or () if each in dict(named)]
+        except Exception as error:
+            outcomes[name] = [write for write in writes if write[0]] or oracle.explain(error)[
+                "error"
+            ][:200]
+    return outcomes
+
+
+def answer(request):
+    from vllm.config import set_current_vllm_config
+
+    ASKED.clear()
+    labels = {"quantization_config": QUANTIZATION}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(labels | request["config"]))
+        try:
+            model, config = build(folder, request["tp"])
+        except Exception as error:
+            text = oracle.explain(error)["error"].replace(folder, "MODEL")
+            is_ours = isinstance(error, ImportError) or oracle.STAND_IN_ERRORS.search(str(error))
+            return {"error": text[:600], "is_ours": bool(is_ours)}
+    if not request["tensors"]:
+        return {}
+    with set_current_vllm_config(config):
+        outcomes = load_each(model, request["tensors"])
+    owners = {name.rpartition(".")[0] for name, _ in model.named_parameters(remove_duplicate=False)}
+    modules = dict(model.named_modules(remove_duplicate=False))
+    fused = {}
+    for module in modules.values():
+        fused |= getattr(module, "packed_modules_mapping", None) or {}
+    return {
+        "outcomes": outcomes,
+        "layers": {name: describe_layer(modules[name]) for name in sorted(owners)},
+        "fused": fused,
+        "parameters": [n for n, _ in model.named_parameters() if not oracle.HAS_DEFAULT.search(n)],
+        "is_native": not any(
+            ".models.transformers" in type(m).__module__ for m in modules.values()
+        ),
+        "has_own_config": type(config.model_config.hf_config).__module__.startswith("vllm."),
+    }
+
+
+def main():
+    import torch
+
+    answers = os.fdopen(os.dup(1), "w")
+    oracle.pretend_cuda(int(sys.argv[1]), toolkit=False)
+    from vllm.v1.worker.workspace import init_workspace_manager
+
+    init_workspace_manager(torch.device("meta"))
+    watch_quantization()
+    answer(WARM_UP)
+    # Some classes leave settings behind that change how later ones are built.
+    requests = map(json.loads, sys.stdin)
+    for _, alike in groupby(requests, key=lambda request: request["config"]["model_type"]):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+            for request in alike:
+                print(json.dumps(child.submit(answer, request).result()), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,171 @@
+"""Has transformers save every causal LM small, and compares `check` with real vLLM on each.
+
+    python -m tools.architectures.sweep VLLM_PYTHON [--seed N] [MODEL_TYPE ...]
+
+Each is saved as floats, and as compressed-tensors quantizes it. The exit status is 1 if there is a
+false pass or a false error, or if under nine in ten of the types that vLLM loads get a verdict.
+"""
+
+import argparse
+import copy
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import torch
+import transformers
+from compressed_tensors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import repack
+from tools.agreement import SILENT_FAULTS, UNSEEN
+from tools.architectures.vendors import REAL_SETTINGS, vendor_keys
+from tools.conformance import ORACLE
+
+TP_SIZES = (1, 4)
+MOST_PARAMETERS = 40_000_000
+LEAST_COVERAGE = 0.9
+ABOUT_SIDE_FILES = ("tokenizer-missing", "processor-missing")
+
+
+def small_sizes(rng):
+    """Values for whichever of these settings a class has. Some do not suit TP 4."""
+    heads, kv_heads = rng.choice([(4, 2), (4, 4), (8, 2), (6, 2), (6, 6), (4, 1)])
+    width = rng.choice([256, 512, 384, 322])
+    return {
+        **dict.fromkeys(("hidden_size", "word_embed_proj_dim"), 64 * heads),
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": 64,
+        **dict.fromkeys(("intermediate_size", "ffn_dim", "intermediate_size_mlp"), width),
+        **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 256),
+        **dict.fromkeys(("moe_shared_expert_intermediate_size", "shared_intermediate_size"), 256),
+        **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 4),
+        **dict.fromkeys(("num_experts_per_tok", "num_experts_per_token", "moe_k"), 2),
+        **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace"), 1),
+        **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), 512),
+        **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 1),
+        "num_hidden_layers": 4,
+        "moe_num_experts": 4,
+        "q_lora_rank": 128,
+        "o_lora_rank": 128,
+    }
+
+
+def shrink(config_class, sizes):
+    """The settings that make a class small, in its sub-configs too."""
+    default = config_class(**REAL_SETTINGS.get(config_class.model_type, {}))
+    stated = default.to_dict()
+    names = {config_class.attribute_map.get(key, key): value for key, value in sizes.items()}
+    small = {k: v for k, v in names.items() if k in stated and not isinstance(stated[k], list)}
+    if "kv_lora_rank" in stated:
+        small = {k: v for k, v in small.items() if k != "head_dim"}
+        small["num_key_value_heads"] = sizes["num_attention_heads"]
+    for key in config_class.sub_configs or ():
+        if inner := getattr(default, key, None):
+            is_text = key == "text_config"
+            own = shrink(type(inner), sizes if is_text else {"num_hidden_layers": 1, "depth": 1})
+            small[key] = own | {"model_type": inner.model_type}
+    return small | REAL_SETTINGS.get(config_class.model_type, {})
+
+
+def save_small(cls, sizes, folder):
+    """Returns the folders that were written: none if the class does not take these sizes."""
+    saved = []
+    try:
+        config = cls.config_class(**shrink(cls.config_class, sizes))
+        with torch.device("meta"):
+            model = cls._from_config(config, dtype=torch.bfloat16)
+        if model.num_parameters() > MOST_PARAMETERS:
+            return saved
+        model.to_empty(device="cpu").tie_weights()
+        saved.append(_save(model, folder / "floats"))
+        saved.append(_save_quantized(copy.deepcopy(model), folder / "quantized"))
+    except Exception as error:
+        print(f"{folder.name}: transformers stops with {error!r:.120}", flush=True)
+    return saved
+
+
+def _save(model, folder):
+    model.save_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text())
+    text = config.get("text_config") or config
+    text |= vendor_keys(text)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def _save_quantized(model, folder):
+    groups = {"FP8_DYNAMIC": ["Linear"]}
+    ignore = ["re:.*(lm_head|embed_out|gate|router.*|indexer.*|vis(ion|ual).*)$"]
+    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=ignore))
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    _save(model, folder)
+    compressor.update_config(str(folder))
+    return folder
+
+
+def outcome(answer):
+    """How `check` stands to vLLM's answer, and why."""
+    report = repack.check(answer["path"], tp=answer["tp"], gpu="h100", depth="headers")
+    findings = [
+        f for f in report.findings if f.verdict != "pass" and f.code not in ABOUT_SIDE_FILES
+    ]
+    errors = [finding for finding in findings if finding.verdict == "fail"]
+    reason = "".join(f"{f.code}: {f.message:.200}" for f in (errors or findings)[:1])
+    faults = {key: answer[key] for key in SILENT_FAULTS if answer.get(key)}
+    loads = answer["ok"] and not faults
+    if findings and not errors:
+        return "incomplete, loads" if loads else "incomplete, refused", reason
+    if loads:
+        is_false = any(error.code not in UNSEEN for error in errors)
+        return ("false error" if is_false else "loads"), reason
+    return ("refused" if errors else "false pass"), f"{answer.get('error') or faults!s:.250}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("python")
+    parser.add_argument("model_types", nargs="*", default=MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    parser.add_argument("--seed", type=int, default=random.randrange(1_000_000))
+    options = parser.parse_intermixed_args()
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    print(f"seed {options.seed}", flush=True)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    outcomes = defaultdict(list)
+    with tempfile.TemporaryDirectory() as scratch:
+        requests = []
+        for model_type in options.model_types:
+            cls = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type], None)
+            sizes = small_sizes(random.Random(f"{options.seed} {model_type}"))
+            for folder in save_small(cls, sizes, Path(scratch, model_type)):
+                common = {"path": str(folder), "capability": 90, "headers": True}
+                requests += [common | {"tp": tp, "type": model_type} for tp in TP_SIZES]
+        oracle = subprocess.Popen([options.python, ORACLE, "--batch"], text=True, **pipes)
+        lines = oracle.communicate("".join(json.dumps(each) + "\n" for each in requests))[0]
+        for answer in map(json.loads, lines.splitlines()):
+            name, reason = outcome(answer) if answer["ok"] is not None else ("no answer", "")
+            outcomes[answer["type"]].append(name)
+            if name.startswith(("false", "incomplete, loads")):
+                case = f"{answer['type']}, {Path(answer['path']).name}, TP {answer['tp']}"
+                print(f"{case}: {name}. {reason}")
+    tally = Counter(name for names in outcomes.values() for name in names)
+    loaded = [names for names in outcomes.values() if any("loads" in name for name in names)]
+    judged = sum("incomplete, loads" not in names for names in loaded)
+    print(f"{len(outcomes)} types: {dict(tally)}")
+    print(f"{judged} of the {len(loaded)} types that vLLM loads got a verdict.")
+    is_right = not (tally["false pass"] or tally["false error"])
+    return int(not is_right or judged < LEAST_COVERAGE * len(loaded))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
