@@ -1,11 +1,11 @@
-"""Runs independent tasks on local threads or a Dask cluster, and reports their progress."""
+"""Runs independent tasks on local processes or a Dask cluster, and reports their progress."""
 
 import os
 import queue
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -33,9 +33,10 @@ def no_progress(label: str, done: int, total: int) -> None:
 
 @dataclass(frozen=True)
 class Workers:
-    executor: Executor
     progress: Progress = no_progress
     cluster: Any = None
+    meanwhile: Callable[[], object] | None = None
+    """What this process can do while it waits for the others. It may be called again."""
 
     def run(
         self,
@@ -44,26 +45,42 @@ class Workers:
         items: Iterable[Item],
         nbytes: Callable[[Item], int],
     ) -> list[Result]:
-        """`task` of every item, in order. On a cluster both must pickle, and may run twice."""
+        """`task` of every item, in order. It runs in other processes, so results must pickle.
+
+        On a cluster the task and the items must too, and an item may run twice.
+        """
         batches = list(_batches(items, nbytes))
+        run_all = self._run_on_cluster if self.cluster else _run_here
+        results: dict[int, list[Result]] = {}
+        done, total = 0, sum(size for _, size in batches)
+        finished = run_all(task, [batch for batch, _ in batches])
+        with ThreadPoolExecutor(1) as aside, closing(finished):
+            for number, batch_results in finished:
+                if self.meanwhile and not results and len(batches) > 1:
+                    aside.submit(self.meanwhile)  # only now, as a fork would copy its locks
+                results[number] = batch_results
+                done += batches[number][1]
+                self.progress(label, done, total)
+        return [result for number in sorted(results) for result in results[number]]
+
+    def _run_on_cluster(
+        self, task: Callable[[Item], Result], batches: list[list[Item]]
+    ) -> Generator[tuple[int, list[Result]]]:
+        executor = self.cluster.get_executor(pure=False)
         futures: dict[Future[list[Result]], int] = {}
         finished: queue.SimpleQueue[Future[list[Result]]] = queue.SimpleQueue()
-        done, total = 0, sum(size for _, size in batches)
         try:
             with self._naming_outages():
-                for batch, size in batches:
-                    future = self.executor.submit(_run_batch, task, batch)
-                    futures[future] = size
+                for number, batch in enumerate(batches):
+                    future = executor.submit(_run_batch, task, batch)
+                    futures[future] = number
                     future.add_done_callback(finished.put)
                 for _ in batches:
                     future = self._next(finished)
-                    future.result()
-                    done += futures[future]
-                    self.progress(label, done, total)
+                    yield futures[future], future.result()
         finally:
             for future in futures:
                 future.cancel()
-        return [result for future in futures for result in future.result()]
 
     def require_visible(self, path: Path) -> None:
         """Refuse a cluster that does not share this machine's view of `path`."""
@@ -81,7 +98,7 @@ class Workers:
         """Dask waits for ever for a worker to come back, so look at the cluster meanwhile."""
         while True:
             try:
-                return finished.get(timeout=POLL_SECONDS if self.cluster else None)
+                return finished.get(timeout=POLL_SECONDS)
             except queue.Empty:
                 if self.cluster.status != "running":
                     raise ClusterError(_NO_SCHEDULER) from None
@@ -94,9 +111,6 @@ class Workers:
 
     @contextmanager
     def _naming_outages(self) -> Iterator[None]:
-        if self.cluster is None:
-            yield
-            return
         from distributed import KilledWorker
         from distributed.comm import CommClosedError
 
@@ -116,14 +130,15 @@ class Workers:
 
 @contextmanager
 def start_workers(
-    scheduler: str | None = None, progress: Progress = no_progress
+    scheduler: str | None = None,
+    progress: Progress = no_progress,
+    meanwhile: Callable[[], object] | None = None,
 ) -> Iterator[Workers]:
     if scheduler is None:
-        with ThreadPoolExecutor(_core_count()) as threads:
-            yield Workers(threads, progress)
+        yield Workers(progress, meanwhile=meanwhile)
     else:
         with _connect(scheduler) as client:
-            yield Workers(client.get_executor(pure=False), progress, client)
+            yield Workers(progress, client, meanwhile)
 
 
 def _connect(scheduler: str) -> Any:
@@ -139,6 +154,20 @@ def _connect(scheduler: str) -> Any:
     except (OSError, ValueError) as error:
         raise UsageError(f"No Dask scheduler with workers at {scheduler}: {error}") from None
     return client
+
+
+def _run_here(
+    task: Callable[[Item], Result], batches: list[list[Item]]
+) -> Generator[tuple[int, list[Result]]]:
+    def run(number: int) -> list[Result]:
+        return _run_batch(task, batches[number])
+
+    if (processes := min(_core_count(), len(batches))) > 1:
+        from repack.forks import run_forked
+
+        yield from run_forked(run, len(batches), processes)
+    else:
+        yield from enumerate(map(run, range(len(batches))))
 
 
 def _core_count() -> int:

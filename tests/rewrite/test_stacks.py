@@ -1,7 +1,6 @@
 """Stacked experts, read as modules and written back."""
 
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -28,8 +27,7 @@ def experts_of(model):
 
 def write(jobs, source, folder):
     tasks = [encoding_task(job, job.weight().spec, {}) for job in jobs]
-    with ThreadPoolExecutor(2) as threads:
-        write_tasks(tasks, folder, 1 << 30, Workers(threads))
+    write_tasks(tasks, folder, 1 << 30, Workers())
     shutil.copyfile(source / "config.json", folder / "config.json")
     return load_file(folder / "model.safetensors")
 

@@ -17,6 +17,7 @@ from repack.model.model import Model
 from repack.model.module import Module
 from repack.validate.scan import damage
 from repack.validate.scan.padding import is_padding
+from repack.validate.scan.sparsity import live_weights
 
 CELL = 512
 LEAST_STRETCH = 2 * CELL
@@ -187,6 +188,6 @@ def _decodes_to_zero(weight: Format, row: int, column: int) -> bool:
     try:
         block = column - column % 4  # of four, so that pruning alone does not empty it
         columns = slice(block, min(block + 4, weight.spec.shape[1]))
-        return not weight.values(slice(row, row + 1), columns).any()
+        return not live_weights(weight, slice(row, row + 1), columns).any()
     except CheckpointError:  # another rule reports why it does not decode
         return True

@@ -4,6 +4,7 @@ from repack.errors import CheckpointError
 from repack.model.axes import Axis
 from repack.model.model import Model
 from repack.model.module import Module
+from repack.validate.scan.sparsity import live_weights
 
 _WITNESS_ROWS = 8
 
@@ -45,7 +46,7 @@ def _is_ignored(model: Model, module: Module, axis: Axis, part: slice) -> bool:
     (outputs, inputs), length = consumer.spec.shape, axis.length
     columns = slice(part.start * inputs // length, part.stop * inputs // length)
     try:
-        witnesses = consumer.weight().values(slice(0, min(_WITNESS_ROWS, outputs)))
+        witnesses = live_weights(consumer.weight(), slice(0, min(_WITNESS_ROWS, outputs)))
     except CheckpointError:
         return True
     return bool(witnesses.any() and not witnesses[:, columns].any())  # a blank one proves nothing

@@ -2,9 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
@@ -34,7 +33,6 @@ from repack.workers import Workers
 
 _ACTIVATION_SCALES = ("input_scale", "input_global_scale")
 _GLANCE_BYTES = 32
-_SMALL_TASK_BYTES = 128 << 10
 
 
 class ModuleStatistics(NamedTuple):
@@ -64,7 +62,7 @@ def scan_weights(subject: Subject, workers: Workers, *, checksums: bool = False)
     if model.unknown_format:
         return Scan([], {})
     tasks = [t for t in _tasks(model) if not isinstance(t, Chunk) or t.tensor.is_fetched]
-    results = _run_all(tasks, workers)
+    results = workers.run("Scanning values", _run_task, tasks, _task_bytes)
 
     survey = Survey(subject)
     found: list[Problem] = []
@@ -72,6 +70,8 @@ def scan_weights(subject: Subject, workers: Workers, *, checksums: bool = False)
     reaches: dict[str, Reach] = {}
     empty: dict[tuple[str, Tensor], list[Array]] = defaultdict(list)
     for task, result in zip(tasks, results, strict=True):
+        if result is None:
+            continue
         found += result.problems
         if isinstance(task, Chunk):
             if result.empty is not None and task.tensor.file.is_whole:
@@ -97,16 +97,6 @@ def scan_weights(subject: Subject, workers: Workers, *, checksums: bool = False)
         statistics[name] = known._replace(sparsity=1 - count / prod(spec.shape))
     refined = list(value_rule.problems(survey, has_geometry=model.architecture is not None))
     return Scan(judge([*survey.problems, *refined], subject.target, "weights"), statistics)
-
-
-def _run_all(tasks: list[Chunk | Module], workers: Workers) -> list[_Result]:
-    """With small tensors the interpreter is the limit, and more threads only fight over it."""
-    with ThreadPoolExecutor(1) as lone:
-        if workers.cluster is None and sum(map(_task_bytes, tasks)) < _SMALL_TASK_BYTES * len(
-            tasks
-        ):
-            workers = replace(workers, executor=lone)
-        return workers.run("Scanning values", _run_task, tasks, _task_bytes)
 
 
 def _tasks(model: Model) -> Iterator[Chunk | Module]:
@@ -144,10 +134,13 @@ def _scale_tensor(parts: Parts) -> Tensor | None:
     return next((parts[suffix] for suffix in SCALE_SUFFIXES if suffix in parts), None)
 
 
-def _run_task(task: Chunk | Module) -> _Result:
+def _run_task(task: Chunk | Module) -> _Result | None:
+    """None if there is nothing to tell, as is usual for a chunk."""
     if isinstance(task, Module):
         return _scan_module(task)
     problems, cells, nonzero = scan_chunk(task)
+    if not problems and cells is None and nonzero is None:
+        return None
     return _Result(problems, None if cells is None else holes.runs(cells), nonzero)
 
 

@@ -136,6 +136,14 @@ def live_codes(weight: Format, rows: slice, columns: slice | None = None) -> Arr
     return _differs(codes, weight.zero_codes(rows, columns))
 
 
+def live_weights(weight: Format, rows: slice, columns: slice | None = None) -> Array:
+    """Which of these weights are not zero. Unlike decoding them, it does not start Numba."""
+    live = live_codes(weight, rows, columns)
+    if weight.spec.encoding.weights:
+        live &= weight.spread(weight.scales, rows, columns).astype(np.float32) != 0
+    return live
+
+
 def count_fours(flags: Array) -> Array:
     whole = np.ascontiguousarray(flags[:, : flags.shape[1] // 4 * 4])
     counts: Array = whole.view(np.uint32) * _EACH_FLAG >> 24
