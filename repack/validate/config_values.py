@@ -62,7 +62,8 @@ def _types(section: Section, *, is_strict: bool) -> Iterator[Problem]:
     for key, value in section.stated.items():
         accepted = _COMMON.get(key)
         if config_class and not accepted:
-            accepted = config_class.accepted.get(config_class.aliases.get(key, key))
+            name = key if key in config_class.accepted else config_class.aliases.get(key, key)
+            accepted = config_class.accepted.get(name)
         if accepted is None or accepted.takes(value):
             continue
         is_certain = is_strict or key in _COMMON

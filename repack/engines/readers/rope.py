@@ -28,19 +28,18 @@ Fault = tuple[Consequence, str]
 def rope_problems(config: Json, release: Release) -> Iterator[Problem]:
     section = text_section(config)
     config_class, stated, settings = section.config_class, section.stated, section.settings
-    if config_class is None or config_class.rope_types is None:
-        return
     key = "rope_scaling" if stated.get("rope_scaling") else "rope_parameters"
     rope = stated.get(key) or {}
     faults: dict[Fault, None] = {}
     if not isinstance(rope, dict):
         faults[REFUSED, f"{key} must be an object or null, not {rope!r:.40}"] = None
-    else:
+    elif config_class and config_class.rope_types is not None:
         shared = {name: stated[name] for name in _SHARED if name in stated}
         is_by_layer = rope.keys().isdisjoint(("rope_type", "type", *_SHARED))
         parts = [part for part in rope.values() if is_by_layer and isinstance(part, dict)]
         for part in parts or [rope]:
             faults |= dict.fromkeys(_faults(key, shared | part, settings, config_class, release))
+        faults |= dict.fromkeys(_numbers(shared))
     for consequence, fault in faults:
         yield Problem(consequence, f"{CONFIG}: {fault}.", code="invalid-config")
 
@@ -71,6 +70,23 @@ def _faults(
     elif rope_type == "longrope":
         yield from _factor_lists(key, rope, settings, config_class)
     yield from _numbers(rope)
+    yield from _sections(key, rope, settings)
+
+
+def _sections(key: str, rope: Json, settings: Json) -> Iterator[Fault]:
+    """Multimodal RoPE shares the rotated pairs among time, height and width."""
+    if nested := [name for name, value in rope.items() if isinstance(value, dict)]:
+        yield REFUSED, f"{key}.{nested[0]:.40} must not be an object"
+    if (sections := rope.get("mrope_section")) is None:
+        return
+    width, share = settings.get("head_dim"), rope.get("partial_rotary_factor")
+    share = share or settings.get("partial_rotary_factor")
+    if not (isinstance(sections, list) and all(type(size) is int for size in sections)):
+        yield REFUSED, f"{key}.mrope_section must be a list of whole numbers, not {sections!r:.40}"
+    elif type(width) is int and sections:
+        shares = [share] if _is_number(share) and 0 < share <= 1 else [1, 0.5, 0.25]
+        if sum(sections) not in (pairs := [int(width * each) // 2 for each in shares]):
+            yield REFUSED, f"{key}.mrope_section adds up to {sum(sections)}, and not to {pairs[0]}"
 
 
 def _numbers(rope: Json) -> Iterator[Fault]:

@@ -26,6 +26,7 @@ _FP4_DTYPES = ("torch.float8_e4m3fn", "torch.uint8")
 """A reader that has no key for the dtypes of FP4's scales takes them to be these."""
 
 _WORDS = {"activation_scheme": Accepted((), words=("static", "dynamic"))}
+_DYNAMIC = (True, "true", "local")
 _NVFP4 = {"type": "float", "num_bits": 4, "group_size": 16}
 
 
@@ -105,7 +106,13 @@ def invalid_scheme(subject: Subject) -> Iterator[Problem]:
             yield Problem(
                 REFUSED, f"{origin}: {'.'.join(path)} has no weights, and vLLM needs them."
             )
-        elif (weights := group.get("weights")) and _is_needlessly_two_level(weights):
+        elif (weights := group.get("weights")) and weights.get("dynamic") in _DYNAMIC:
+            message = (
+                f"{origin}: {'.'.join(path)} has dynamic weights, for which vLLM has no scheme."
+            )
+            static = edit_quantization(model, (*path, "weights", "dynamic"), False)
+            yield Problem(REFUSED, message, needs=static)
+        elif weights and _is_needlessly_two_level(weights):
             yield Problem(
                 REFUSED,
                 f"{origin}: {'.'.join(path)} has the strategy tensor_group, which vLLM takes only "

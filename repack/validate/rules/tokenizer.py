@@ -1,17 +1,20 @@
 """The tokenizer, the chat template, the end tokens and the processor files."""
 
-import re
 from collections.abc import Iterator
 
 from repack import wording
 from repack.checkpoint.checkpoint import CONFIG
 from repack.engines.problem import (
+    EVERY_READER,
+    NOT_KNOWN,
     OTHER_LOADERS,
     REFUSED,
     SUSPICIOUS,
     WRONG_NUMBERS,
     Problem,
 )
+from repack.engines.readers.tables import registry_of
+from repack.model.config_classes import VOCABULARIES
 from repack.model.identify import text_config
 from repack.model.model import Model
 from repack.model.needs import EditJson
@@ -27,13 +30,6 @@ from repack.validate.subject import Subject, header_rule
 
 COPY = "Copy the files from the base model. With `--base`, `fix` does that."
 END_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|eot|>")
-_TAG_START = re.compile(r"\{[{%#]")
-_TAG_REST = re.compile(r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[^'"%]|%(?!\}))*+%\}""", re.S)
-_EXPRESSION_REST = re.compile(
-    r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[^'"}]|\}(?!\}))*+\}\}""", re.S
-)
-_COMMENT_REST = re.compile(r".*?#\}", re.S)
-_BLOCKS = ("if", "for", "macro", "generation")
 
 
 @header_rule(
@@ -44,15 +40,23 @@ _BLOCKS = ("if", "for", "macro", "generation")
 def tokenizer_missing(subject: Subject) -> Iterator[Problem]:
     """The checkpoint has no tokenizer, so it can be served only with `--tokenizer`.
 
-    The probe cannot run either.
+    repack has not seen that other tokenizer, so the verdict is `incomplete` at best. So it is
+    without tokenizer_config.json, as transformers then rebuilds the tokenizer by the model's type.
     """
     model = subject.model
     is_reported = subject.base is not None and subject.base.side_files.has_vocabulary
     if model.config and not model.side_files.has_vocabulary and not is_reported:
-        yield Problem(
-            SUSPICIOUS,
-            f"There is no {TOKENIZER} or tokenizer.model. vLLM needs --tokenizer to start.",
+        message = f"There is no {TOKENIZER} or tokenizer.model, so vLLM needs --tokenizer."
+        yield Problem(NOT_KNOWN, message)
+    elif model.side_files.tokenizer and not model.side_files.json(TOKENIZER_CONFIG):
+        message = (
+            f"No {TOKENIZER_CONFIG} says which class reads {TOKENIZER}, and with which tokens."
         )
+        if TOKENIZER_CONFIG not in (
+            *model.side_files.damage,
+            *lost_side_files(model, subject.base),
+        ):
+            yield Problem(NOT_KNOWN, message)
 
 
 @header_rule(
@@ -86,20 +90,52 @@ def tokenizer_truncates(subject: Subject) -> Iterator[Problem]:
 
 @header_rule(
     remedy="Restore tokenizer_class from the base model.",
-    symptoms=(r"Tokenizer class \w+ does not exist",),
+    symptoms=(r"Tokenizer class \w+ does not exist", r"'list' object has no attribute 'keys'"),
 )
 def tokenizer_class(subject: Subject) -> Iterator[Problem]:
-    """`tokenizer_class` names a class that no transformers has.
+    """tokenizer_config.json is not for the version of transformers that the target runs on.
 
-    GPTQModel added `Fast` to a name from transformers 5, or to one that had it already.
+    Version 5 saves the class `TokenizersBackend`, and `extra_special_tokens` as a list. Version 4,
+    which vLLM used up to 0.18, takes neither. GPTQModel wrote class names that no version has.
     """
-    name = subject.model.side_files.json(TOKENIZER_CONFIG).get("tokenizer_class")
-    if isinstance(name, str) and name.endswith(("BackendFast", "FastFast")):
+    side, target = subject.model.side_files, subject.target
+    stated, version = side.json(TOKENIZER_CONFIG), registry_of(target.release).transformers
+    name = stated.get("tokenizer_class")
+    if isinstance(name, str) and not _is_class(name, version):
+        if "auto_map" not in stated:
+            yield _unknown_class(name, version, has_file=side.tokenizer is not None)
+        elif not target.trust_remote_code and (version < 5 or side.tokenizer is None):
+            message = f"Only the checkpoint's own code has the tokenizer_class {name:.80}."
+            yield Problem(REFUSED, message, code="remote-code")
+    if version < 5 and isinstance(extra := stated.get("extra_special_tokens"), list):
         yield Problem(
             REFUSED,
-            f"{TOKENIZER_CONFIG} has the tokenizer_class {name:.80}, which does not exist.",
-            needs=(EditJson(TOKENIZER_CONFIG, ("tokenizer_class",), name.removesuffix("Fast")),),
+            f"{TOKENIZER_CONFIG} has extra_special_tokens as a list, on which the transformers 4 "
+            f"of {target.release} stops.",
+            needs=(
+                EditJson(TOKENIZER_CONFIG, ("extra_special_tokens",), delete=True),
+                EditJson(TOKENIZER_CONFIG, ("additional_special_tokens",), extra),
+            ),
         )
+
+
+def _is_class(name: str, version: int) -> bool:
+    known = VOCABULARIES[str(version)].tokenizers
+    is_alias = version >= 5 and name.endswith("TokenizerFast") and name[: -len("Fast")] in known
+    return name in known or is_alias
+
+
+def _unknown_class(name: str, version: int, *, has_file: bool) -> Problem:
+    """Version 5 falls back on tokenizer.json, whatever the class."""
+    meant = "PreTrainedTokenizerFast" if "Backend" in name else name.removesuffix("Fast")
+    is_settled = has_file and _is_class(meant, version)
+    return Problem(
+        REFUSED,
+        f"{TOKENIZER_CONFIG} has the tokenizer_class {name:.80}, which transformers {version} "
+        "does not have.",
+        needs=(EditJson(TOKENIZER_CONFIG, ("tokenizer_class",), meant),) if is_settled else (),
+        readers=(OTHER_LOADERS,) if version >= 5 and has_file else EVERY_READER,
+    )
 
 
 @header_rule(
@@ -185,45 +221,6 @@ def _stop_ids(model: Model) -> set[int]:
 
 
 @header_rule(
-    "warning", remedy=COPY, symptoms=(r"TemplateSyntaxError", r"Unexpected end of template")
-)
-def chat_template_broken(subject: Subject) -> Iterator[Problem]:
-    """The chat template is empty, or leaves a tag or a block open, so chat requests fail.
-
-    The template is scanned, never run.
-    """
-    template = subject.model.side_files.chat_template
-    if template is not None and (fault := _template_fault(template)):
-        yield Problem(
-            SUSPICIOUS, f"The chat template {fault}. Completions work, and chat requests do not."
-        )
-
-
-def _template_fault(template: str) -> str | None:
-    rests = {"{%": _TAG_REST, "{{": _EXPRESSION_REST, "{#": _COMMENT_REST}
-    opened: list[str] = []
-    position = 0
-    while start := _TAG_START.search(template, position):
-        rest = rests[start[0]].match(template, start.end())
-        if rest is None:
-            return f"never closes the {start[0]} at character {start.start():,}"
-        position = rest.end()
-        words = re.findall(r"\w+", rest[0][:40]) if start[0] == "{%" else []
-        keyword = words[0] if words else ""
-        if keyword == "raw":
-            return None
-        if keyword in _BLOCKS:
-            opened.append(keyword)
-        elif opened and keyword == f"end{opened[-1]}":
-            opened.pop()
-        elif keyword.removeprefix("end") in _BLOCKS:
-            return f"has a stray {keyword} at character {start.start():,}"
-    if opened:
-        return f"lacks an end{opened[-1]}"
-    return None if template.strip() else "is empty"
-
-
-@header_rule(
     "warning",
     remedy=COPY,
     symptoms=(r"Can't load (image processor|feature extractor)", r"preprocessor_config\.json"),
@@ -231,8 +228,8 @@ def _template_fault(template: str) -> str | None:
 def processor_missing(subject: Subject) -> Iterator[Problem]:
     """A vision-language model has no preprocessor_config.json or processor_config.json.
 
-    Quantizers save the model and the tokenizer, and leave the processor behind. vLLM cannot start
-    without it unless images are switched off.
+    Quantizers save the model and the tokenizer, and leave the processor behind. vLLM then starts
+    only with `--language-model-only`: text works, and images do not.
     """
     model = subject.model
     found = {*model.checkpoint.store.files, *lost_side_files(model, subject.base)}

@@ -10,7 +10,9 @@ import tokenizers
 import repack
 from repack.errors import FixRefusedError
 from tests.support.editing import edit_json
+from tests.support.families import family_config
 from tests.support.findings import assert_repaired, faults, sole_fault
+from tests.support.geometries import check_plan
 
 WEIGHTS = "quantization_config.config_groups.group_0.weights"
 WITH_ONE_READING = [
@@ -132,3 +134,25 @@ def test_modelopts_file_where_vllm_would_not_read_it(file, place, value, copy):
     put(folder / file, place, value)
     sole_fault(folder, "modelopt-file-ignored", "error")
     assert_repaired(folder)
+
+
+def test_a_config_that_names_no_class(folder):
+    put(folder / "config.json", "architectures", None)
+    sole_fault(folder, "architectures-missing", "error", "LlamaForCausalLM")
+    assert_repaired(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "verdict"),
+    [
+        ({}, "pass"),
+        ({"q_lora_rank": None}, "pass"),
+        ({"topk_group": None}, "fail"),
+        ({"hidden_act": "swish"}, "incomplete"),
+        ({"first_k_dense_replace": 0, "mlp_layer_types": ["dense", "sparse"]}, "incomplete"),
+    ],
+)
+def test_what_only_transformers_is_known_to_take(changes, verdict, tmp_path):
+    config = family_config("deepseek_v3", qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128)
+    config |= {"model_type": "glm4_moe_lite", "architectures": ["Glm4MoeLiteForCausalLM"]}
+    assert check_plan(tmp_path, config | changes, gpu="h100").verdict == verdict

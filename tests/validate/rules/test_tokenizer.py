@@ -1,4 +1,3 @@
-import jinja2
 import pytest
 
 from tests.support.editing import edit_json
@@ -22,16 +21,36 @@ def add_token(folder, number, content):
         )
 
 
-def test_no_tokenizer(folder):
-    (folder / "tokenizer.json").unlink()
-    sole_fault(folder, "tokenizer-missing", "warning")
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
+def test_without_its_tokenizer_a_checkpoint_does_not_pass(name, folder):
+    (folder / name).unlink()
+    assert sole_fault(folder, "tokenizer-missing", "warning", name).verdict == "incomplete"
 
 
 def test_a_class_that_does_not_exist(folder):
     with edit_json(folder / "tokenizer_config.json") as config:
         config["tokenizer_class"] += "Fast"
-    sole_fault(folder, "tokenizer-class", "error", "TokenizersBackendFast")
+    sole_fault(folder, "tokenizer-class", "warning", "TokenizersBackendFast")
     assert_repaired(folder)
+
+
+def test_a_tokenizer_saved_by_transformers_5_fails_on_the_releases_that_run_on_4(folder):
+    with edit_json(folder / "tokenizer_config.json") as config:
+        config["extra_special_tokens"] = ["!"]
+    old = {"engine": "vllm==0.17.0", "gpu": "h100"}
+    assert faults(folder) == []
+    assert [(f.code, f.severity) for f in faults(folder, **old)] == [
+        ("tokenizer-class", "error")
+    ] * 2
+    assert_repaired(folder, **old)
+
+
+def test_a_tokenizer_that_is_only_remote_code(folder):
+    (folder / "tokenizer.json").rename(folder / "tiktoken.model")
+    with edit_json(folder / "tokenizer_config.json") as config:
+        config |= {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    sole_fault(folder, "remote-code", "error", "Own")
+    assert faults(folder, trust_remote_code=True) == []
 
 
 def test_padding_to_a_fixed_length(folder):
@@ -71,16 +90,3 @@ def test_a_turn_that_ends_on_a_token_that_stops_nothing(folder):
     with edit_json(folder / "generation_config.json") as config:
         config["eos_token_id"] = [200, 188]
     assert faults(folder) == []
-
-
-@pytest.mark.parametrize("length", [*range(2, len(TEMPLATE), 9), len(TEMPLATE)])
-def test_a_template_is_broken_when_jinja_says_so(length, folder):
-    template = f"x{TEMPLATE[:length]} "
-    with edit_json(folder / "tokenizer_config.json") as config:
-        config["chat_template"] = [{"name": "default", "template": template}]
-    try:
-        jinja2.Environment().parse(template)
-    except jinja2.TemplateSyntaxError:
-        sole_fault(folder, "chat-template-broken", "warning", depth="headers")
-    else:
-        assert faults(folder, "headers") == []
