@@ -21,6 +21,7 @@ def measured_settings(architecture: Architecture, kinds: Collection[list[Module]
         (slot.blueprint.spec.shape[0], slot.blueprint.indices, spec.shape[0])
         for module, *_ in kinds
         if (slot := module.slot) and (spec := module.spec) and slot.blueprint.spec.shape
+        if module.expected_shape == slot.blueprint.shape
     }
     measured = {}
     for formula, indices, length in sorted(rows):

@@ -54,6 +54,12 @@ class Blueprint:
         assert self.shape
         return self.shape[0], self.shape[1]
 
+    def stored_shape(self, suffixes: Collection[str]) -> Matrix:
+        """GPT-2's Conv1D keeps its floats as `[inputs, outputs]`. Packed, it is like any other."""
+        outputs, inputs = self.matrix
+        is_conv = self.spec.kind == "Conv1D" and not self.experts and "weight" in suffixes
+        return (inputs, outputs) if is_conv else (outputs, inputs)
+
     @cached_property
     def role(self) -> str:
         """A short name for reports, such as `q`, `shared_up` or `expert_down`."""

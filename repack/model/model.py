@@ -1,8 +1,8 @@
 """A checkpoint read as a model, from its config and headers alone."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from repack.checkpoint.checkpoint import CONFIG, Checkpoint
@@ -160,7 +160,7 @@ def _read_modules(model: Model) -> None:
     architecture, method = model.architecture, model.method
     matrices = architecture.matrices if architecture else {}
     tensors = _correctly_named(model)
-    model.stacks = {stack.name: stack for stack in find_stacks(tensors)}
+    model.stacks = {stack.name: stack for stack in _stacks(tensors, architecture)}
     if model.stacks:
         stacked = {name + tail for name, s in model.stacks.items() for tail in s.tails.values()}
         tensors = {name: tensor for name, tensor in tensors.items() if name not in stacked}
@@ -176,7 +176,7 @@ def _read_modules(model: Model) -> None:
         declared = method.settle(method.encoding_of(names, module_class), parts)
         if declared.sparsity:  # made anew for each module, so share it
             declared = encodings.setdefault(declared, declared)
-        expected = slot.blueprint.matrix if slot else None
+        expected = slot.blueprint.stored_shape(parts) if slot else None
         key = id(declared), expected, *[(k, t.dtype, t.shape) for k, t in parts.items()]
         if (reading := readings.get(key)) is None:
             reading = readings[key] = _read_parts(method, parts, declared, expected)
@@ -195,6 +195,20 @@ def _read_modules(model: Model) -> None:
             name = f"{stack.name}.{expert}"
             model.modules[name] = read(name, matrices.get(name), stack.parts(expert), stack)
     doubt_lone_relabellings(model.modules.values(), method.overruled)
+
+
+def _stacks(tensors: Mapping[str, Tensor], architecture: Architecture | None) -> Iterator[Stack]:
+    """What looks like a stack, as the architecture has it: maybe as none, or the other way up."""
+    for stack in find_stacks(tensors):
+        if architecture and stack.float_name in architecture.vectors:
+            continue
+        slot = architecture.matrices.get(f"{stack.name}.0") if architecture else None
+        floats = stack.tensors.get("weight")
+        if slot and floats and slot.blueprint.spec.kind == "Conv1D":
+            is_turned = floats.shape[:0:-1] == slot.blueprint.shape
+            yield replace(stack, transposed=stack.transposed or is_turned)
+        else:
+            yield stack
 
 
 def _read_parts(
@@ -272,6 +286,6 @@ def class_of(name: str) -> ModuleClass:
 def _misfits(model: Model) -> int:
     """How many modules are absent, unexpected, or not of the shape that the config gives."""
     return sum(
-        not (module.slot and module.spec and module.spec.shape == module.slot.blueprint.shape)
+        not (module.slot and module.spec and module.spec.shape == module.expected_shape)
         for module in model.modules.values()
     )

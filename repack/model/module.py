@@ -9,7 +9,7 @@ from repack.errors import CheckpointError
 from repack.formats import bitmask
 from repack.formats.format import Format, Parts
 from repack.formats.reading import FORMATS, SUFFIXES, Reading, find_flaws
-from repack.formats.spec import Encoding, Scheme, WeightSpec
+from repack.formats.spec import Encoding, Matrix, Scheme, WeightSpec
 from repack.model.inventory import Slot
 from repack.model.stacks import Stack, unstacked_names
 
@@ -37,6 +37,10 @@ class Module:
     def is_stacked(self) -> bool:
         """Whether it is an expert of a stack, or would be once a lone config's model is saved."""
         return bool(self.stack or (self.slot and self.slot.blueprint.spec.name.endswith(".{e}")))
+
+    @property
+    def expected_shape(self) -> Matrix | None:
+        return self.slot.blueprint.stored_shape(self.parts) if self.slot else None
 
     @property
     def copies(self) -> int:

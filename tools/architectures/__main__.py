@@ -39,15 +39,15 @@ def entries_of(engine, model_type, cls):
     for sub_types in [{}, *towers]:
         try:
             entry, samples = make_entry(engine, cls, sub_types, CLASS_NAMES.get(model_type, []))
-            if not entry.is_refused:
-                entry = replace(entry, padding=find_padding(entry, samples))
+            if not entry.failure:
+                entry = replace(entry, padding=find_padding(engine, entry, samples))
         except UntraceableError as error:
             print(f"{model_type}: left out, as {error}", flush=True)
         except Exception as error:
             print(f"{model_type}: left out, as tracing it raised {error!r:.200}", flush=True)
         else:
             print(
-                f"{model_type}: {entry.failure[:200] or 'recorded'}, pads {[*entry.padding]}",
+                f"{model_type}: {entry.failure[:200] or 'recorded'}",
                 flush=True,
             )
             yield entry

@@ -70,6 +70,8 @@ def make_entry(engine, cls, sub_types, vendor_names=()):
         return replace(entry, failure=error[:200], is_refused=bool(_REFUSAL.search(error))), samples
     groups, observations = _place(engine, samples, found)
     whole = observations[id(first)].whole
+    if "model.pooler.dense.weight" in whole["parameters"]:
+        return replace(entry, failure="vLLM builds it as an encoder, with a pooler."), samples
     built = [sample for sample in samples if not observations[id(sample)].error]
     return replace(
         entry,

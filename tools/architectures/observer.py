@@ -173,7 +173,7 @@ def answer(request):
             is_ours = isinstance(error, ImportError) or oracle.STAND_IN_ERRORS.search(str(error))
             return {"error": text[:600], "is_ours": bool(is_ours)}
     if not request["tensors"]:
-        return {}
+        return {"weights": sum(parameter.numel() for parameter in model.parameters())}
     with set_current_vllm_config(config):
         outcomes = load_each(model, request["tensors"])
     owners = {name.rpartition(".")[0] for name, _ in model.named_parameters(remove_duplicate=False)}

@@ -10,10 +10,11 @@ from repack.model.architecture import Architecture
 from repack.model.axes import Heads
 from repack.model.inventory import Inventory
 from repack.model.names import StoredNames
-from repack.model.settings import keys_of
+from repack.model.settings import keys_of, with_settings
 from repack.rewrite.transforms.axis_map import remap_tensor
 from repack.rewrite.transforms.resize import side_maps, with_heads
 
+TOKENS = 9
 TOLERANCE = 1e-5
 """Norms and routers compute in float32, whatever the model's dtype."""
 
@@ -27,7 +28,22 @@ _SMALL = {
 _SMALL |= {"q_lora_rank": 32, "kv_lora_rank": 32}
 
 
-def find_padding(entry, samples):
+def find_padding(engine, entry, samples):
+    """The settings whose proof holds, and that vLLM reads under the same name."""
+    proved = _proved(entry, samples)
+    return {k: v for k, v in proved.items() if v == "heads" or _is_read(engine, samples, k)}
+
+
+def _is_read(engine, samples, key):
+    """Its vendor's own keys stay as they were, as they do in a config that `fix` writes."""
+    sample = _first_with_each_tensor(samples, key)[0]
+    config = sample.as_saved()
+    wider = with_settings(sample.settings.reading(config), {key: 2 * sample.settings.get(key)})
+    before, after = (engine.ask(each).get("weights") for each in (config, wider))
+    return None not in (before, after) and after > before
+
+
+def _proved(entry, samples):
     """A setting is listed only if its proof holds in every sample that has a tensor along it."""
     keys = {
         key for s in samples for n in s.present for f in s.tensors[n].shape for key in keys_of(f)
@@ -93,34 +109,23 @@ def _width_holds(entry, sample, key, widths):
         name = pattern.format(**dict(zip("ijk", indices, strict=False)))
         narrow, wide = (_materialized(model.get_submodule(name)) for model in (before, after))
         wide.load_state_dict({k: pad(f"{name}.{k}", v) for k, v in narrow.state_dict().items()})
-        first = next(
-            each for n, each in narrow.named_parameters() if each.dim() == 2 and "bias" not in n
-        )
-        width = (
-            first.shape[0]
-            if "c_fc" in dict(narrow.named_children()) and first.shape[1] == 40
-            else first.shape[1]
-        )
-        inputs = [
-            torch.randn(
-                1,
-                9,
-                sample.settings.get(sample.text_key("hidden_size"))
-                if hasattr(narrow, "experts")
-                else width,
-            ).double()
-        ]
-        extra = {"input_ids": torch.arange(9)[None]} if getattr(narrow, "is_hash", False) else {}
-        if (
-            hasattr(narrow, "experts")
-            and not hasattr(narrow, "gate")
-            and hasattr(narrow, "self_attn")
-        ):
-            narrow, wide = narrow.experts, wide.experts  # the layer does its own routing
-            inputs = [inputs[0][0], torch.randint(0, 2, (9, 1)), torch.rand(9, 1).double()]
-        if not _agree(narrow(*inputs, **extra), wide(*inputs, **extra)):
+        hidden = sample.settings.get(sample.text_key("hidden_size"))
+        if not _agree(_run_block(narrow, hidden), _run_block(wide, hidden)):
             return False
     return True
+
+
+def _run_block(block, hidden):
+    torch.manual_seed(1)
+    if not hasattr(block, "experts"):
+        first = next(each for each in block.modules() if isinstance(each, torch.nn.Linear))
+        return block(torch.randn(1, TOKENS, first.in_features).double())
+    states = torch.randn(1, TOKENS, hidden).double()
+    if hasattr(block, "self_attn"):  # a whole layer, which does its own routing
+        chosen, shares = torch.randint(0, 2, (TOKENS, 1)), torch.rand(TOKENS, 1).double()
+        return block.experts(states[0], chosen, shares)
+    is_hashed = getattr(block, "is_hash", False)
+    return block(states, input_ids=torch.arange(TOKENS)[None]) if is_hashed else block(states)
 
 
 def _heads_hold(entry, sample, key, widths):
@@ -132,7 +137,7 @@ def _heads_hold(entry, sample, key, widths):
     sizes |= {each: 24 for each in widths if sample.settings.get(each)}
     small = sample.changing(sizes | {key: 6, kv_key: 2 if is_grouped else 6})
     source = Architecture(Inventory(entry, small.settings))
-    tokens = torch.randint(1, 100, (1, 9))
+    tokens = torch.randint(1, 100, (1, TOKENS))
     for heads in [Heads(8, 2), Heads(8, 4)] if is_grouped else [Heads(8, 8)]:
         before, after, pad = _pair(entry, small, with_heads(source, heads))
         name = next(n for n, module in before.named_modules() if module is before.get_decoder())

@@ -180,7 +180,7 @@ def _others(sample, key, conditions):
         return words
     if value is None:
         return [{} if key.endswith("_config") else _guess(key)]
-    return ([None, 0, 1, 2] if value else [1, _guess(key)]) if isinstance(value, int) else []
+    return ([None, 0, 1, 2] if value else [_guess(key), 1]) if isinstance(value, int) else []
 
 
 def _guess(key):

@@ -8,6 +8,7 @@ false pass or a false error, or if under nine in ten of the types that vLLM load
 
 import argparse
 import copy
+import io
 import json
 import random
 import subprocess
@@ -15,6 +16,7 @@ import sys
 import tempfile
 import warnings
 from collections import Counter, defaultdict
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import torch
@@ -28,7 +30,8 @@ from tools.agreement import SILENT_FAULTS, UNSEEN
 from tools.architectures.vendors import REAL_SETTINGS, vendor_keys
 from tools.conformance import ORACLE
 
-TP_SIZES = (1, 4)
+TP_SIZES = (1, 2, 4)
+SCHEMES = ("FP8_DYNAMIC", "FP8_BLOCK", "W4A16", "W8A8", "NVFP4A16")
 MOST_PARAMETERS = 40_000_000
 LEAST_COVERAGE = 0.9
 ABOUT_SIDE_FILES = ("tokenizer-missing", "processor-missing")
@@ -75,9 +78,9 @@ def shrink(config_class, sizes):
     return small | REAL_SETTINGS.get(config_class.model_type, {})
 
 
-def save_small(cls, sizes, folder):
+def save_small(cls, rng, folder):
     """Returns the folders that were written: none if the class does not take these sizes."""
-    saved = []
+    saved, sizes, scheme = [], small_sizes(rng), rng.choice(SCHEMES)
     try:
         config = cls.config_class(**shrink(cls.config_class, sizes))
         with torch.device("meta"):
@@ -86,7 +89,7 @@ def save_small(cls, sizes, folder):
             return saved
         model.to_empty(device="cpu").tie_weights()
         saved.append(_save(model, folder / "floats"))
-        saved.append(_save_quantized(copy.deepcopy(model), folder / "quantized"))
+        saved.append(_save_quantized(copy.deepcopy(model), scheme, folder / scheme))
     except Exception as error:
         print(f"{folder.name}: transformers stops with {error!r:.120}", flush=True)
     return saved
@@ -101,9 +104,12 @@ def _save(model, folder):
     return folder
 
 
-def _save_quantized(model, folder):
-    groups = {"FP8_DYNAMIC": ["Linear"]}
+def _save_quantized(model, scheme, folder):
+    groups = {scheme: ["Linear"]}
     ignore = ["re:.*(lm_head|embed_out|gate|router.*|indexer.*|vis(ion|ual).*)$"]
+    ignore += ["re:.*experts.*"] * any(
+        p.dim() == 3 and "experts" in n for n, p in model.named_parameters()
+    )
     apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=ignore))
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
@@ -146,8 +152,10 @@ def main():
         requests = []
         for model_type in options.model_types:
             cls = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type], None)
-            sizes = small_sizes(random.Random(f"{options.seed} {model_type}"))
-            for folder in save_small(cls, sizes, Path(scratch, model_type)):
+            rng = random.Random(f"{options.seed} {model_type}")
+            with redirect_stderr(io.StringIO()):  # progress bars
+                folders = save_small(cls, rng, Path(scratch, model_type))
+            for folder in folders:
                 common = {"path": str(folder), "capability": 90, "headers": True}
                 requests += [common | {"tp": tp, "type": model_type} for tp in TP_SIZES]
         oracle = subprocess.Popen([options.python, ORACLE, "--batch"], text=True, **pipes)

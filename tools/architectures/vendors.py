@@ -19,6 +19,7 @@ REAL_SETTINGS = {
         "mlp_layer_types": ["dense", "sparse"],
         "layer_types": ["full_attention", "minimax_m3_sparse"],
     },
+    "qwen4_exp": {"vision_config": {"deepstack_visual_indexes": []}},
     "qwen4_exp_text": {
         "indexer_n_heads": 4,
         "indexer_kv_heads": 1,

@@ -225,7 +225,7 @@ def wrong_shape(subject: Subject) -> Iterator[Problem]:
     faults: dict[str, tuple[Shape, Blueprint]] = {}
     for kind in model.kinds:
         slot, spec = kind[0].slot, kind[0].spec
-        if slot and spec and kind[0].reading.decodable and spec.shape != slot.blueprint.shape:
+        if slot and spec and kind[0].reading.decodable and spec.shape != kind[0].expected_shape:
             faults |= dict.fromkeys((m.name for m in kind), (spec.shape, slot.blueprint))
     for name, slot in model.architecture.vectors.items():
         tensor = model.tensors.get(name)
