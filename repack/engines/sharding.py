@@ -154,8 +154,7 @@ def _count_of(part: Part, blueprint: Blueprint, architecture: Architecture) -> C
     if not value:
         return None
     key = next(reversed(keys_of(part.heads)), "")
-    recorded = architecture.model_class.sharing.get(key, part.sharing)
-    return Count(key, value, recorded if part.sharing == "divided" else part.sharing)
+    return Count(key, value, architecture.model_class.sharing.get(key, part.sharing))
 
 
 def _gives_way(formula: str, architecture: Architecture) -> bool:

@@ -50,6 +50,8 @@ class Axes:
         self.heads_key, self.kv_heads_key, self.head_dim_key = (
             settings.text_key(key) for key in (HEADS, KV_HEADS, HEAD_DIM)
         )
+        self.delta_keys = [k for k, kind in model_class.padding.items() if kind == "delta heads"]
+        """Those for a delta net's key heads and its value heads, if they can be padded."""
         self._text = settings.text
 
     @cached_property
@@ -110,6 +112,8 @@ class Axes:
         if query and kv and query.length + kv.length == length:
             return query, *_halves(kv)
         first = next(iter(axes.values()))
+        if [*axes] == self.delta_keys and sum(axis.length for axis in axes.values()) == length:
+            return self._delta_side(*axes.values(), blueprint)
         if first.length != length:
             return (Axis(None, length),)
         narrowest = min(
@@ -121,6 +125,14 @@ class Axes:
         )
         is_gated = self._model_class.padding.get(first.key or "") == "width"
         return _halves(first) if is_gated and length == 2 * narrowest else (first,)
+
+    def _delta_side(self, keys: Axis, values: Axis, blueprint: Blueprint) -> tuple[Axis, ...]:
+        """Queries, keys and values lie end to end, or else together for each key head."""
+        placement = blueprint.spec.placement
+        if placement is None or len(placement.parts) > 1:
+            return *_halves(keys), values
+        length = keys.length + values.length
+        return (Axis(keys.key, length, length * keys.unit // keys.length),)
 
     @cached_property
     def _probes(self) -> dict[str, tuple[int, Settings]]:

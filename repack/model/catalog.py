@@ -28,7 +28,8 @@ Sharing = Literal["divided", "copied", "single", "at least", "any"]
 """What TP asks of a count: to divide it; that, or to be a multiple of it; that, or for it to be 1;
 not to exceed it; or nothing, as whatever does not share out is kept whole."""
 
-Padding = Literal["width", "interleaved", "heads"]
+Padding = Literal["width", "interleaved", "heads", "delta heads"]
+"""How a setting grows. A delta net's key heads and value heads keep their ratio."""
 
 
 class Record(msgspec.Struct, omit_defaults=True, frozen=True):

@@ -18,6 +18,7 @@ TOKENS = 9
 TOLERANCE = 1e-5
 """Norms and routers compute in float32, whatever the model's dtype."""
 
+DELTA_HEADS = ("linear_num_key_heads", "linear_num_value_heads")
 WIDTH = re.compile(r"intermediate_size(_mlp)?$|ffn_(hidden_size|dim)$|ff_dim$|n_inner$|mlp_dim$")
 _SMALL = {
     "hidden_size": 96,
@@ -31,7 +32,7 @@ _SMALL |= {"q_lora_rank": 32, "kv_lora_rank": 32}
 def find_padding(engine, entry, samples):
     """The settings whose proof holds, and that vLLM reads under the same name."""
     proved = _proved(entry, samples)
-    return {k: v for k, v in proved.items() if v == "heads" or _is_read(engine, samples, k)}
+    return {k: v for k, v in proved.items() if v.endswith("heads") or _is_read(engine, samples, k)}
 
 
 def _is_read(engine, samples, key):
@@ -62,6 +63,11 @@ def _proved(entry, samples):
         _heads_hold, trial, _first_with_each_tensor(samples, key), key, widths
     ):
         padding[key] = "heads"
+    pair = [samples[0].text_key(each) for each in DELTA_HEADS]
+    trial = replace(entry, padding=dict.fromkeys(pair, "delta heads"))
+    chosen = _first_with_each_tensor(samples, pair[0])
+    if keys.issuperset(pair) and _all_hold(_delta_heads_hold, trial, chosen, pair, widths):
+        padding |= trial.padding
     return padding
 
 
@@ -129,24 +135,32 @@ def _run_block(block, hidden):
 
 
 def _heads_hold(entry, sample, key, widths):
-    kv_key = sample.settings.canonical_key(sample.text_key("num_key_value_heads"))
+    kv_key = sample.settings.text_key("num_key_value_heads")
     is_grouped = any(kv_key in _keys(tensor) for tensor in sample.tensors)
-    sizes = {
-        sample.text_key(k): v for k, v in _SMALL.items() if sample.settings.get(sample.text_key(k))
-    }
-    sizes |= {each: 24 for each in widths if sample.settings.get(each)}
-    small = sample.changing(sizes | {key: 6, kv_key: 2 if is_grouped else 6})
+    small = _shrunk(sample, widths).changing({key: 6, kv_key: 2 if is_grouped else 6})
     source = Architecture(Inventory(entry, small.settings))
+    options = [Heads(8, 2), Heads(8, 4)] if is_grouped else [Heads(8, 8)]
+    return all(_decoders_agree(entry, small, with_heads(source, heads)) for heads in options)
+
+
+def _delta_heads_hold(entry, sample, keys, widths):
+    small = _shrunk(sample, widths).changing(dict(zip(keys, (3, 6), strict=True)))
+    return _decoders_agree(entry, small, dict(zip(keys, (4, 8), strict=True)))
+
+
+def _shrunk(sample, widths):
+    sizes = {sample.text_key(key): size for key, size in _SMALL.items()} | dict.fromkeys(widths, 24)
+    return sample.changing({key: size for key, size in sizes.items() if sample.settings.get(key)})
+
+
+def _decoders_agree(entry, sample, sizes):
+    before, after, pad = _pair(entry, sample, sizes)
+    name = next(n for n, module in before.named_modules() if module is before.get_decoder())
+    narrow, wide = (_materialized(model.get_submodule(name)) for model in (before, after))
+    prefix = f"{name}." if name else ""
+    wide.load_state_dict({k: pad(prefix + k, v) for k, v in narrow.state_dict().items()})
     tokens = torch.randint(1, 100, (1, TOKENS))
-    for heads in [Heads(8, 2), Heads(8, 4)] if is_grouped else [Heads(8, 8)]:
-        before, after, pad = _pair(entry, small, with_heads(source, heads))
-        name = next(n for n, module in before.named_modules() if module is before.get_decoder())
-        narrow, wide = (_materialized(model.get_submodule(name)) for model in (before, after))
-        prefix = f"{name}." if name else ""
-        wide.load_state_dict({k: pad(prefix + k, v) for k, v in narrow.state_dict().items()})
-        if not _agree(*(model(input_ids=tokens, use_cache=False)[0] for model in (narrow, wide))):
-            return False
-    return True
+    return _agree(*(model(input_ids=tokens, use_cache=False)[0] for model in (narrow, wide)))
 
 
 def _pair(entry, sample, sizes):

@@ -151,6 +151,26 @@ def place_group(group, seen, observations):
     return replace(group, forms=tuple(best))
 
 
+def _sharing_of_count(engine, sample, key):
+    """Fewer heads than ranks are copied only if each rank then has what a whole head gives it."""
+
+    def layers(count):
+        changed = sample.changing({key: count})
+        return changed.config and engine.ask(changed.as_saved(), TP, {"nothing": [1]}).get("layers")
+
+    def widths(count):
+        return {name: facts.get("outputs") for name, facts in (layers(count) or {}).items()}
+
+    whole = widths(TP)
+    return (
+        "copied"
+        if whole and widths(2) == whole
+        else "single"
+        if whole and widths(1) == whole
+        else "divided"
+    )
+
+
 def find_sharing(engine, samples, groups):
     """What happens when TP does not divide a count or a width, tried on each in turn."""
     split_keys, widths = set(), set()
@@ -183,7 +203,7 @@ def find_sharing(engine, samples, groups):
             elif key in used and EXPERT_COUNT.search(key):
                 sharing[key] = "at least" if not runs(key, 2) and runs(key, 2, 1) else "any"
             elif key in used & split_keys and COUNT.search(key):
-                sharing[key] = "copied" if runs(key, 2) else "single" if runs(key, 1) else "divided"
+                sharing[key] = _sharing_of_count(engine, sample, key)
             elif key in used & widths and value > 64:
                 sharing[key] = "any" if runs(key, value + 2) else "divided"
     return sharing

@@ -59,6 +59,8 @@ def _consumer(model: Model, module: Module, axis: Axis) -> Module | None:
     for blueprint in architecture.inventory.blueprints:
         if blueprint.block == slot.blueprint.block and blueprint.spec.kind:
             inputs = architecture.layout(slot._replace(blueprint=blueprint)).sides[1][0]
-            if inputs.key == axis.key or (inputs.kind, axis.kind) == ("heads", "kv heads"):
+            are_delta_heads = {inputs.key, axis.key} <= {*architecture.axes.delta_keys}
+            are_heads = (inputs.kind, axis.kind) == ("heads", "kv heads")
+            if inputs.key == axis.key or are_heads or are_delta_heads:
                 return model.modules.get(slot.sibling(module.name, blueprint.spec.name))
     return None
