@@ -91,7 +91,7 @@ class Observation:
             if "heads" in whole:
                 count = whole["heads"][min(position, 1)]
                 heads = next((each for each in counts if value(each) == count), "")
-                sharing = "copied" if position and (heads or count < self.tp) else "divided"
+                sharing = "copied" if position and (heads or count < self.tp) else sharing
                 heads = heads or (str(count) if count == 1 else "")
             parts.append(Part(formula, heads, sharing))
         return tuple(parts)
@@ -154,21 +154,21 @@ def place_group(group, seen, observations):
 def _sharing_of_count(engine, sample, key):
     """Fewer heads than ranks are copied only if each rank then has what a whole head gives it."""
 
-    def layers(count):
-        changed = sample.changing({key: count})
-        return changed.config and engine.ask(changed.as_saved(), TP, {"nothing": [1]}).get("layers")
+    def widths(keys, count):
+        changed = sample.changing(dict.fromkeys(keys, count))
+        answer = engine.ask(changed.as_saved(), TP, {"nothing": [1]}) if changed.config else {}
+        return {
+            name: sum(each.get("outputs", ())) for name, each in answer.get("layers", {}).items()
+        }
 
-    def widths(count):
-        return {name: facts.get("outputs") for name, facts in (layers(count) or {}).items()}
-
-    whole = widths(TP)
-    return (
-        "copied"
-        if whole and widths(2) == whole
-        else "single"
-        if whole and widths(1) == whole
-        else "divided"
-    )
+    # Some classes want two counts to be equal, such as the KV heads and an indexer's.
+    value, heads = sample.settings.get(key), sample.text_key("num_attention_heads")
+    counts = (k for k in sample.keys if COUNT.search(k) and k != heads and "vision" not in k)
+    for keys in ([key], [k for k in counts if sample.settings.get(k) == value]):
+        for sharing, count in (("copied", 2), ("single", 1)):
+            if widths(keys, TP) and widths(keys, count) == widths(keys, TP):
+                return sharing
+    return "divided"
 
 
 def find_sharing(engine, samples, groups):
