@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from repack.model.axes import Axes, Layout
-from repack.model.catalog import ConfigClass, ModelClass
+from repack.model.catalog import ConfigFormulas, ModelClass
 from repack.model.inventory import Blueprint, Inventory, Slot
 from repack.model.names import Naming
 from repack.model.settings import Settings, keys_of, with_settings
@@ -27,7 +27,7 @@ class Architecture:
     def unknown(cls, config: dict[str, object]) -> "Architecture":
         """One that calls for no tensor, for work that needs no geometry."""
         model_type = str(config.get("model_type"))
-        settings = Settings(config, ConfigClass(model_type, {}))
+        settings = Settings(config, ConfigFormulas(model_type, {}))
         return cls(Inventory(ModelClass(model_type, [], []), settings))
 
     @property
@@ -45,7 +45,7 @@ class Architecture:
 
     @property
     def model_type(self) -> str:
-        return self.text.config_class.model_type
+        return self.text.formulas.model_type
 
     @property
     def matrices(self) -> dict[str, Slot]:

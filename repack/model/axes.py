@@ -113,7 +113,7 @@ class Axes:
             return query, *_halves(kv)
         first = next(iter(axes.values()))
         if [*axes] == self.delta_keys and sum(axis.length for axis in axes.values()) == length:
-            return self._delta_side(*axes.values(), blueprint)
+            return self._delta_side(first, axes[self.delta_keys[1]], blueprint)
         if first.length != length:
             return (Axis(None, length),)
         narrowest = min(

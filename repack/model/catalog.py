@@ -5,16 +5,14 @@ A formula is a Python expression over the settings `c`, their JSON `raw`, and th
 where `e` counts experts.
 """
 
-import gzip
-from functools import cache
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
 from repack.checkpoint.json_file import Json
+from repack.model.tables import Table
 
-TABLE = Path(__file__).with_name("architectures.json.gz")
 RECORDED_CAPABILITIES = (75, 80, 90, 100, 120)
 
 Scope = tuple[tuple[str, str], ...]
@@ -56,7 +54,7 @@ class SubConfig(Record, frozen=True):
     renamed_types: dict[str, str] = {}
 
 
-class ConfigClass(Record, frozen=True):
+class ConfigFormulas(Record, frozen=True):
     model_type: str
     settings: dict[str, str]
     aliases: dict[str, str] = {}
@@ -157,26 +155,6 @@ class ModelClass(Record, frozen=True):
     """A norm multiplies by one plus its weight, or it is not known that it does not."""
 
 
-class Table(Record, frozen=True):
-    versions: dict[str, str]
-    configs: dict[str, msgspec.Raw]
-    models: dict[str, msgspec.Raw]
-    model_types: dict[str, str]
-    """The model type of each name in `architectures`."""
-
-
-@cache
-def read_table() -> Table:
-    return msgspec.json.decode(gzip.decompress(TABLE.read_bytes()), type=Table)
-
-
-@cache
-def find_config_class(model_type: str) -> ConfigClass | None:
-    entry = read_table().configs.get(model_type)
-    return None if entry is None else msgspec.json.decode(entry, type=ConfigClass)
-
-
-@cache
-def find_model_classes(model_type: str) -> list[ModelClass]:
-    """One for each set of sub-config types that was recorded."""
-    return msgspec.json.decode(read_table().models.get(model_type, b"[]"), type=list[ModelClass])
+CONFIG_FORMULAS = Table(Path(__file__).with_name("config_formulas.json.gz"), ConfigFormulas)
+MODEL_CLASSES = Table(Path(__file__).with_name("architectures.json.gz"), list[ModelClass])
+"""By model type: one entry for each set of sub-config types that was recorded."""

@@ -10,14 +10,13 @@ from msgspec.structs import replace
 from repack.checkpoint.json_file import Json
 from repack.errors import UnsupportedError
 from repack.model.catalog import (
+    CONFIG_FORMULAS,
+    MODEL_CLASSES,
     Group,
     ModelClass,
     Refusal,
     Scope,
     TensorSpec,
-    find_config_class,
-    find_model_classes,
-    read_table,
 )
 from repack.model.inventory import is_loaded
 from repack.model.settings import Settings
@@ -54,19 +53,19 @@ def find_model_class(config: Json, real: Json | None = None) -> tuple[ModelClass
     # A vendor's own model type, such as kimi_k2, is served by the class that it names.
     # Its config class has defaults of its own, so it must state its sizes.
     is_borrowed = (
-        not find_config_class(stated) and {"num_hidden_layers", "hidden_size"} <= config.keys()
+        not CONFIG_FORMULAS.get(stated) and {"num_hidden_layers", "hidden_size"} <= config.keys()
     )
-    model_type = read_table().model_types.get(name, stated) if is_borrowed else stated
-    config_class, entries = find_config_class(model_type), find_model_classes(model_type)
-    if not (config_class and entries):
+    model_type = (_model_type_of(name) if is_borrowed else None) or stated
+    formulas, entries = CONFIG_FORMULAS.get(model_type), MODEL_CLASSES.get(model_type)
+    if not (formulas and entries):
         raise UnlistedError(f"the architecture {stated!r:.60}")
     if not _is_class_of(name, entries[0]):
         raise UnsupportedError(f"the class {name!r:.60}, which is not one of {model_type}'s own")
-    settings = Settings(config, config_class)
+    settings = Settings(config, formulas)
     if real:
         settings = settings.replacing(dict(_leaves(real, settings)))
-    inner = {key: settings.evaluate(f"c.{key}") for key in config_class.sub_configs}
-    sub_types = {key: each.config_class.model_type for key, each in inner.items() if each}
+    inner = {key: settings.evaluate(f"c.{key}") for key in formulas.sub_configs}
+    sub_types = {key: each.formulas.model_type for key, each in inner.items() if each}
     text_type = sub_types.pop(TEXT_CONFIG, None)
     for position, entry in enumerate(entries):
         if sub_types.items() <= entry.sub_types.items():
@@ -77,11 +76,17 @@ def find_model_class(config: Json, real: Json | None = None) -> tuple[ModelClass
     raise UnlistedError(f"{model_type} with {', '.join(sub_types.values())}")
 
 
+def _model_type_of(class_name: str) -> str | None:
+    return next(
+        (key for key, (entry, *_) in MODEL_CLASSES.items() if class_name in entry.classes), None
+    )
+
+
 def _leaves(real: Json, settings: Settings, prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in real.items():
-        if key in settings.config_class.settings:
+        if key in settings.formulas.settings:
             yield prefix + key, value
-        elif key in settings.config_class.sub_configs and value and (inner := settings.get(key)):
+        elif key in settings.formulas.sub_configs and value and (inner := settings.get(key)):
             yield from _leaves(value, inner, f"{prefix}{key}.")
 
 
@@ -98,7 +103,7 @@ def _is_class_of(name: str, entry: ModelClass) -> bool:
 @cache
 def _with_text_model(model_type: str, position: int, text_type: str) -> ModelClass:
     """A wrapper's entry, with another text model in place of the one that it was recorded with."""
-    wrapper, texts = find_model_classes(model_type)[position], find_model_classes(text_type)
+    wrapper, texts = MODEL_CLASSES[model_type][position], MODEL_CLASSES.get(text_type)
     if not texts or texts[0].sub_types or not texts[0].text_prefixes[0]:
         raise UnlistedError(f"{model_type} with the text model {text_type!r:.60}")
     text, own = texts[0], max(wrapper.text_prefixes, key=len)

@@ -88,12 +88,13 @@ def _naming(inventory: Inventory) -> Naming:
     }
     embedding = ends.get("embedding", f"{inventory.text_prefix}embed_tokens")
     prefixes = (*inventory.model_class.text_prefixes, *inventory.engine_prefixes)
+    text = "".join(embedding.rpartition(".")[:2])
     return Naming(
-        "".join(embedding.rpartition(".")[:2]),
+        text,
         ends.get("head", "lm_head"),
         embedding,
         multimodal="text_config" in inventory.model_class.sub_types,
-        other_prefixes=tuple(dict.fromkeys(filter(None, prefixes))),
+        other_prefixes=tuple(each for each in dict.fromkeys(prefixes) if each not in ("", text)),
     )
 
 

@@ -49,16 +49,20 @@ class Blueprint:
         """The first of the text model's layers that has it."""
         return self.indices[0] if self.indices and self.is_text else None
 
-    @property
+    @cached_property
+    def is_stacked(self) -> bool:
+        return self.spec.name.endswith(".{e}")
+
+    @cached_property
     def matrix(self) -> Matrix:
         assert self.shape
         return self.shape[0], self.shape[1]
 
     def stored_shape(self, suffixes: Collection[str]) -> Matrix:
         """GPT-2's Conv1D keeps its floats as `[inputs, outputs]`. Packed, it is like any other."""
-        outputs, inputs = self.matrix
-        is_conv = self.spec.kind == "Conv1D" and not self.experts and "weight" in suffixes
-        return (inputs, outputs) if is_conv else (outputs, inputs)
+        if self.spec.kind == "Conv1D" and not self.experts and "weight" in suffixes:
+            return self.matrix[1], self.matrix[0]
+        return self.matrix
 
     @cached_property
     def role(self) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 from repack import limits
 from repack.checkpoint.json_file import Json
 from repack.checkpoint.tensor import Shape
-from repack.model.catalog import ConfigClass, Group, ModelClass, TensorSpec
+from repack.model.catalog import ConfigFormulas, Group, ModelClass, TensorSpec
 from repack.model.classes import class_name
 from repack.model.settings import Settings
 
@@ -32,7 +32,7 @@ class Built:
         model_type = str(self.raw["model_type"])
         groups = [Group((), ((_spec(name, shape),),)) for name, shape in self.shapes.items()]
         model_class = ModelClass(model_type, [], groups, failure=NOT_RECORDED)
-        settings = Settings(self.raw, ConfigClass(model_type, {}))
+        settings = Settings(self.raw, ConfigFormulas(model_type, {}))
         return model_class, settings.replacing(
             {k: v for k, v in self.settings.items() if not isinstance(v, dict)}
         )

@@ -141,7 +141,8 @@ def _read_as(checkpoint: Checkpoint, config: Json) -> Model:
         model.unknown_format = f"Mistral's own layout ({next(iter(checkpoint.shards))})"
     try:
         if CONFIG in checkpoint.store.files and CONFIG not in checkpoint.unreadable:
-            model.architecture = identify(config, _stored_names(checkpoint.tensors))
+            stacks = (stack.name for stack in find_stacks(checkpoint.tensors))
+            model.architecture = identify(config, StoredNames.of(checkpoint.tensors, stacks))
     except UnsupportedError as error:
         model.unknown_architecture = str(error)
     except CheckpointError as error:
@@ -171,7 +172,7 @@ def _read_modules(model: Model) -> None:
 
     def read(name: str, slot: Slot | None, parts: Parts, stack: Stack | None = None) -> Module:
         module_class = slot.blueprint.module_class if slot else class_of(name)
-        is_stacked = stack or (slot and slot.blueprint.spec.name.endswith(".{e}"))
+        is_stacked = stack or (slot and slot.blueprint.is_stacked)
         names = _stack_spellings(model, name) if is_stacked else spellings(name)
         declared = method.settle(method.encoding_of(names, module_class), parts)
         if declared.sparsity:  # made anew for each module, so share it
@@ -265,12 +266,6 @@ def _corrector(renamed: Mapping[str, str]) -> Callable[[str], str]:
         return f"{parents[owner]}.{suffix}" if is_of_block else name
 
     return correct
-
-
-def _stored_names(tensors: Mapping[str, Tensor]) -> StoredNames:
-    owners = {name.rpartition(".")[0] for name in tensors}
-    stacks = (stack.name for stack in find_stacks(tensors))
-    return StoredNames([*tensors, *owners, *stacks])
 
 
 def class_of(name: str) -> ModuleClass:

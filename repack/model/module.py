@@ -36,7 +36,7 @@ class Module:
     @property
     def is_stacked(self) -> bool:
         """Whether it is an expert of a stack, or would be once a lone config's model is saved."""
-        return bool(self.stack or (self.slot and self.slot.blueprint.spec.name.endswith(".{e}")))
+        return bool(self.stack or (self.slot and self.slot.blueprint.is_stacked))
 
     @property
     def expected_shape(self) -> Matrix | None:

@@ -1,12 +1,13 @@
 """The prefixes that tensor names may have, and the ones that a faulty save gives them."""
 
 import re
+from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
 _WRAPPERS = re.compile(r"(?:(?:model|language_model|module|base_model)\.)*")
 _LEFTOVERS = re.compile(r"(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
-_LATER_EXPERT = re.compile(r"experts\.[1-9]")
+_LATER = frozenset("123456789")
 _PROJECTION_KV_SCALE = re.compile(r"\.([kv])_proj\.(?:\1|output)_scale$")
 
 KV_SUFFIXES = (
@@ -29,6 +30,8 @@ class Naming(NamedTuple):
 
     def spellings(self, module: str) -> tuple[str, ...]:
         """The names that a config may know a module by, as loaders rename prefixes."""
+        if not (self.multimodal or self.other_prefixes):
+            return (module,)
         if module == self.head:
             others = ["lm_head", "language_model.lm_head"] if self.multimodal else []
         elif self.is_text(module):
@@ -47,13 +50,19 @@ class Naming(NamedTuple):
 class StoredNames(frozenset[str]):
     """The names of a checkpoint's tensors, and of the modules and stacks that they belong to."""
 
+    @classmethod
+    def of(cls, tensors: Iterable[str], stacks: Iterable[str]) -> "StoredNames":
+        """Of a layer's experts it keeps the first, as no other is ever looked for."""
+        names = [name for name in tensors if name.partition("experts.")[2][:1] not in _LATER]
+        return cls([*names, *(name.rpartition(".")[0] for name in names), *stacks])
+
     def find(self, name: str) -> str | None:
         """`name` if it is stored, or else the name that differs from it only in its prefix."""
         return name if name in self else self._by_stem.get(stem_of(name))
 
     @cached_property
     def _by_stem(self) -> dict[str, str]:
-        names = sorted(name for name in self if not _LATER_EXPERT.search(name))
+        names = sorted(self)
         embeddings = (n.removesuffix("embed_tokens") for n in names if n.endswith("embed_tokens"))
         stray = min(embeddings, key=len, default="")
         return {stem_of(n): n for n in names} | {stem_of(n.removeprefix(stray)): n for n in names}

@@ -11,7 +11,7 @@ from repack import limits, wording
 from repack.checkpoint.checkpoint import CONFIG
 from repack.checkpoint.json_file import Json
 from repack.errors import CheckpointError
-from repack.model.catalog import ConfigClass, Refusal, Scope, find_config_class
+from repack.model.catalog import CONFIG_FORMULAS, ConfigFormulas, Refusal, Scope
 
 _ABSENT = object()
 _LONGEST_MESSAGE = 300
@@ -29,11 +29,11 @@ class Settings:
     def __init__(
         self,
         raw: Json,
-        config_class: ConfigClass,
+        formulas: ConfigFormulas,
         path: str = "",
-        find: Callable[[str], ConfigClass | None] = find_config_class,
+        find: Callable[[str], ConfigFormulas | None] = CONFIG_FORMULAS.get,
     ) -> None:
-        self.raw, self.config_class, self._find = raw, config_class, find
+        self.raw, self.formulas, self._find = raw, formulas, find
         self.path = path
         """Where it lies in config.json, such as `text_config.`."""
         self._guarded = _Guarded(raw)
@@ -43,13 +43,13 @@ class Settings:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        if (alias := self.config_class.aliases.get(name, name)) != name:
+        if (alias := self.formulas.aliases.get(name, name)) != name:
             return getattr(self, alias)
         if self._parent:
             return getattr(self._parent, name)
-        if name in self.config_class.sub_configs:
+        if name in self.formulas.sub_configs:
             value = self._sub_config(name)
-        elif formula := self.config_class.settings.get(name):
+        elif formula := self.formulas.settings.get(name):
             value = _compile(formula)(self, self._guarded)
         else:
             value = self._guarded.get(name, _ABSENT)
@@ -69,7 +69,7 @@ class Settings:
     @property
     def text(self) -> "Settings":
         """Those of the text model."""
-        is_wrapper = "text_config" in self.config_class.sub_configs
+        is_wrapper = "text_config" in self.formulas.sub_configs
         return (self.get("text_config") if is_wrapper else None) or self
 
     def text_key(self, key: str) -> str:
@@ -81,7 +81,7 @@ class Settings:
 
     def reading(self, raw: Json) -> "Settings":
         """Another config of the same class."""
-        return Settings(raw, self.config_class, self.path, self._find)
+        return Settings(raw, self.formulas, self.path, self._find)
 
     def replacing(self, values: Mapping[str, Any]) -> "Settings":
         """These settings with other values at some dotted paths, and nothing derived anew."""
@@ -89,7 +89,7 @@ class Settings:
         changed._parent = self
         for key, value in values.items():
             name, _, rest = key.partition(".")
-            name = self.config_class.aliases.get(name, name)
+            name = self.formulas.aliases.get(name, name)
             setattr(
                 changed, name, getattr(changed, name).replacing({rest: value}) if rest else value
             )
@@ -103,11 +103,7 @@ class Settings:
         if index not in self._layers:
             own: Json = next((v for key, v in overrides.items() if int(key) == index), {})
             self._layers[index] = self.replacing(
-                {
-                    k: v
-                    for k, v in own.items()
-                    if k.isidentifier() and k in self.config_class.settings
-                }
+                {k: v for k, v in own.items() if k.isidentifier() and k in self.formulas.settings}
             )
         return self._layers[index]
 
@@ -122,9 +118,7 @@ class Settings:
         name, _, rest = key.partition(".")
         inner = self.get(name) if rest else None
         return (
-            f"{name}.{inner.canonical_key(rest)}"
-            if inner
-            else self.config_class.aliases.get(key, key)
+            f"{name}.{inner.canonical_key(rest)}" if inner else self.formulas.aliases.get(key, key)
         )
 
     def spellings(self, key: str) -> list[str]:
@@ -133,7 +127,7 @@ class Settings:
         if rest:
             inner: Settings | None = self.get(name)
             return inner.spellings(rest) if inner else [self.path + key]
-        aliases = self.config_class.aliases
+        aliases = self.formulas.aliases
         name = aliases.get(name, name)
         return [self.path + each for each in (*(a for a in aliases if aliases[a] == name), name)]
 
@@ -184,8 +178,8 @@ class Settings:
 
     def refusals(self) -> Iterator[str]:
         """What the config class, or that of a sub-config, raises."""
-        yield from self.raised(self.config_class.refusals)
-        for name in self.config_class.sub_configs:
+        yield from self.raised(self.formulas.refusals)
+        for name in self.formulas.sub_configs:
             if inner := self.get(name):
                 yield from inner.refusals()
 
@@ -201,7 +195,7 @@ class Settings:
         return wording.listing(values) or "a value"
 
     def _sub_config(self, name: str) -> "Settings | None":
-        sub_config, raw = self.config_class.sub_configs[name], self.raw.get(name)
+        sub_config, raw = self.formulas.sub_configs[name], self.raw.get(name)
         path = f"{self.path}{name}."
         if raw is None and sub_config.is_flat:
             raw, path = self.raw, self.path
@@ -214,10 +208,10 @@ class Settings:
         model_type = sub_config.model_type
         if sub_config.is_free and path != self.path:
             model_type = str(raw.get("model_type", model_type))
-        config_class = self._find(sub_config.renamed_types.get(model_type, model_type))
-        if config_class is None:
+        formulas = self._find(sub_config.renamed_types.get(model_type, model_type))
+        if formulas is None:
             raise NameError(model_type)
-        return Settings(raw, config_class, path, self._find)
+        return Settings(raw, formulas, path, self._find)
 
 
 def with_settings(settings: Settings, values: Mapping[str, Any]) -> Json:
@@ -232,7 +226,7 @@ def with_settings(settings: Settings, values: Mapping[str, Any]) -> Json:
         if path == ["text_config"] and last in config and config[last] == holder.get(last):
             config[last] = value
         owner = settings.get(key.rpartition(".")[0]) if "." in key else settings
-        aliases = owner.config_class.aliases
+        aliases = owner.formulas.aliases
         twins = (name for name in holder if aliases.get(name, name) == aliases.get(last, last))
         holder |= dict.fromkeys([last, *twins], value)
     return config

@@ -149,7 +149,7 @@ def test_a_lone_config_gets_its_folders_answer(model_type, tp, tmp_path):
 
 def test_a_class_that_the_table_lacks_is_built_on_the_meta_device(tmp_path, monkeypatch):
     save_with_transformers(tmp_path, family_config("qwen3", **SMALL))
-    monkeypatch.setattr("repack.model.classes.find_model_classes", lambda _: [])
+    monkeypatch.setattr("repack.model.classes.MODEL_CLASSES", {})
     assert repack.check(tmp_path / "config.json").verdict == "incomplete"
     assert faults(tmp_path) == []
     with edit_tensors(tmp_path) as tensors:

@@ -3,7 +3,6 @@
 Remakes the table, or only the entries of the model types that are named.
 """
 
-import gzip
 import sys
 import warnings
 
@@ -12,12 +11,13 @@ import transformers
 from msgspec.structs import replace
 from transformers.models.auto import modeling_auto
 
-from repack.model import catalog
+from repack.model.catalog import CONFIG_FORMULAS, MODEL_CLASSES
 from tools.architectures.engine import Engine
 from tools.architectures.entries import UntraceableError, make_entry
 from tools.architectures.formulas import trace_config
 from tools.architectures.padding import find_padding
 from tools.architectures.vendors import CLASS_NAMES, OTHER_TOWERS
+from tools.readers.tables import write_table
 
 CACHE = "build/vllm-answers"
 
@@ -60,43 +60,25 @@ def config_types(model_type):
             yield from config_types(sub_config.model_type)
 
 
-def write_table(models, versions):
-    wanted = {
-        name
-        for entries in models.values()
-        for e in entries
-        for name in (e.model_type, *e.sub_types.values())
-    }
-    configs = {
-        name: trace_config(name)
-        for each in sorted(wanted)
-        if trace_config(each)
-        for name in config_types(each)
-    }
-    table = {
-        "versions": versions,
-        "configs": configs,
-        "models": dict(sorted(models.items())),
-        "model_types": {
-            name: e.model_type for entries in models.values() for e in entries for name in e.classes
-        },
-    }
-    content = msgspec.json.encode(table)
-    catalog.TABLE.write_bytes(gzip.compress(content, mtime=0))
+def write_tables(models):
+    entries = [entry for each in models.values() for entry in each]
+    wanted = {name for entry in entries for name in (entry.model_type, *entry.sub_types.values())}
+    names = {name for each in wanted if trace_config(each) for name in config_types(each)}
+    formulas = {name: trace_config(name) for name in names}
+    for table, rows in ((MODEL_CLASSES, models), (CONFIG_FORMULAS, formulas)):
+        write_table(table.path, msgspec.to_builtins(dict(sorted(rows.items()))))
 
 
 def main(python, *chosen):
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     engine = Engine(python, CACHE)
-    kept = catalog.read_table().models if chosen and catalog.TABLE.exists() else {}
-    models = {name: catalog.find_model_classes(name) for name in kept if name not in chosen}
+    models = {name: MODEL_CLASSES[name] for name in MODEL_CLASSES if chosen and name not in chosen}
     for model_type, cls in model_classes().items():
-        if (not chosen or model_type in chosen) and (
-            entries := [*entries_of(engine, model_type, cls)]
-        ):
+        is_wanted = not chosen or model_type in chosen
+        if is_wanted and (entries := [*entries_of(engine, model_type, cls)]):
             models[model_type] = entries
-    write_table(models, dict(zip(("vllm", "transformers"), engine.versions, strict=True)))
+    write_tables(models)
 
 
 if __name__ == "__main__":

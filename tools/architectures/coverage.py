@@ -3,7 +3,7 @@
 import textwrap
 from collections import defaultdict
 
-from repack.model import catalog
+from repack.model.catalog import MODEL_CLASSES
 
 SECTIONS = {
     "heads": "Judged, and `fix` can pad MLPs, experts and attention heads",
@@ -21,13 +21,12 @@ def section_of(entry):
 
 
 def coverage():
-    table, types = catalog.read_table(), defaultdict(list)
-    for model_type in table.models:
-        types[section_of(catalog.find_model_classes(model_type)[0])].append(f"`{model_type}`")
+    types = defaultdict(list)
+    for model_type, (entry, *_) in MODEL_CLASSES.items():
+        types[section_of(entry)].append(f"`{model_type}`")
     paragraphs = [
         "# Covered architectures",
-        f"Each `model_type` in the table, as vLLM {table.versions['vllm']} and transformers "
-        f"{table.versions['transformers']} built it. `make architectures` writes this page, and "
+        "Each `model_type` in the table. `make architectures` writes this page, and "
         "[Architectures](architectures.md) explains it.",
     ]
     for key, title in SECTIONS.items():

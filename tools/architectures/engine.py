@@ -14,8 +14,8 @@ class Engine:
         versions = (
             "from importlib.metadata import version as v; print(v('vllm'), v('transformers'))"
         )
-        self.versions = subprocess.check_output([python, "-c", versions], text=True).split()
-        self._cache = Path(cache, "-".join(self.versions))
+        numbers = subprocess.check_output([python, "-c", versions], text=True).split()
+        self._cache = Path(cache, "-".join(numbers))
         self._cache.mkdir(parents=True, exist_ok=True)
 
     def ask(self, config, tp=1, tensors=None, capability=MAIN_CAPABILITY):

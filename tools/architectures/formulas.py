@@ -10,7 +10,7 @@ from typing import NamedTuple
 import transformers
 from transformers.configuration_utils import _LEGACY_LAYER_TYPE_REMAP
 
-from repack.model.catalog import ConfigClass, Refusal, SubConfig
+from repack.model.catalog import ConfigFormulas, Refusal, SubConfig
 from tools.architectures.tracer import Method, Tracer, given, sub_config_class
 from tools.architectures.values import (
     UNKNOWN,
@@ -115,7 +115,7 @@ def trace_config(model_type):
             settings[name] = Formula(f"raw.get({name!r}, {text_of(member)})")
         elif name.startswith("validate_") and inspect.isfunction(member):
             tracer.call(Method(finished, name), [], {})
-    return ConfigClass(
+    return ConfigFormulas(
         model_type,
         {name: tidy(text_of(value)) for name, value in settings.items()},
         dict(cls.attribute_map),

@@ -58,8 +58,8 @@ class Sample:
         """The dotted path of every setting."""
 
         def below(settings, prefix):
-            yield from (prefix + key for key in settings.config_class.settings)
-            for key in settings.config_class.sub_configs:
+            yield from (prefix + key for key in settings.formulas.settings)
+            for key in settings.formulas.sub_configs:
                 yield prefix + key
                 if inner := settings.get(key):
                     yield from below(inner, f"{prefix}{key}.")
@@ -165,8 +165,8 @@ def with_tying(sample, is_tied):
 
 def _classes(sample):
     root = sample.settings
-    inner = (root.get(key) for key in root.config_class.sub_configs)
-    return [root.config_class, *(each.config_class for each in inner if each)]
+    inner = (root.get(key) for key in root.formulas.sub_configs)
+    return [root.formulas, *(each.formulas for each in inner if each)]
 
 
 def _others(sample, key, conditions):
@@ -189,7 +189,7 @@ def _guess(key):
 
 def _completed(sample):
     for settings in [sample.settings, sample.settings.get("text_config")]:
-        additions = REAL_SETTINGS.get(settings.config_class.model_type, {}) if settings else {}
+        additions = REAL_SETTINGS.get(settings.formulas.model_type, {}) if settings else {}
         prefix = "" if settings is sample.settings else "text_config."
         sample = sample.changing(
             {prefix + k: v for k, v in additions.items() if k not in settings.raw}
