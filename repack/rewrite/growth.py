@@ -11,9 +11,9 @@ from repack.formats.spec import round_up
 from repack.model.architecture import Architecture, Sizes
 from repack.model.axes import Heads
 from repack.model.inventory import Blueprint, Slot
+from repack.model.resize import head_counts, side_maps, with_heads
 from repack.model.settings import UntracedError
 from repack.rewrite.survey import Survey
-from repack.rewrite.transforms.resize import head_counts, side_maps, with_heads
 
 HEAD_OPTIONS = 8
 

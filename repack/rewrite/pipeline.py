@@ -6,14 +6,14 @@ from math import prod
 from repack.checkpoint.tensor import Array, Shape, Values
 from repack.formats.methods.detect import METHODS
 from repack.formats.weight import Weight
+from repack.model.axis_map import AxisMap, remap_tensor
 from repack.model.module import Module
+from repack.model.resize import side_maps
 from repack.rewrite.choices import Choices
 from repack.rewrite.conversion import Conversion
 from repack.rewrite.survey import Survey
-from repack.rewrite.transforms.axis_map import AxisMap, remap_tensor
 from repack.rewrite.transforms.fold import SortedColumns, SortedRows, sorting_order
 from repack.rewrite.transforms.pad import Padded
-from repack.rewrite.transforms.resize import side_maps
 
 
 @dataclass(frozen=True)

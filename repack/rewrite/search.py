@@ -10,13 +10,13 @@ from repack.engines.target import Target
 from repack.errors import UnsupportedError
 from repack.formats.methods.compressed_tensors import CompressedTensors
 from repack.model import needs
+from repack.model.resize import side_maps
 from repack.rewrite.choices import Choices, meet
 from repack.rewrite.draft import Draft, make_draft
 from repack.rewrite.growth import DeadEndError
 from repack.rewrite.steps import lossy_steps
 from repack.rewrite.survey import Survey
 from repack.rewrite.transforms.pad import MixedScalesError
-from repack.rewrite.transforms.resize import side_maps
 
 MOST_DRAFTS = 600
 KV_CACHE_WEIGHT = 0.1  # a KV cache twice as large counts as 10% more weights

@@ -1,13 +1,12 @@
 """What a quantized model should have kept from its base, and what is safe to take back."""
 
-import re
-
 import numpy as np
 
 from repack import wording
 from repack.checkpoint.tensor import FLOAT_DTYPES, Array
 from repack.errors import CheckpointError
 from repack.model.model import Model
+from repack.model.names import stem_of
 from repack.model.needs import CopyTensors, Need
 from repack.model.side_files import (
     CHAT_TEMPLATE,
@@ -16,10 +15,10 @@ from repack.model.side_files import (
     TOKENIZER_CONFIG,
     VOCABULARIES,
 )
+from repack.wording import layer_of
 
 _TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", "special_tokens_map.json", "added_tokens.json")
 _NORM_TOLERANCE = 0.01  # quantizers cast between float16 and bfloat16
-_LAYER = re.compile(r".*?\.\d+\.")
 _SAMPLED_ROWS = 128
 _SAMPLED_MODULES = 12
 
@@ -45,6 +44,11 @@ def kinship_fault(model: Model, base: Model) -> str | None:
 
 def true_base(model: Model, base: Model | None) -> Model | None:
     return base if base and model.config and not kinship_fault(model, base) else None
+
+
+def lasting_name(name: str) -> str:
+    """A name without the parts that differ between versions of transformers."""
+    return stem_of(name).replace(".vision_model.", ".")
 
 
 def lost_side_files(model: Model, base: Model | None) -> list[str]:
@@ -105,9 +109,9 @@ def _keeps_channels(model: Model, base: Model, lost: list[str]) -> bool:
     for name, module in model.modules.items():
         ours, theirs = module.spec, base.modules[name].spec if name in base.modules else None
         if ours and theirs and ours.shape == theirs.shape:
-            layers.setdefault(_layer_of(name), []).append(name)
-    asked = {_layer_of(name) for name in lost if _is_norm(name)} - {""}
-    asked &= {_layer_of(name) for name, module in model.modules.items() if module.parts}
+            layers.setdefault(layer_of(name), []).append(name)
+    asked = {layer_of(name) for name in lost if _is_norm(name)} - {""}
+    asked &= {layer_of(name) for name, module in model.modules.items() if module.parts}
     if not any(map(_is_norm, model.tensors.keys() & base.tensors.keys())):
         if not layers:
             return False
@@ -124,10 +128,6 @@ def _keeps_channels(model: Model, base: Model, lost: list[str]) -> bool:
 
 def _is_norm(name: str) -> bool:
     return name.endswith("norm.weight")
-
-
-def _layer_of(name: str) -> str:
-    return match[0] if (match := _LAYER.match(name)) else ""
 
 
 def _spread(names: list[str]) -> list[str]:

@@ -9,11 +9,11 @@ from safetensors.torch import load_file
 
 import repack
 from repack.errors import UnsupportedError
+from repack.model.axis_map import AxisMap
 from repack.model.unstacking import unstacked
 from repack.rewrite.conversion import Conversion
 from repack.rewrite.pipeline import ModuleJob
 from repack.rewrite.tasks import encoding_task, write_tasks
-from repack.rewrite.transforms.axis_map import AxisMap
 from repack.workers import Workers
 from tests.support.paths import EXPORTS, ROOT
 

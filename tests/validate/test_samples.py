@@ -103,6 +103,16 @@ def test_a_norm_is_compared_too(floats, factor, code):
     assert named(*floats) == {code: {f"{LAYER}input_layernorm.weight"}}
 
 
+def test_dead_rows_may_round_to_zero_and_an_outlier_may_be_clipped(floats):
+    name, is_live = f"{LAYER}mlp.up_proj.weight", np.arange(512)[:, None] % 3 == 0
+    multiply(floats[0], {name: is_live, f"{LAYER}mlp.gate_proj.weight": 0})
+    multiply(floats[1], {name: np.where(is_live, 1, 1e-4), f"{LAYER}mlp.gate_proj.weight": 1e-20})
+    for folder, outlier in zip(floats, (1, 2), strict=True):
+        with edit_tensors(folder) as tensors:
+            tensors[f"{LAYER}self_attn.q_proj.weight"][:, 5] = outlier
+    assert not named(*floats).keys() & {"zeroed-module", "rescaled-module", "foreign-module"}
+
+
 def test_smoothing_is_no_damage_and_hides_none(floats):
     smooth(floats[0])
     assert named(*floats) == {}
@@ -118,6 +128,25 @@ def test_a_smoothed_model_with_the_bases_norm_is_damaged(floats):
     with edit_tensors(floats[0]) as tensors:
         tensors[norm] = repack.load(floats[1]).tensors[norm].array()
     assert f"{LAYER}self_attn.q_proj" in named(*floats)["rescaled-module"]
+
+
+@pytest.mark.parametrize("model_type", ["llama", "phi3"])
+def test_our_own_padding_is_no_damage_and_hides_none(hub, tmp_path, model_type):
+    sizes = {"hidden_size": 384, "num_attention_heads": 6, "intermediate_size": 640}
+    kind = {"model_type": model_type, "architectures": [f"{model_type.title()}ForCausalLM"]}
+    config = llama(num_hidden_layers=2, attention_bias=model_type == "llama", pad_token_id=0)
+    model, base = with_base(tmp_path, "w4a16-g64", config | sizes | kind)
+    out = repack.fix(model, tmp_path / "out", tp=4, gpu="a100").out
+    assert repack.load(out).config["num_attention_heads"] > 6
+    hub.add_repo("acme/padded", files_of(out))
+    for found in (samples(out, base), samples("acme/padded", base, depth=None)):
+        assert found["not_compared"] == {} and max(found["relative_errors"].values()) < 0.005
+        assert found["vectors"] == len(repack.load(base).tensors)
+    assert named(out, base) == {}
+    name = f"{LAYER}self_attn.o_proj"
+    module, other = (repack.load(out).modules[each] for each in (name, name.replace("1", "0")))
+    DAMAGE["repeated"](stored_parts(module), module, stored_parts(other), None)
+    assert named(out, base) == {"misplaced-module": {name}}
 
 
 def test_act_order_that_fix_sorted_away_is_no_damage(tmp_path):

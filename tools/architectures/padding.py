@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from repack.model.architecture import Architecture
 from repack.model.axes import Heads
+from repack.model.axis_map import remap_tensor
 from repack.model.inventory import Inventory
 from repack.model.names import StoredNames
+from repack.model.resize import side_maps, with_heads
 from repack.model.settings import keys_of, with_settings
-from repack.rewrite.transforms.axis_map import remap_tensor
-from repack.rewrite.transforms.resize import side_maps, with_heads
 
 TOKENS = 9
 TOLERANCE = 1e-5

@@ -8,7 +8,7 @@ from repack.caching import cached_property
 from repack.checkpoint.tensor import Array
 from repack.formats.bits import RUN, WORD_BITS, constant_row, pack, word_count, word_span
 from repack.formats.weight import Weight
-from repack.rewrite.transforms.axis_map import PADDING, AxisMap, remap, tile_map
+from repack.model.axis_map import PADDING, AxisMap, remap, tile_map
 from repack.rewrite.transforms.view import View
 
 

@@ -2,27 +2,27 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from repack import wording
 from repack.checkpoint.json_file import Json
-from repack.checkpoint.tensor import Array
 from repack.engines.problem import (
     REFUSED,
     SUSPICIOUS,
     WRONG_NUMBERS,
     Problem,
 )
-from repack.errors import CheckpointError
 from repack.model.identify import text_config
 from repack.model.model import Model
-from repack.model.names import stem_of
 from repack.model.needs import CopyFile, EditJson, Need
 from repack.model.side_files import GENERATION_CONFIG, PROCESSOR_CONFIGS, TOKENIZER_CONFIG
 from repack.validate.edits import edit_text_settings
-from repack.validate.lineage import kinship_fault, lost_side_files, restoring, true_base
-from repack.validate.modules import comparable_kinds, is_partial, others, readers_of
-from repack.validate.scan.survey import Survey, value_rule
+from repack.validate.lineage import (
+    kinship_fault,
+    lasting_name,
+    lost_side_files,
+    restoring,
+    true_base,
+)
+from repack.validate.modules import comparable_kinds, is_partial, readers_of
 from repack.validate.subject import Subject, config_rule, header_rule
 
 _COMPUTING_KEYS = (
@@ -32,11 +32,6 @@ _COMPUTING_KEYS = (
     *("num_experts_per_tok", "norm_topk_prob", "routed_scaling_factor", "n_group", "topk_group"),
 )
 _GENERATION_KEYS = ("eos_token_id", "temperature", "top_p", "top_k", "repetition_penalty")
-_NORM_CONSUMERS = {
-    "input_layernorm": "self_attn.q_proj",
-    "pre_feedforward_layernorm": "mlp.up_proj",
-}
-_COMPARED_ROWS = 128
 
 
 @config_rule("warning", remedy="Name the model that was quantized.")
@@ -88,16 +83,16 @@ def lost_tensor(subject: Subject) -> Iterator[Problem]:
         return
     # What the architecture lists is `missing-module`'s to report.
     listed = model.architecture.vectors if model.architecture else {}
-    ours = {_stem(name) for name in (*model.modules, *model.tensors, *listed)}
+    ours = {lasting_name(name) for name in (*model.modules, *model.tensors, *listed)}
     theirs = [*base.modules, *(name for name in base.tensors if name.endswith(("weight", "bias")))]
     if model.config.get("model_type") != base.config.get("model_type"):
         return  # the text model of a multimodal one, on its own
     names = [
         name
         for name in theirs
-        if _stem(name) not in ours and (name not in base.modules or base.modules[name].parts)
+        if lasting_name(name) not in ours and (name not in base.modules or base.modules[name].parts)
     ]
-    names = [name for name in names if _stem(name) != "lm_head"]
+    names = [name for name in names if lasting_name(name) != "lm_head"]
     if names:
         yield Problem(
             WRONG_NUMBERS,
@@ -107,11 +102,6 @@ def lost_tensor(subject: Subject) -> Iterator[Problem]:
             restoring(model, base, names),
             readers=readers_of(base, names),
         )
-
-
-def _stem(name: str) -> str:
-    """A name without the parts that differ between versions of transformers."""
-    return stem_of(name).replace(".vision_model.", ".")
 
 
 @config_rule("warning", remedy="Restore the base model's values, unless the change was meant.")
@@ -174,52 +164,3 @@ def _differences(keys: list[str], ours: Json, theirs: Json) -> str:
         f"{key} is {ours.get(key, 'absent')!s:.80} where the base has {theirs[key]!s:.80}"
         for key in keys
     )
-
-
-@value_rule(remedy="Quantize again with a current llm-compressor.", needs_geometry=True)
-def smoothed_offset_norm(survey: Survey) -> Iterator[Problem]:
-    """AWQ or SmoothQuant divided a norm's weight, although the norm multiplies by one plus it.
-
-    The next module's columns were scaled up to match, so the two no longer cancel and Gemma models
-    print gibberish. It shows against the base: each column's scale undoes the change in the norm's
-    weight, and not in one plus that weight.
-    """
-    model, base = survey.model, true_base(survey.model, survey.subject.base)
-    architecture = model.architecture
-    if not (base and base.checkpoint.store.folder and architecture):
-        return
-    prefixes = map(architecture.layer_prefix, range(architecture.layers))
-    names = [
-        f"{prefix}{norm}.weight"
-        for prefix in (prefixes if architecture.model_class.offset_norms else ())
-        for norm, consumer in _NORM_CONSUMERS.items()
-        if _is_smoothed_wrongly(model, base, f"{prefix}{norm}.weight", prefix + consumer)
-    ]
-    if names:
-        yield Problem(
-            WRONG_NUMBERS,
-            f"{names[0]} was divided by a smoothing factor{others(names)}, but the norm multiplies "
-            "by one plus its weight. The factor does not cancel.",
-            names,
-        )
-
-
-def _is_smoothed_wrongly(model: Model, base: Model, norm: str, consumer: str) -> bool:
-    def read(source: Model) -> tuple[Array, Array]:
-        prefixes = model.naming.text, source.naming.text
-        weight = source.modules[consumer.replace(*prefixes, 1)].weight()
-        rows = weight.values(slice(0, min(_COMPARED_ROWS, weight.spec.shape[0])))
-        return source.tensors[norm.replace(*prefixes, 1)].array().astype(np.float32), rows
-
-    try:
-        (gain, rows), (base_gain, base_rows) = read(model), read(base)
-    except (KeyError, CheckpointError):
-        return False
-    if rows.shape != base_rows.shape or not gain.shape == base_gain.shape == rows.shape[1:]:
-        return False
-    with np.errstate(all="ignore"):
-        factors = (rows * base_rows).sum(axis=0) / np.square(base_rows).sum(axis=0)
-        if_right = np.median(np.abs((1 + gain) * factors - (1 + base_gain)))
-        if_wrong = np.median(np.abs(gain * factors - base_gain))
-        is_smoothed = np.median(np.abs(gain - base_gain)) > 0.02 * np.median(np.abs(base_gain))
-    return bool(is_smoothed and if_right > 3 * if_wrong)

@@ -90,7 +90,11 @@ def _refused_by_transformers(architecture: Architecture) -> Iterator[Problem]:
         yield Problem(REFUSED, f'{CONFIG}: transformers stops with "{refusal}".', readers=readers)
 
 
-@config_rule("warning", remedy="Check the model that it was made from, or convert it first.")
+@config_rule(
+    "warning",
+    remedy="Check the model that it was made from, or quantize that with llm-compressor, whose "
+    "formats repack reads.",
+)
 def unknown_format(subject: Subject) -> Iterator[Problem]:
     """The weights are in a format, or use a setting, that repack does not model.
 

@@ -78,7 +78,7 @@ config_rule.describe(
     the layer's shape on one rank. The results are still right.
     """,
     "warning",
-    remedy="It runs as it is. `repack inspect` shows the kernel for other TP sizes and GPUs.",
+    remedy="This costs only speed. `repack inspect` shows the kernels on other targets.",
     blame="target",
     symptoms=(
         r"is not supported by \w*Marlin\w*\. Falling back",

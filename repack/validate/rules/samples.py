@@ -51,6 +51,17 @@ value_rule.describe(
 )
 
 value_rule.describe(
+    "smoothed-offset-norm",
+    """AWQ or SmoothQuant divided a norm's weight, although the norm multiplies by one plus it.
+
+    The next module's columns were scaled up to match, so the two no longer cancel and Gemma models
+    print gibberish. It shows against the base: each column's scale undoes the change in the norm's
+    weight, and not in one plus that weight.
+    """,
+    remedy="Quantize again with a current llm-compressor.",
+)
+
+value_rule.describe(
     "drifted-module",
     """A module or a vector is further from the base's than others like it, though related.
 

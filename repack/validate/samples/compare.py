@@ -8,13 +8,14 @@ from repack.engines.problem import Problem
 from repack.model.model import Model
 from repack.validate.samples.fetching import Side, choose_sample, fetch_sample
 from repack.validate.samples.judging import Judgement
-from repack.validate.samples.layer import Sampling, match_layer
+from repack.validate.samples.layer import match_layer
 from repack.validate.samples.pairs import Pair, VectorPair, pair_modules, pair_vectors
 from repack.validate.samples.result import BaseComparison
+from repack.validate.samples.sampling import Sampling
 from repack.wording import layer_of
 from repack.workers import Progress, no_progress
 
-UNPAIRED = "the base has none of that name and shape that decodes"
+UNPAIRED = "none of its modules has their name and shape, and decodes"
 
 
 def compare_with_base(

@@ -18,8 +18,8 @@ from repack.validate.samples.bands import (
     can_fetch_bands,
     stored_spans,
 )
-from repack.validate.samples.layer import Sampling
 from repack.validate.samples.pairs import LONGEST_VECTOR, Pair, VectorPair
+from repack.validate.samples.sampling import Sampling
 from repack.wording import layer_of
 
 REQUESTS = 2_300

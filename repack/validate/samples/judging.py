@@ -1,23 +1,27 @@
 """Tells damage from what was done to the whole model on purpose: rotation, or more training."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from statistics import median
 
 import numpy as np
 
 from repack import wording
+from repack.checkpoint.tensor import Array
 from repack.engines.problem import SUSPICIOUS, WRONG_NUMBERS, Problem, merge
 from repack.formats.spec import Encoding
 from repack.model.model import Model
 from repack.validate.modules import readers_of
-from repack.validate.samples.layer import CAST_ERROR, LayerMatch, ModuleMatch
+from repack.validate.samples.layer import CAST_ERROR, LayerMatch
+from repack.validate.samples.match import ModuleMatch
 from repack.validate.samples.pairs import VectorPair
 from repack.validate.samples.sample import relative_error
 from repack.wording import layer_of
 
 SAME_SIGNS = 0.85
+MOST_SEARCHES = 256
 FEW = 0.25
 VECTOR_DRIFT = 0.01
 VECTOR_DAMAGE = 0.1
@@ -36,6 +40,11 @@ ZEROED = Problem(WRONG_NUMBERS, "The base has weights there.", code="zeroed-modu
 MISPLACED = Problem(WRONG_NUMBERS, "Modules were swapped or repeated.", code="misplaced-module")
 FOREIGN = Problem(WRONG_NUMBERS, "No rounding explains that.", code="foreign-module")
 RESCALED = Problem(WRONG_NUMBERS, "No norm or neighbour makes up for it.", code="rescaled-module")
+OFFSET_NORM = Problem(
+    WRONG_NUMBERS,
+    "The norm multiplies by one plus its weight, so the factor does not cancel.",
+    code="smoothed-offset-norm",
+)
 DRIFTED = Problem(SUSPICIOUS, "It may come from another training run.", code="drifted-module")
 
 
@@ -44,6 +53,8 @@ class Judgement:
         self._model, self._all_vectors = model, vectors
         self._all = [match for layer in layers for match in layer.modules]
         self._vectors = {v: error for layer in layers for v, error in layer.vectors.items()}
+        self._origins: dict[ModuleMatch, str | None] = {}
+        self._plainly_smoothed = [name for layer in layers for name in layer.plain_smoothed_norms]
         self.is_trained_further = self._shows_training()
         self.set_aside: dict[str, list[str]] = {}
         """The modules that cannot be compared, by the reason."""
@@ -61,6 +72,7 @@ class Judgement:
         judged = (m for m in self._all if m not in aside or (m.state == "zero" and not m.part))
         found = list(map(self._module_problem, judged))
         found += map(self._vector_problem, self._vectors)
+        found += self._wrongly_smoothed_norms()
         if not self.is_trained_further:
             found += self._drifted_modules()
         problems = merge(filter(None, found))
@@ -109,13 +121,21 @@ class Judgement:
 
     def _origin(self, match: ModuleMatch) -> str | None:
         """The base's module that this one holds, if it is another than its own."""
-        ours = match.sketches[0].astype(np.float32)
-        for other in self._all:
-            if other.pair.shape == match.pair.shape and other.sketches[1].shape == ours.shape:
-                products = ours * other.sketches[1]
-                if other is not match and (products > 0).sum() > SAME_SIGNS * (products != 0).sum():
-                    return other.pair.theirs.name
-        return None
+        if match not in self._origins and len(self._origins) < MOST_SEARCHES:
+            others, signs = self._base_sketches[match.pair.shape, len(match.sketches[1])]
+            products = signs * match.sketches[0]
+            shares = (products > 0).sum(axis=1) / np.maximum((products != 0).sum(axis=1), 1)
+            best = others[shares.argmax()]
+            is_found = best is not match and shares.max() > SAME_SIGNS
+            self._origins[match] = best.pair.theirs.name if is_found else None
+        return self._origins.get(match)
+
+    @cached_property
+    def _base_sketches(self) -> dict[Hashable, tuple[list[ModuleMatch], Array]]:
+        alike: dict[Hashable, list[ModuleMatch]] = defaultdict(list)
+        for match in self._all:
+            alike[match.pair.shape, len(match.sketches[1])].append(match)
+        return {key: (each, np.stack([m.sketches[1] for m in each])) for key, each in alike.items()}
 
     def _module_problem(self, match: ModuleMatch) -> Problem | None:
         name, where = match.pair.name, f" in {match.part}" if match.part else ""
@@ -154,6 +174,13 @@ class Judgement:
             return RESCALED.at(name, f"{name} is {gain:.3g} times the base's")
         kind = DRIFTED if error < VECTOR_DAMAGE else FOREIGN
         return kind.at(name, f"{name} differs from the base's by {error:.0%}")
+
+    def _wrongly_smoothed_norms(self) -> Iterator[Problem]:
+        architecture = self._model.architecture
+        if architecture and architecture.model_class.offset_norms:
+            for name in self._plainly_smoothed:
+                if architecture.naming.is_text(name) and name.endswith("layernorm.weight"):
+                    yield OFFSET_NORM.at(name, f"{name} was divided by a smoothing factor")
 
     def _lacks_witness(self, vector: VectorPair) -> bool:
         """Whether the modules that could have shown it to be smoothed cannot be compared."""

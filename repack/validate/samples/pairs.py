@@ -2,24 +2,31 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import TypeGuard
 
 import numpy as np
 
-from repack.checkpoint.tensor import FLOAT_DTYPES, Array, Tensor
+from repack.checkpoint.tensor import FLOAT_DTYPES, Array, Shape, Tensor, Values
 from repack.errors import CheckpointError, UnsupportedError
 from repack.formats.spec import Encoding
+from repack.model.architecture import Sizes
+from repack.model.axis_map import AxisMap
+from repack.model.inventory import Slot
 from repack.model.model import Model
 from repack.model.module import Module
-from repack.model.names import stem_of
+from repack.model.names import KV_SUFFIXES
+from repack.model.resize import grown_sizes, side_maps
 from repack.model.unstacking import unstacked
+from repack.validate.lineage import lasting_name
 from repack.wording import layer_of
 
 LONGEST_VECTOR = 1 << 16
 """Of a longer tensor that is no matrix, such as a convolution, only the start is compared."""
 
+_NOT_WEIGHTS = ("inv_freq", *KV_SUFFIXES)
 _BLOCK_OUTPUTS = {
-    *("o_proj", "out_proj", "dense", "wo", "c_proj"),
+    *("o_proj", "out_proj", "dense", "wo", "c_proj", "proj"),
     *("down_proj", "w2", "fc2", "linear_fc2", "dense_4h_to_h", "output_linear"),
 }
 
@@ -75,10 +82,12 @@ class VectorPair:
     name: str
     ours: Tensor
     theirs: Tensor
+    places: Array | None = None
 
     @cached_property
     def values(self) -> tuple[Array, Array]:
         first, second = (t.array().reshape(-1)[:LONGEST_VECTOR] for t in (self.ours, self.theirs))
+        first = first if self.places is None else first[self.places]
         return first.astype(np.float32), second.astype(np.float32)
 
 
@@ -86,47 +95,69 @@ def pair_modules(model: Model, base: Model) -> list[Pair]:
     if bool(model.stacks) != bool(base.stacks):
         with suppress(UnsupportedError, CheckpointError):
             model, base = (unstacked(each) if each.stacks else each for each in (model, base))
-    theirs = {_stem(name): module for name, module in base.modules.items() if module.parts}
-    if embedding := theirs.get("embed_tokens"):
-        theirs.setdefault("lm_head", embedding)
-    pairs = [
-        Pair(ours, other)
-        for name, ours in model.modules.items()
-        if (other := theirs.get(_stem(name))) and _decodes(ours) and _decodes(other)
-    ]
-    if any(map(_is_turned, pairs)):  # quantizers turn GPT-2's matrices, and square ones hide it
-        pairs = [pair for pair in pairs if pair.is_vocabulary]
-    return [pair for pair in pairs if _has_like_shapes(pair)]
+    theirs = {lasting_name(name): module for name, module in base.modules.items()}
+    theirs |= base.modules
+    if base.naming.head not in base.modules and base.naming.embedding in base.modules:
+        theirs[model.naming.head] = base.modules[base.naming.embedding]
+    padding, pairs = _Padding(model, base), []
+    for name, ours in model.modules.items():
+        other = theirs.get(name) or theirs.get(lasting_name(name))
+        if not (other and (shape := _decoded_shape(ours)) and (own := _decoded_shape(other))):
+            continue
+        if shape == own[::-1] != own:  # quantizers turn GPT-2's matrices, and square ones hide it
+            return []
+        if shape == own or (not layer_of(name) and shape[1] == own[1]):
+            pairs.append(Pair(ours, other))  # a vocabulary may be padded or cut at its end
+        elif places := padding.places(other.slot, own, shape):
+            pairs.append(Pair(ours, other, *places))
+    return pairs
 
 
 def pair_vectors(model: Model, base: Model) -> list[VectorPair]:
-    theirs = {_stem(name): tensor for name, tensor in base.tensors.items()}
-    return [
-        VectorPair(name, ours, other)
-        for name, ours in model.tensors.items()
-        if isinstance(ours, Tensor) and isinstance(other := theirs.get(_stem(name)), Tensor)
-        if ours.shape == other.shape and ours.nbytes and not name.endswith("inv_freq")
-        if ours.dtype in FLOAT_DTYPES and other.dtype in FLOAT_DTYPES
-    ]
+    names = {lasting_name(name): name for name in base.tensors} | {n: n for n in base.tensors}
+    slots = base.architecture.vectors if base.architecture else {}
+    padding, pairs = _Padding(model, base), []
+    for name, ours in model.tensors.items():
+        other = names.get(name) or names.get(lasting_name(name), "")
+        theirs = base.tensors.get(other)
+        if not (_is_float(ours) and _is_float(theirs)) or name.endswith(_NOT_WEIGHTS):
+            continue
+        if ours.shape == theirs.shape:
+            pairs.append(VectorPair(name, ours, theirs))
+        elif len(ours.shape) == 1 and ours.shape[0] <= LONGEST_VECTOR:
+            places = padding.places(slots.get(other), theirs.shape, ours.shape)
+            pairs += (VectorPair(name, ours, theirs, each) for each in places)
+    return pairs
 
 
-def _stem(name: str) -> str:
-    return stem_of(name).replace(".vision_model.", ".")
+class _Padding:
+    def __init__(self, model: Model, base: Model) -> None:
+        self._base, self._sizes = base.architecture, Sizes()
+        if base.architecture and model.architecture:
+            self._sizes = grown_sizes(base.architecture, model.architecture)
+
+    def places(self, slot: Slot | None, before: Shape, after: Shape) -> list[Array]:
+        """For each side of a tensor, if `fix` would have padded it to this shape."""
+        with suppress(CheckpointError):
+            if self._base and slot and slot.blueprint.shape:
+                sides = side_maps(self._base, self._sizes, slot) or ()
+                lengths = [(side.source_length, side.length) for side in sides]
+                if lengths == list(zip(before, after, strict=False)):
+                    return [_places(side) for side in sides]
+        return []
 
 
-def _decodes(module: Module) -> bool:
-    return bool(
-        module.parts and module.spec and module.reading.decodable and all(module.spec.shape)
+_places = lru_cache(maxsize=64)(AxisMap.places)
+
+
+def _decoded_shape(module: Module) -> Shape | None:
+    spec = module.spec
+    return (
+        spec.shape
+        if module.parts and spec and module.reading.decodable and all(spec.shape)
+        else None
     )
 
 
-def _is_turned(pair: Pair) -> bool:
-    assert pair.ours.spec and pair.theirs.spec
-    return pair.ours.spec.shape == pair.theirs.spec.shape[::-1] != pair.theirs.spec.shape
-
-
-def _has_like_shapes(pair: Pair) -> bool:
-    """A vocabulary may have been padded or cut at its end."""
-    assert pair.ours.spec and pair.theirs.spec
-    ours, theirs = pair.ours.spec.shape, pair.theirs.spec.shape
-    return ours == theirs or (pair.is_vocabulary and ours[1] == theirs[1])
+def _is_float(values: Values | None) -> TypeGuard[Tensor]:
+    return isinstance(values, Tensor) and values.dtype in FLOAT_DTYPES and values.nbytes > 0

@@ -13,13 +13,24 @@ import numpy as np
 from repack.checkpoint.tensor import Array
 
 COLUMN_BLOCKS = 16
+MEDIAN_COLUMNS = 256
 SKETCH_WEIGHTS = 2048
 FEWEST_SIGNS = 24
 RELATED_SIGNS = 0.75
 """Halfway between chance and a perfect copy."""
 
+RELATED_COSINE = 0.7
+TINY = np.float32(1e-30)
+
 FAINT_SHARE = 0.3
-"""A row of the base that is smaller than this, beside the usual one, may round to zeros."""
+"""A row of the base that is smaller than this, beside the larger ones, may round to zeros."""
+
+DEAD_SHARE = 0.03
+DEAD_SIZE = 1e-5
+"""Training leaves some rows and experts so small that no scale holds them."""
+
+OUTLIER_SIZE = 12
+"""Times its row's median. Quantizers clip such weights, and one could outweigh all the rest."""
 
 WHOLE_GAIN = 1.1
 PART_GAIN = 1.35
@@ -38,6 +49,10 @@ class Sample:
         """With the base's weights multiplied as smoothing would have."""
         return replace(self, theirs=self.theirs * factors)
 
+    def with_rows(self, kept: Array) -> "Sample":
+        steps = None if self.steps is None else self.steps[kept]
+        return Sample(self.ours[kept], self.theirs[kept], self.rows[kept], self.columns, steps)
+
     @cached_property
     def error(self) -> float:
         return relative_error(self.ours, self.theirs)
@@ -54,11 +69,20 @@ class Sample:
 
     @property
     def is_zero(self) -> bool:
-        return not self.ours.any() and bool(self.theirs.any())
+        return not self.ours.any() and bool(np.abs(self.theirs).max() > DEAD_SIZE)
 
     @property
     def is_unrelated(self) -> bool:
         return self._sign_counts[1].sum() >= FEWEST_SIGNS and self.agreement < RELATED_SIGNS
+
+    @property
+    def related_rows(self) -> Array:
+        """Those that follow the base's closely enough for their gains to mean something."""
+        return _cosines(self._products, axis=1) > RELATED_COSINE
+
+    @property
+    def related_columns(self) -> Array:
+        return _cosines(self._products, axis=0) > RELATED_COSINE
 
     def unrelated_parts(self, axis: int) -> Array:
         """For each row, or for each block of columns."""
@@ -68,7 +92,7 @@ class Sample:
 
     def zero_parts(self, axis: int) -> Array:
         _, signed, large = (self._by_part(count, axis) for count in self._sign_counts)
-        zero: Array = (large >= FEWEST_SIGNS) & (signed == 0) & ~self._faint_parts(axis)
+        zero: Array = (large >= FEWEST_SIGNS) & (signed == 0) & self._parts_above(FAINT_SHARE, axis)
         return zero
 
     @cached_property
@@ -78,13 +102,13 @@ class Sample:
     @cached_property
     def column_gains(self) -> Array:
         """Each row has an equal say, or one large row would decide."""
-        sizes = np.square(self.theirs).mean(axis=1, keepdims=True) + np.float32(1e-30)
+        sizes = np.square(self.theirs).mean(axis=1, keepdims=True) + TINY
         return _gains([each / sizes for each in self._products], axis=0)
 
     @cached_property
     def has_right_size(self) -> bool:
         rows, blocks = self._sure_gains(0), self._sure_gains(1)
-        if abs(np.log(np.median(rows))) > np.log(WHOLE_GAIN):
+        if rows.size and abs(np.log(np.median(rows))) > np.log(WHOLE_GAIN):
             return False
         wrong_rows, wrong_blocks = (np.abs(np.log(g)) > np.log(PART_GAIN) for g in (rows, blocks))
         return wrong_rows.sum() < 2 and not wrong_blocks.any()
@@ -111,9 +135,13 @@ class Sample:
         return np.nan_to_num(ours).astype(np.int8), np.nan_to_num(theirs).astype(np.int8)
 
     @cached_property
+    def _row_medians(self) -> Array:
+        sizes = np.abs(self.theirs[:, :: max(1, self.theirs.shape[1] // MEDIAN_COLUMNS) | 1])
+        return np.sort(sizes, axis=1)[:, (sizes.shape[1] - 1) // 2, None]
+
+    @cached_property
     def _sign_counts(self) -> tuple[Array, Array, Array]:
-        sizes = np.abs(self.theirs)
-        large = sizes > np.median(sizes, axis=1, keepdims=True)
+        large = np.abs(self.theirs) > self._row_medians
         signed = large & (self.ours != 0)
         return signed & (np.sign(self.ours) == np.sign(self.theirs)), signed, large
 
@@ -128,21 +156,32 @@ class Sample:
         blocks = max(1, min(COLUMN_BLOCKS, len(sums) // 16))
         return np.add.reduceat(sums, np.arange(blocks) * len(sums) // blocks)
 
-    def _faint_parts(self, axis: int) -> Array:
-        energy = self._by_part(self._products[2], axis)
-        faint: Array = energy < FAINT_SHARE**2 * np.median(energy)
-        return faint
+    def _parts_above(self, share: float, axis: int) -> Array:
+        weights = self._by_part(np.ones_like(self.theirs), axis)
+        sizes = np.sqrt(self._by_part(self._products[2], axis) / weights)
+        larger = np.sort(sizes)[int(0.8 * (len(sizes) - 1))]
+        above: Array = sizes > max(share * larger, DEAD_SIZE)
+        return above
 
     def _sure_gains(self, axis: int) -> Array:
         """The gain nearest to 1 that each part allows. Noise and pruning widen what it allows."""
-        ours, both, theirs = (self._by_part(each, axis) for each in self._products)
+        is_usual = (np.abs(self.theirs) < OUTLIER_SIZE * self._row_medians) | (
+            self._row_medians == 0
+        )
+        ours, both, theirs = (self._by_part(each * is_usual, axis) for each in self._products)
         gains = np.clip(1, both / theirs, ours / both)
-        return np.where((both > 0) & np.isfinite(gains) & ~self._faint_parts(axis), gains, 1)
+        sure: Array = gains[(both > 0) & np.isfinite(gains) & self._parts_above(DEAD_SHARE, axis)]
+        return sure
 
 
 def relative_error(ours: Array, theirs: Array) -> float:
     difference, size = np.linalg.norm(ours - theirs), np.linalg.norm(theirs)
     return float(difference / size) if size else float(difference > 0)
+
+
+def _cosines(products: list[Array], axis: int) -> Array:
+    ours, both, theirs = (each.sum(axis=axis) for each in products)
+    return np.asarray(both / (np.sqrt(ours) * np.sqrt(theirs)))
 
 
 def _gains(products: list[Array], axis: int) -> Array:

@@ -13,8 +13,8 @@ from repack.checkpoint.tensor import Array
 from repack.formats.spec import ceil_div
 from repack.model.architecture import Architecture, Sizes
 from repack.model.axes import Axis, Heads, Layout
+from repack.model.axis_map import PADDING, AxisMap
 from repack.model.inventory import Slot
-from repack.rewrite.transforms.axis_map import PADDING, AxisMap
 
 MOST_GROWTH = 4
 FEW_HEADS = 64
@@ -26,6 +26,25 @@ def side_maps(architecture: Architecture, sizes: Sizes, slot: Slot) -> tuple[Axi
         return None
     heads = architecture.resized(sizes).axes.heads(slot.blueprint.layer)
     return _maps(architecture.layout(slot), sizes, heads)
+
+
+def grown_sizes(before: Architecture, after: Architecture) -> Sizes:
+    """The settings that `after` has raised, or none if padding could not have made it."""
+    axes = before.axes
+    keys = {*before.model_class.padding, axes.heads_key, axes.kv_heads_key}
+    values = {key: (before.settings.get(key), after.settings.get(key)) for key in keys}
+    changed = {
+        key: new
+        for key, (old, new) in values.items()
+        if type(old) is type(new) is int and old != new
+    }
+    if any(size < values[key][0] for key, size in changed.items()):
+        return frozenset()
+    if (heads := after.axes.heads()) != axes.heads():
+        if not can_grow(axes.heads(), heads):
+            return frozenset()
+        changed |= with_heads(before, heads)
+    return frozenset(changed.items())
 
 
 def with_heads(architecture: Architecture, heads: Heads) -> dict[str, int]:

@@ -44,6 +44,11 @@ class AxisMap:
             sources[here] = np.arange(there.start, there.stop)
         return sources
 
+    def places(self) -> Array:
+        """Where each position of the source first appears."""
+        found, first = np.unique(self.sources(), return_index=True)
+        return np.asarray(first[found != PADDING])
+
     def pieces(self, span: slice) -> Iterator[tuple[slice, slice]]:
         """The copied parts of `span`: each one's place within it, and its place in the source."""
         for start, source, length in self.runs:
