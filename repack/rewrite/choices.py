@@ -26,6 +26,9 @@ class Choices:
     channel_scales: bool = False
     ordered: bool = False
     matches_fused: bool = False
+    states_activations: bool = False
+    """The config spells out the method's `served_activations`."""
+
     dense: frozenset[str] = frozenset()
     """The kinds of module to store as floats."""
 

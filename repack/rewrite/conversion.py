@@ -28,6 +28,9 @@ class Conversion:
     shared_scheme: Scheme | None = None
     """What it has to agree on with the modules that it is fused to: see `common_scheme`."""
 
+    activations: Scheme | None = None
+    """For a weight that states none."""
+
     def apply(self, weight: Weight) -> Weight:
         """This is `weight` itself if nothing changes."""
         if weight.spec.encoding.weights and self.dense_dtype:
@@ -48,6 +51,8 @@ class Conversion:
             return DENSE
         if self.ordered:
             encoding = replace(encoding, weights=replace(encoding.weights, act_order=False))
+        if self.activations:
+            encoding = replace(encoding, activations=self.activations)
         return METHODS[self.method].stored_as(encoding, converted=self.converted)
 
     def _regroup(self, encoding: Encoding) -> Scheme:

@@ -55,6 +55,8 @@ def module_job(survey: Survey, choices: Choices, module: Module, kind: str) -> M
         return ModuleJob(module)
     is_dense, orders = choices.is_all_dense or kind in choices.dense, choices.orders_columns
     is_regrouped = module.slot is not None or METHODS[choices.method].has_one_scheme
+    method = survey.model.method
+    served = method.served_activations(module.declared) if choices.states_activations else None
     conversion = Conversion(
         choices.method,
         choices.converted,
@@ -64,6 +66,7 @@ def module_job(survey: Survey, choices: Choices, module: Module, kind: str) -> M
         requantize=orders and module.name in survey.unfoldable,
         dense_dtype=survey.float_dtype if is_dense else None,
         shared_scheme=survey.shared_schemes.get(module.name) if choices.matches_fused else None,
+        activations=served,
     )
     down = survey.folds.get(module.name) if orders else None
     return ModuleJob(module, conversion, _padding(survey, choices, module), down)

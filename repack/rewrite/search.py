@@ -66,11 +66,20 @@ class Search:
         errors = draft.errors
         if self.closest is None or len(errors) < len(self.closest.errors):
             self.closest = draft
+        self._state_activations(draft)
         for problem, target in errors:
             known = len(self._seen)
             self._follow(draft, problem.cures, target)
             if len(self._seen) > known:
                 return
+
+    def _state_activations(self, draft: Draft) -> None:
+        """Other kernels take a weight with the activations that its own method is served with."""
+        method, kinds = self.survey.model.method, self.survey.kinds.values()
+        may_convert = draft.choices.method == CompressedTensors.name or not self.method_is_fixed
+        if may_convert and any(method.served_activations(m.declared) for m, *_ in kinds):
+            converted = replace(draft.choices, method=CompressedTensors.name, converted=True)
+            self._offer(replace(converted, states_activations=True), draft)
 
     def _follow(self, draft: Draft, cures: Iterable[needs.Need], target: Target) -> None:
         for cure in cures:
@@ -119,7 +128,7 @@ class Search:
 def _cost(draft: Draft) -> Cost:
     """Each part only grows as choices are added, so the first draft to pass is the cheapest."""
     choices = draft.choices
-    loss = len(lossy_steps(draft)) + 10 * choices.is_all_dense
+    loss = len(lossy_steps(draft)) + 10 * choices.is_all_dense + 0.5 * choices.states_activations
     changes_format = choices.method != draft.survey.model.method.name
     return loss, changes_format, draft.growth + KV_CACHE_WEIGHT * draft.kv_growth
 

@@ -25,7 +25,15 @@ class Step(NamedTuple):
 
 def steps_of(draft: Draft) -> list[Step]:
     exact = [Step("exact", text) for text in (*_sizes(draft), *_layouts(draft))]
-    return exact + lossy_steps(draft)
+    return (
+        exact + [Step("repair", text) for text in _by_change(draft, _stating)] + lossy_steps(draft)
+    )
+
+
+def _stating(before: WeightSpec, after: WeightSpec) -> str | None:
+    if (stated := after.encoding.activations) and not before.encoding.activations:
+        return f"State activations ({stated}) for {{}}, as vLLM quantizes them for the source too"
+    return None
 
 
 def lossy_steps(draft: Draft) -> list[Step]:
@@ -116,7 +124,7 @@ def _layouts(draft: Draft) -> Iterator[str]:
         elif not survey.unfoldable:
             yield "Clear the act-order flag, as the columns are already in order"
     if draft.model.method is not survey.model.method:
-        if draft.model.method.name == "dense":
+        if not draft.model.method.raw:
             yield "Remove the quantization config"
         else:
             yield f"Describe the tensors in a new {draft.model.method.name} config"

@@ -10,11 +10,12 @@ import transformers
 
 import repack
 from repack.checkpoint.tensor import NUMPY_DTYPES
+from repack.formats.methods.modelopt import ALGORITHMS
 from tests.support.families import family_config
 from tests.support.files import config_of
 from tests.support.networks import some_ids, streamed_logits
 from tests.support.paths import EXPORTS
-from tests.support.synthetic import write_checkpoint
+from tests.support.synthetic import llama, write_checkpoint
 
 ONLINE_ROTATIONS = "ct-quip"
 STACKED = "modelopt-nvfp4-stacked"
@@ -118,3 +119,16 @@ def test_a_partial_last_group_is_regrouped_in_auto_rounds_format(tmp_path):
 def test_online_rotations_are_never_dropped(tmp_path):
     with pytest.raises(repack.FixRefusedError, match="rotat"):
         repack.fix(EXPORTS / ONLINE_ROTATIONS, tmp_path / "out", format="dense")
+
+
+@pytest.mark.parametrize(("hidden", "states_activations"), [(256, False), (192, True)])
+def test_modelopts_blocks_stay_weight_only_unless_no_kernel_takes_that(
+    hidden, states_activations, tmp_path
+):
+    config, scheme = llama(hidden_size=hidden, head_dim=64), ("modelopt", ALGORITHMS["FP8_PB_WO"])
+    source, out = write_checkpoint(tmp_path / "source", config, scheme), tmp_path / "out"
+    result = repack.fix(source, out, tp=2, gpu="h100", format="compressed-tensors")
+    name = "model.layers.0.mlp.down_proj"
+    assert any("State activations" in step.text for step in result.steps) == states_activations
+    assert bool(repack.load(out).modules[name].declared.activations) == states_activations
+    np.testing.assert_array_equal(*(repack.load(f).dequantize(name) for f in (source, out)))

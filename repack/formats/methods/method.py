@@ -190,6 +190,10 @@ class Method:
         """The side files that have to go with this config, for loaders that read only those."""
         return {}
 
+    def served_activations(self, encoding: Encoding) -> Scheme | None:
+        """How engines quantize the inputs of such a module, though the config does not say so."""
+        return None
+
     @classmethod
     def stored_as(cls, encoding: Encoding, *, converted: bool) -> Encoding:
         """How the method writes these schemes. Unless `converted`, a format of its own stays."""

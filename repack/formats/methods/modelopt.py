@@ -133,6 +133,10 @@ class ModeloptMethod(Method):
         producer = self.raw.get("producer", {"name": self.name})
         return {self.side_files[0]: {"producer": producer, _NESTED: settings}}
 
+    def served_activations(self, encoding: Encoding) -> Scheme | None:
+        is_block = encoding == ALGORITHMS["FP8_PB_WO"]
+        return Scheme("float", 8, "group", 128, dynamic=True) if is_block else None
+
     @classmethod
     def describe(cls, linears: Mapping[str, Encoding], kv_scheme: Scheme | None) -> Json:
         encodings = {encoding for encoding in linears.values() if encoding.weights}

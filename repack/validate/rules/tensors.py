@@ -190,7 +190,7 @@ def scale_layout(subject: Subject) -> Iterator[Problem]:
     model = subject.model
     for quirk in (Quirk.TRANSPOSED_SCALES, Quirk.RESHAPED_SCALES):
         names = with_quirk(model, quirk)
-        if model.method.name == "fp8":  # it has no per-channel layout to depart from
+        if not model.method.has_channel_scales:  # it has no such layout to depart from
             specs = ((name, model.modules[name].spec) for name in names)
             names = [name for name, spec in specs if spec and spec.scheme.strategy != "channel"]
         if names:
