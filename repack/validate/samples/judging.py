@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from math import sqrt
 from statistics import median
 
 import numpy as np
@@ -21,17 +22,26 @@ from repack.validate.samples.sample import relative_error
 from repack.wording import layer_of
 
 SAME_SIGNS = 0.85
+"""This share of equal signs shows which of the base's modules a misplaced one is."""
+
 MOST_SEARCHES = 256
 FEW = 0.25
+"""Past this share of modules, a change is taken to be the whole model's."""
+
 VECTOR_DRIFT = 0.01
 VECTOR_DAMAGE = 0.1
 TRAINING_DRIFT = 0.2
 LEAST_DRIFT = 0.02
+"""These four are relative errors."""
+
 FEWEST_PEERS = 8
 LEAST_EXCESS = 1.15
 MOST_EXCESS = 3
-PLAIN_STEPS = 0.46
+"""How many times its peers' noise a module may have: after plain rounding, and after any other."""
+
+PLAIN_STEPS = 0.46  # nine tenths of the weights lie within 0.45 steps of the nearest code
 PLAIN_SPREAD = 1.03
+NOISE_ERROR = 3  # over the root of a sample's size, it bounds the chance error of its noise
 
 ROTATED = "they were rotated or reordered"
 RETRAINED = "the model was rotated or retrained, or has another base"
@@ -210,7 +220,8 @@ class Judgement:
                     limit = max(
                         limit, min(LEAST_EXCESS * by_layer[layer_of(name)], MOST_EXCESS * usual)
                     )
-                if match.noise > limit and match.error > LEAST_DRIFT:
+                least_noise = match.noise * (1 - NOISE_ERROR / sqrt(match.size))
+                if least_noise > limit and match.error > LEAST_DRIFT:
                     excess = f"{match.error:.0%} from the base's, more than its rounding explains"
                     yield DRIFTED.at(name, f"{name} is {excess}")
 

@@ -18,6 +18,9 @@ class ModuleMatch:
     state: State
     error: float
     noise: float
+    size: int
+    """How many weights were sampled."""
+
     sketches: tuple[Array, Array]
     part: str = ""
     """Where it is in that state, if not everywhere."""
@@ -35,7 +38,12 @@ class ModuleMatch:
 
 def match_module(pair: Pair, sample: Sample) -> ModuleMatch:
     match = ModuleMatch(
-        pair, "matches", sample.error, sample.freely_scaled.noise, sample.sketches()
+        pair,
+        "matches",
+        sample.error,
+        sample.freely_scaled.noise,
+        sample.ours.size,
+        sample.sketches(),
     )
     if sample.is_zero:
         return replace(match, state="zero")
