@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from compressed_tensors.transform import TransformConfig, apply_transform_config
+from safetensors.torch import save_file
 
 from repack.errors import CheckpointError, UnsupportedError
 from repack.runtime.device import describe_compute
@@ -15,8 +17,9 @@ from repack.runtime.runtime import Runtime, open_runtime
 from repack.runtime.scoring import Scorer, Window, plan_batches
 from tests.support.editing import copy_checkpoint, edit_json, edit_tensors
 from tests.support.families import family_config
-from tests.support.networks import CPU, load, save_network, some_ids, streamed_logits
-from tests.support.paths import CHECKPOINTS
+from tests.support.files import config_of
+from tests.support.networks import CPU, TEXT, load, save_network, some_ids, streamed_logits
+from tests.support.paths import CHECKPOINTS, EXPORTS
 from tests.support.synthetic import write_checkpoint
 
 LOADED_BY_TRANSFORMERS = [
@@ -110,3 +113,21 @@ def test_a_config_that_cannot_run_says_why(settings, message, tmp_path):
         config.update(settings)
     with pytest.raises((CheckpointError, UnsupportedError), match=message):
         streamed_logits(tmp_path, some_ids())
+
+
+@pytest.mark.parametrize("type", ["hadamard", "random-hadamard"])
+def test_online_rotations_undo_those_in_the_weights(type, tmp_path):
+    network = save_network(tmp_path, "llama", **TEXT)
+    with torch.no_grad():
+        expected = network(some_ids()).logits
+    rotations = config_of(EXPORTS / "ct-quip")["quantization_config"]["transform_config"]
+    for group in rotations["config_groups"].values():
+        group["type"] = type
+    apply_transform_config(network, TransformConfig.model_validate(rotations))
+    rotated = {name: tensor.contiguous().clone() for name, tensor in network.state_dict().items()}
+    save_file(rotated, tmp_path / "model.safetensors")
+    assert (streamed_logits(tmp_path, some_ids()) - expected).abs().max() > 1
+    with edit_json(tmp_path / "config.json") as config:
+        labels = {"quant_method": "compressed-tensors", "transform_config": rotations}
+        config["quantization_config"] = labels
+    torch.testing.assert_close(streamed_logits(tmp_path, some_ids()), expected, atol=1e-3, rtol=0)
