@@ -63,6 +63,7 @@ def desk(tmp_path, monkeypatch, hub):
     (tmp_path / "notes.yaml").write_text(blocks(ROOT / "docs" / "eval.md", "yaml")[0])
     hub.add_repo("HuggingFaceTB/SmolLM2-135M-Instruct", HEALTHY)
     hub.add_repo("org/model", HEALTHY).commit(HEALTHY, "refs/pr/4")
+    hub.add_repo("org/model-w4a16", HEALTHY | {"README.md": b"---\nbase_model: org/model\n---\n"})
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets"))
     monkeypatch.chdir(tmp_path)
 

@@ -16,7 +16,8 @@ from repack.formats.weight import Weight
 
 SEED = 0
 ROWS = 32
-FEWEST_REMOTE_ROWS = 8
+FEWEST_REMOTE_ROWS = 16
+VOCABULARY_BANDS = 8
 REMOTE_SHARE = 1 / 512
 REMOTE_COLUMNS = 16
 WHOLE_BYTES = 4 << 10
@@ -39,7 +40,7 @@ class Bands:
         """`inner` leaves out both ends, where a vocabulary has its added tokens."""
         share = max(FEWEST_REMOTE_ROWS, int(length * REMOTE_SHARE))
         rows = min(share, ROWS) if self.is_remote else ROWS
-        count = max(self.count, FEWEST_REMOTE_ROWS) if inner else self.count
+        count = max(self.count, VOCABULARY_BANDS) if inner else self.count
         return _positions(length, count, ceil_div(rows, count), inner)
 
     def columns(self, length: int) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 
 from repack.checkpoint.tensor import Array
 from repack.validate.samples.pairs import Pair
-from repack.validate.samples.sample import WHOLE_GAIN, Sample
+from repack.validate.samples.sample import FEWEST_ROWS, WHOLE_GAIN, Sample
 
 State = Literal["matches", "zero", "unrelated", "rescaled"]
 
@@ -50,10 +50,10 @@ def match_module(pair: Pair, sample: Sample) -> ModuleMatch:
     if not np.isfinite(sample.ours).all() and np.isfinite(sample.theirs).all():
         return replace(match, state="unrelated")
     rows, blocks = sample.unrelated_parts(0), sample.unrelated_parts(1)
-    if sample.is_unrelated or rows.any() or blocks.any():
+    if sample.is_unrelated or rows.sum() >= FEWEST_ROWS or blocks.any():
         return replace(match, state="unrelated", part=_describe_part(sample, rows, blocks))
     rows, blocks = sample.zero_parts(0), sample.zero_parts(1)
-    if rows.sum() > 1 or blocks.any():
+    if rows.sum() >= FEWEST_ROWS or blocks.any():
         return replace(match, state="zero", part=_describe_part(sample, rows, blocks))
     if sample.has_right_size:
         return match

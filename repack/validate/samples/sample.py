@@ -15,6 +15,9 @@ from repack.checkpoint.tensor import Array
 COLUMN_BLOCKS = 16
 MEDIAN_COLUMNS = 256
 SKETCH_WEIGHTS = 2048
+FEWEST_ROWS = 2
+"""One row proves nothing: GPTQ can ruin the one that holds a model's largest weight."""
+
 FEWEST_SIGNS = 24
 RELATED_SIGNS = 0.75
 """Halfway between chance and a perfect copy."""
@@ -111,7 +114,7 @@ class Sample:
         if rows.size and abs(np.log(np.median(rows))) > np.log(WHOLE_GAIN):
             return False
         wrong_rows, wrong_blocks = (np.abs(np.log(g)) > np.log(PART_GAIN) for g in (rows, blocks))
-        return wrong_rows.sum() < 2 and not wrong_blocks.any()
+        return wrong_rows.sum() < FEWEST_ROWS and not wrong_blocks.any()
 
     @cached_property
     def freely_scaled(self) -> "Sample":
