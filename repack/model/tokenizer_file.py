@@ -19,10 +19,12 @@ def library_refusal(content: bytes, *, whole: bool) -> str | None:
     from tokenizers import Tokenizer
 
     try:
-        if is_large(content) and not whole:
+        if is_stripped := is_large(content) and not whole:
             parts = msgspec.json.decode(content, type=dict[str, msgspec.Raw])
             content = msgspec.json.encode(parts | {"model": _EMPTY_MODEL})
         tokenizer = Tokenizer.from_str(content.decode())
+        if not (is_stripped or tokenizer.get_vocab_size(with_added_tokens=False)):
+            return "its vocabulary is empty"
         tokenizer.no_padding()  # to a length that the file chooses
         tokenizer.add_special_tokens([_MARKER])
         is_kept = _MARKER in tokenizer.encode(_MARKER).tokens

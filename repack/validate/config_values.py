@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+from repack import wording
 from repack.checkpoint.checkpoint import CONFIG
 from repack.checkpoint.json_file import Json
 from repack.engines.problem import NOT_KNOWN, REFUSED, Problem
-from repack.engines.readers.shapes import SHAPES, Misfit, Place, misfits, out_of_range
+from repack.engines.readers.shapes import SHAPES, Misfit, Place, Shape, misfits, out_of_range
 from repack.engines.readers.tables import registry_of
 from repack.engines.releases import Release
 from repack.model.config_classes import CONFIG_CLASSES, VOCABULARIES, Section, sections
@@ -16,8 +17,11 @@ from repack.validate.shapes import misfit_problems
 
 _DTYPE_NICKNAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _ACTIVATION_KEYS = ("hidden_act", "hidden_activation", "activation_function")
+_SIZE = Shape(Accepted(("null", "a whole number")))
 _COMMON = {
     "architectures": Accepted(("null", "a list"), items=("text",)),
+    "auto_map": Accepted(("an object",)),
+    "scoring_func": Accepted((), words=("sigmoid", "softmax", "sqrtsoftplus")),
     "quantization_config": Accepted(("null", "an object")),
 }
 """Settings that the readers use without checking their type first."""
@@ -35,6 +39,7 @@ def setting_problems(config: Json, release: Release) -> Iterator[Problem]:
             yield from _parts(section)
             yield from _activations(section, may_be_own=has_own_class)
             yield from _layer_types(section, is_strict=is_strict)
+            yield from _mlp_layer_types(section) if is_strict else ()
 
 
 def _edit(place: Place, value: object) -> tuple[EditJson, ...]:
@@ -44,6 +49,15 @@ def _edit(place: Place, value: object) -> tuple[EditJson, ...]:
 def _common(section: Section) -> Iterator[Misfit]:
     """Settings that are read from any config. A class that declares one has its own say."""
     declared = section.config_class.defaults if section.config_class else section.stated
+    stated, accepted = section.stated, section.config_class.accepted if section.config_class else {}
+    if "head_dim" not in declared:
+        yield from misfits(stated.get("head_dim"), _SIZE, (*section.path, "head_dim"))
+    window = accepted.get("sliding_window")
+    if stated.get("sliding_window") == 0 and window and not window.takes(None):
+        yield Misfit((*section.path, "sliding_window"), "must not be 0, which vLLM reads as null")
+    labels = stated.get("id2label")
+    if isinstance(labels, dict) and not all(key.removeprefix("-").isdecimal() for key in labels):
+        yield Misfit((*section.path, "id2label"), "must have whole numbers as its keys")
     for key, shape in SHAPES[CONFIG].keys.items():
         if key in section.stated:
             judge = out_of_range if key in declared else misfits
@@ -128,3 +142,12 @@ def _layer_types(section: Section, *, is_strict: bool) -> Iterator[Problem]:
         yield _refusal(
             section, "layer_types", "has sliding_attention, and no sliding_window is set"
         )
+
+
+def _mlp_layer_types(section: Section) -> Iterator[Problem]:
+    """DeepSeek V4's class has names of its own."""
+    stated, known = section.stated.get("mlp_layer_types"), VOCABULARIES["5"].mlp_layer_types
+    if isinstance(stated, list) and section.model_type != "deepseek_v4":
+        for name in [name for name in stated if str(name) not in known][:1]:
+            fault = f"has {name!r:.40}, and takes only {wording.listing(sorted(known))}"
+            yield _refusal(section, "mlp_layer_types", fault)

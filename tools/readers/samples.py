@@ -73,7 +73,6 @@ SIDE_FILES = {
 _LENGTHS = ("max_seq_len", "max_seq_length", "max_sequence_length", "seq_length", "seq_len")
 COMMON_SETTINGS = [
     *({key: 256} for key in (*_LENGTHS, "model_max_length", "n_positions")),
-    {"auto_map": {"AutoConfig": "configuration.Config", "AutoModelForCausalLM": "model.Model"}},
     {"id2label": {"0": "LABEL_0"}},
     {"num_labels": 2},
     {"is_encoder_decoder": False, "output_attentions": False, "is_causal": True},

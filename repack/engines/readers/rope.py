@@ -10,15 +10,16 @@ from repack.checkpoint.json_file import Json
 from repack.engines.problem import NOT_KNOWN, REFUSED, Consequence, Problem
 from repack.engines.readers.tables import registries_around
 from repack.engines.releases import Release
-from repack.model.config_classes import VOCABULARIES, ConfigClass, text_section
+from repack.model.config_classes import VOCABULARIES, ConfigClass, sections, text_section
 
 _OLD_NAMES = {"su": "longrope", "mrope": "default"}
 _FACTOR_LISTS = ("short_factor", "long_factor")
 _POSITIVE = (
     *("rope_theta", "factor", "low_freq_factor", "high_freq_factor", "partial_rotary_factor"),
-    "original_max_position_embeddings",
+    *("original_max_position_embeddings", "beta_fast", "beta_slow"),
 )
-_NUMBERS = ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
+_NUMBERS = ("attention_factor", "mscale", "mscale_all_dim")
+_YARN_RAMP = ("beta_fast", "beta_slow")
 _SHARED = ("rope_theta", "partial_rotary_factor")
 """These may also stand beside the RoPE settings, in the config itself."""
 
@@ -34,12 +35,22 @@ def rope_problems(config: Json, release: Release) -> Iterator[Problem]:
     if not isinstance(rope, dict):
         faults[REFUSED, f"{key} must be an object or null, not {rope!r:.40}"] = None
     elif config_class and config_class.rope_types is not None:
-        shared = {name: stated[name] for name in _SHARED if name in stated}
+        shared = {name: stated[name] for name in _SHARED if stated.get(name) is not None}
+        shared |= {"rope_theta": stated["rope_theta"]} if "rope_theta" in stated else {}
         is_by_layer = rope.keys().isdisjoint(("rope_type", "type", *_SHARED))
         parts = [part for part in rope.values() if is_by_layer and isinstance(part, dict)]
+        for name, part in rope.items():
+            if name.endswith("_attention") and not (part is None or (part and part in parts)):
+                faults[REFUSED, f"{key}.{name:.40} must hold that layer's RoPE settings"] = None
         for part in parts or [rope]:
             faults |= dict.fromkeys(_faults(key, shared | part, settings, config_class, release))
         faults |= dict.fromkeys(_numbers(shared))
+        if section.model_type == "gpt_oss" and rope and not rope.keys() >= {*_YARN_RAMP}:
+            faults[REFUSED, f"vLLM's gpt_oss needs {wording.listing(_YARN_RAMP)} in {key}"] = None
+    for tower in (each for each in sections(config) if each.path and each.path != section.path):
+        own = tower.stated.get("rope_parameters")
+        if isinstance(own, dict) and not isinstance(own.get("rope_type", ""), str):
+            faults[REFUSED, f"{'.'.join(tower.path)} must name its rope_type in text"] = None
     for consequence, fault in faults:
         yield Problem(consequence, f"{CONFIG}: {fault}.", code="invalid-config")
 
@@ -70,29 +81,29 @@ def _faults(
     elif rope_type == "longrope":
         yield from _factor_lists(key, rope, settings, config_class)
     yield from _numbers(rope)
-    yield from _sections(key, rope, settings)
+    yield from _mrope(key, rope, settings)
 
 
-def _sections(key: str, rope: Json, settings: Json) -> Iterator[Fault]:
+def _mrope(key: str, rope: Json, settings: Json) -> Iterator[Fault]:
     """Multimodal RoPE shares the rotated pairs among time, height and width."""
     if nested := [name for name, value in rope.items() if isinstance(value, dict)]:
         yield REFUSED, f"{key}.{nested[0]:.40} must not be an object"
-    if (sections := rope.get("mrope_section")) is None:
+    if (sizes := rope.get("mrope_section")) is None:
         return
     width, share = settings.get("head_dim"), rope.get("partial_rotary_factor")
     share = share or settings.get("partial_rotary_factor")
-    if not (isinstance(sections, list) and all(type(size) is int for size in sections)):
-        yield REFUSED, f"{key}.mrope_section must be a list of whole numbers, not {sections!r:.40}"
-    elif type(width) is int and sections:
+    if not (isinstance(sizes, list) and all(type(size) is int for size in sizes)):
+        yield REFUSED, f"{key}.mrope_section must be a list of whole numbers, not {sizes!r:.40}"
+    elif type(width) is int and sizes:
         shares = [share] if _is_number(share) and 0 < share <= 1 else [1, 0.5, 0.25]
-        if sum(sections) not in (pairs := [int(width * each) // 2 for each in shares]):
-            yield REFUSED, f"{key}.mrope_section adds up to {sum(sections)}, and not to {pairs[0]}"
+        if sum(sizes) not in (pairs := [int(width * each) // 2 for each in shares]):
+            yield REFUSED, f"{key}.mrope_section adds up to {sum(sizes)}, and not to {pairs[0]}"
 
 
 def _numbers(rope: Json) -> Iterator[Fault]:
     for name in (*_POSITIVE, *_NUMBERS):
         value, least = rope.get(name), 0 if name in _POSITIVE else -inf
-        is_stated = value is not None or (name == "rope_theta" and name in rope)
+        is_stated = value is not None or (name in _SHARED and name in rope)
         if is_stated and not (_is_number(value) and least < value < inf):
             kind = "a positive number" if name in _POSITIVE else "a number"
             yield REFUSED, f"RoPE's {name} must be {kind}, not {value!r:.40}"

@@ -80,9 +80,8 @@ def byte_order_mark(subject: Subject) -> Iterator[Problem]:
     transformers, and so vLLM, refuses it as invalid JSON.
     """
     checkpoint = subject.model.checkpoint
-    names = [
-        name for name in (CONFIG, INDEX, TOKENIZER, *JSON_FILES) if _is_marked(checkpoint, name)
-    ]
+    read = CONFIG, INDEX, TOKENIZER, *JSON_FILES, subject.model.method.origin
+    names = [name for name in read if _is_marked(checkpoint, name)]
     if names:
         yield Problem(
             SUSPICIOUS if names == [GENERATION_CONFIG] else REFUSED,

@@ -107,6 +107,11 @@ def tokenizer_class(subject: Subject) -> Iterator[Problem]:
         elif not target.trust_remote_code and (version < 5 or side.tokenizer is None):
             message = f"Only the checkpoint's own code has the tokenizer_class {name:.80}."
             yield Problem(REFUSED, message, code="remote-code")
+    code = stated.get("auto_map")
+    code = code.get("AutoTokenizer") if isinstance(code, dict) else code
+    if isinstance(code, list) and (len(code) != 2 or not any(isinstance(c, str) for c in code)):
+        message = f"{TOKENIZER_CONFIG}: auto_map must name a slow class and a fast one, or null."
+        yield Problem(REFUSED, message, code="invalid-side-file")
     if version < 5 and isinstance(extra := stated.get("extra_special_tokens"), list):
         yield Problem(
             REFUSED,

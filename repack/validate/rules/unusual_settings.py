@@ -23,6 +23,7 @@ _OFTEN_NULL = re.compile(
     r"token_id|window|lora_rank|head_dim|key_value_heads|softcap|dropout|shared|chunk_size|limit"
 )
 _DERIVED = ("head_dim", "num_key_value_heads")
+_BIAS_FLAGS = ("attention_bias", "mlp_bias", "qkv_bias")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
@@ -49,13 +50,21 @@ def unusual_setting(subject: Subject) -> Iterator[Problem]:
     if defaults.get("hidden_act") == "silu" != activation and _is_common(activation):
         yield _doubt("hidden_act", activation)
     for key in () if architecture.experts else _EXPERT_COUNTS:
-        if key in defaults and not defaults[key] and text.stated.get(key):
+        if (
+            key in defaults
+            and not defaults[key]
+            and text.stated.get(key) not in (None, defaults[key])
+        ):
             yield _doubt(key, text.stated[key])
     if _routes_otherwise(architecture, dense := text.settings.get("first_k_dense_replace")):
         yield _doubt("first_k_dense_replace", dense)
+    if text.path and not _is_known_type(named := text.stated.get("model_type", text.model_type)):
+        yield _doubt("text_config.model_type", named)
+    has_biases = any(name.endswith(".bias") for name in architecture.vectors)
+    for key in () if has_biases else _BIAS_FLAGS:
+        if text.stated.get(key):
+            yield _doubt(key, text.stated[key])
     if architecture.model_class.has_own_config:
-        if not _is_known_type(named := text.stated.get("model_type", text.model_type)):
-            yield _doubt("text_config.model_type", named)
         for key, value in _other_defaults(architecture, defaults).items():
             yield Problem(
                 REFUSED,
