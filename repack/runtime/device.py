@@ -75,8 +75,8 @@ def describe_compute(device: torch.device, dtype: torch.dtype) -> Compute:
             flops=100e12 if is_half else 8e12,
             resident_bytes=RESIDENT_GPU_SHARE * torch.cuda.mem_get_info(device)[0],
             strip_weights=1 << 25,
-            pass_tokens=8192,
-            pass_overhead=8192,
+            pass_tokens=10_240,  # all of the probe's own passages, padded
+            pass_overhead=10_240,
             piece_logits=1 << 28,
         )
     return Compute(
@@ -87,5 +87,5 @@ def describe_compute(device: torch.device, dtype: torch.dtype) -> Compute:
         strip_weights=1 << 24,
         pass_tokens=2048,
         pass_overhead=128,
-        piece_logits=1 << 24,
+        piece_logits=1 << 26,
     )

@@ -19,7 +19,7 @@ from repack.runtime.device import Compute
 from repack.runtime.strips import Strip, open_weight, row_ranges, torch_dtype
 
 PARCEL_BYTES = 128 << 20
-PARCELS_AHEAD = 12
+PARCELS_AHEAD = 10
 PINNED_BYTES = 8 << 20
 SENDERS = 8
 

@@ -14,7 +14,7 @@ from repack.formats.spec import ceil_div
 from repack.runtime.runtime import Runtime
 from repack.workers import Progress, no_progress
 
-BLOCKS_PER_PIECE = 16  # float32 copies of the logits are made a block at a time
+BLOCKS_PER_PIECE = 64  # float32 copies of the logits are made a block at a time
 COMPARED_POSITIONS = 128
 
 Row = tuple[int, ...]
