@@ -19,9 +19,10 @@ from repack.validate.finding import Finding
 _PLAIN_WORD = re.compile(
     r"""["']?[+-]?([A-Za-z][A-Za-z0-9'-]*|\d[\d.,]*[A-Za-z%]*\d*)["']?|±|->|"""
 )
+_WORD = r"(?:\[\d{1,20}(?:, \d{1,20}){1,8}\]|\S)+?"  # with any shape or index in it
 _QUOTED = "|".join(rf"{mark}(?:[^{mark}\\]|\\.){{0,400}}{mark}" for mark in "'\"")
 _PIECE = re.compile(
-    rf"(?P<opening>\(*)(?:`(?P<code>[^`]+)`|(?P<quoted>{_QUOTED})|(?P<word>\S+?))"
+    rf"(?P<opening>\(*)(?:`(?P<code>[^`]+)`|(?P<quoted>{_QUOTED})|(?P<word>{_WORD}))"
     r"(?P<closing>[).,;:]{0,4})(?=\s|$)"
 )
 

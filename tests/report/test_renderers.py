@@ -75,9 +75,9 @@ def test_names_stay_text_in_markdown(text):
 
 
 def test_markdown_keeps_code_spans_whole_and_figures_plain():
-    text = "Run `repack check x`. KL is 0.3 ± 0.02 (in model.layers.1), after 'a \\n b'."
+    text = "Run `repack check x`. KL is 0.3 ± 0.02 (in model.scale[0, 1]), after 'a \\n b'."
     assert markdown.render(Document("", None, [Bullets("", [text])], byline="")).endswith(
-        "- Run `repack check x`. KL is 0.3 ± 0.02 (in `model.layers.1`), after `'a \\n b'`.\n"
+        "- Run `repack check x`. KL is 0.3 ± 0.02 (in `model.scale[0, 1]`), after `'a \\n b'`.\n"
     )
 
 

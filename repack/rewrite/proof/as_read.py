@@ -132,8 +132,8 @@ def _tokenizer(model: Model) -> Json:
         del backend["model"]["vocab"]
     parts |= {key: getattr(library, key) for key in ("bos_token", "eos_token", "unk_token")}
     described = {f"tokenizer.{key}": _brief(value) for key, value in parts.items()}
-    templates = library.chat_template, model.side_files.chat_template  # a processor's, second
-    return described | {"chat_template": _brief(templates if any(templates) else None)}
+    own, processors = library.chat_template, model.side_files.chat_template
+    return described | {"chat_template": _brief(own if own == processors else (own, processors))}
 
 
 def _digests(model: Model, names: Iterable[str]) -> Json:
