@@ -103,7 +103,7 @@ def test_a_missing_tensor_is_named_before_any_work(tmp_path):
         ({"architectures": ["GPT2ForSequenceClassification"]}, "not a decoder-only"),
         ({"n_layer": 10**9}, "over the limit"),
         ({"n_layer": 3}, r"h\.2\.ln_1\.\w+ is missing"),
-        ({"n_embd": 32}, "the config needs"),
+        ({"n_inner": 32}, "the config needs"),
         ({"activation_function": "unknown"}, "cannot build"),
     ],
 )
