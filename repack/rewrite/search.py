@@ -2,23 +2,28 @@
 
 import heapq
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import product
 from math import gcd
 
 from repack.engines.problem import Problem
 from repack.engines.target import Target
 from repack.errors import UnsupportedError
 from repack.formats.methods.compressed_tensors import CompressedTensors
+from repack.formats.spec import round_up
 from repack.model import needs
 from repack.model.resize import side_maps
 from repack.rewrite.choices import Choices, meet
 from repack.rewrite.draft import Draft, make_draft
-from repack.rewrite.growth import DeadEndError
+from repack.rewrite.growth import DeadEndError, wider
 from repack.rewrite.steps import lossy_steps
 from repack.rewrite.survey import Survey
 from repack.rewrite.transforms.pad import MixedScalesError
 
 MOST_DRAFTS = 600
+WIDTH_STEP, TRIED_WIDTHS = 128, 8
+FINER_GROUPS = (64, 32, 16)
 KV_CACHE_WEIGHT = 0.1  # a KV cache twice as large counts as 10% more weights
 
 Cost = tuple[float, bool, float]
@@ -41,6 +46,8 @@ class Search:
     def run(self, start: Choices) -> Draft | None:
         """The best draft that passes: the least lossy, then the fastest, then the smallest."""
         self._offer(start)
+        if any(draft.errors for *_, draft in self._queue):
+            self._offer_finer_groups(start)
         best: Draft | None = None
         while self._queue and len(self._seen) < MOST_DRAFTS:
             (loss, _, _), _, draft = heapq.heappop(self._queue)
@@ -54,7 +61,32 @@ class Search:
             if self._worth_speeding_up(draft):
                 for problem, target in draft.warnings:
                     self._follow(draft, _cheap_cures(problem, draft), target)
+        return best and self._trimmed(best)
+
+    def _trimmed(self, best: Draft) -> Draft:
+        """A cure names a width that is sure to work, and a narrower one may work as well."""
+        architecture = self.survey.architecture
+        for key, width in sorted(best.choices.sizes):
+            if architecture.model_class.padding.get(key) != "width":
+                continue
+            least = max(architecture.settings.get(key) + 1, width - TRIED_WIDTHS * WIDTH_STEP)
+            widths = range(round_up(least, WIDTH_STEP), width, WIDTH_STEP)
+            for narrower, size in product(widths, {best.choices.group_size, 0}):
+                with suppress(DeadEndError, MixedScalesError, UnsupportedError):
+                    sizes = wider(self.survey, best.choices.sizes, key, narrower)
+                    choices = replace(best.choices, sizes=sizes, group_size=size)
+                    draft = make_draft(self.survey, choices, self.targets)
+                    if _cost(draft) < _cost(best) and _is_as_sound(draft, best):
+                        best = draft
         return best
+
+    def _offer_finer_groups(self, start: Choices) -> None:
+        """With them less padding will do, though alone they may cure nothing."""
+        schemes = (m.spec.encoding.weights for m, *_ in self.survey.kinds.values() if m.spec)
+        sizes = {s.group_size for s in schemes if s and (s.type, s.strategy) == ("int", "group")}
+        for size in FINER_GROUPS:
+            if any(each > size and each % size == 0 for each in sizes):
+                self._offer(replace(start, group_size=gcd(size, start.group_size)))
 
     def _worth_speeding_up(self, draft: Draft) -> bool:
         """Only a plan that has to reshape anyway picks its shapes for speed."""
@@ -136,6 +168,11 @@ def _cost(draft: Draft) -> Cost:
 def _slowness(draft: Draft) -> tuple[int, int]:
     curable = (o for o, _ in draft.warnings if _cheap_cures(o, draft))
     return sum(prediction.slow for prediction in draft.predictions), len(list(curable))
+
+
+def _is_as_sound(draft: Draft, other: Draft) -> bool:
+    doubts, others = (sum(p.verdict != "pass" for p in d.predictions) for d in (draft, other))
+    return not draft.errors and doubts <= others and _slowness(draft) <= _slowness(other)
 
 
 def _cheap_cures(problem: Problem, draft: Draft) -> list[needs.Need]:
