@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 from repack.validate.catalog import all_rules
 from repack.validate.rule import Rule
+from repack.validate.symptoms import likely_codes
 
 LONGEST_LINE = 1_000
 MOST_MEBIBYTES = 16
@@ -21,14 +22,16 @@ def read_end(log: BinaryIO) -> str:
 
 
 def match_log(text: str) -> list[Rule]:
-    """The rules whose symptoms are in the log. Those with the longest, most telling ones lead."""
-    log = _distinct_lines(text)
+    """The rules that could explain the log, the likeliest first."""
+    log, rules = _distinct_lines(text), {rule.code: rule for rule in all_rules()}
     scores = {
-        rule.code: sum(len(symptom) for symptom in rule.symptoms if re.search(symptom, log))
-        for rule in all_rules()
+        code: sum(len(symptom) for symptom in rule.symptoms if re.search(symptom, log))
+        for code, rule in rules.items()
     }
-    matched = (rule for rule in all_rules() if scores[rule.code])
-    return sorted(matched, key=lambda rule: -scores[rule.code])
+    # Of a rule's own symptoms, the longer is the more telling.
+    own = sorted(filter(scores.get, rules), key=lambda code: -scores[code])
+    matched = [rules[code] for code in dict.fromkeys([*likely_codes(log), *own])]
+    return sorted(matched, key=lambda rule: rule.code.startswith("slow-"))
 
 
 def _distinct_lines(text: str) -> str:
