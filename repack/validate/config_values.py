@@ -55,6 +55,9 @@ def _common(section: Section) -> Iterator[Misfit]:
     window = accepted.get("sliding_window")
     if stated.get("sliding_window") == 0 and window and not window.takes(None):
         yield Misfit((*section.path, "sliding_window"), "must not be 0, which vLLM reads as null")
+    code = stated.get("auto_map")
+    if isinstance(code, dict) and not isinstance(code.get("AutoConfig", ""), str):
+        yield Misfit((*section.path, "auto_map", "AutoConfig"), "must name a class")
     labels = stated.get("id2label")
     if isinstance(labels, dict) and not all(key.removeprefix("-").isdecimal() for key in labels):
         yield Misfit((*section.path, "id2label"), "must have whole numbers as its keys")

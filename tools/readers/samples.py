@@ -49,6 +49,7 @@ SIDE_FILES = {
         },
         _TOKENIZER | {"extra_special_tokens": ["<|end|>"], "chat_template": {"default": _TEMPLATE}},
         _TOKENIZER | {"extra_special_tokens": [_TYPED_TOKEN]},
+        {"tokenizer_class": "Qwen2Tokenizer", "add_prefix_space": True},
         _TOKENIZER | {"extra_special_tokens": {"image_token": "<|end|>"}},
         _TOKENIZER | {"extra_special_tokens": {"image_token": _TYPED_TOKEN}},
     ],
