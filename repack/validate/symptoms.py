@@ -29,13 +29,17 @@ _BY_TENSOR = {
     rf"(\bgate|lm_head|embed_tokens|\brouter[\w.]*){_PART}": (
         "unquantizable-module quantized-module-ignored"
     ),
-    r"w(13|2)_weight\.\d+\.|experts\.\d+\.\w+_proj_(packed|scale)": "misnamed-tensor unexpected-tensor",
+    r"w(13|2)_weight\.\d+\.|experts\.\d+\.\w+_proj_(packed|scale)": (
+        "misnamed-tensor unexpected-tensor"
+    ),
     r"w(13|2)_qzeros$": "expert-zero-points",
     r"w(13|2)_weight$": "float-module-targeted mixed-fusion",
     r"w(13|2)_\w+$": "quantized-module-ignored mixed-fusion",
     r"(gate_up|qkv)_proj\.weight$": "mixed-fusion misread-config float-module-targeted",
     r"\.weight$": "float-module-targeted unexpected-tensor",
-    r"_zero_point$|\.input_scale$": "scheme-mismatch quantized-module-ignored quantization-config-missing",
+    r"_zero_point$|\.input_scale$": (
+        "scheme-mismatch quantized-module-ignored quantization-config-missing"
+    ),
     _PART: "quantized-module-ignored quantization-config-missing misnamed-tensor",
     "": "unexpected-tensor misnamed-tensor",
 }
