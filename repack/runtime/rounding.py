@@ -11,10 +11,12 @@ from transformers.masking_utils import eager_mask
 from repack.checkpoint.tensor import Values
 from repack.errors import CheckpointError
 from repack.formats.methods.compressed_tensors import write_scheme
-from repack.formats.spec import Scheme
+from repack.formats.spec import Scheme, ceil_div
 from repack.runtime.strips import as_tensor
 
 Rounding = Callable[[torch.Tensor], torch.Tensor]
+
+PIECE_VALUES = 1 << 25  # the library makes several copies of what it rounds
 
 KV_ATTENTION = "repack_rounded_kv"
 """The name that transformers knows `_attend` by."""
@@ -38,14 +40,20 @@ def make_rounding(
     scale = stored("scale", not scheme.dynamic)
     zero_point = stored("zero_point", not (scheme.dynamic or scheme.symmetric))
 
-    def round_values(values: torch.Tensor) -> torch.Tensor:
-        rows = values.reshape(1, -1, values.shape[-1]) if scheme.dynamic else values
+    def round_piece(rows: torch.Tensor) -> torch.Tensor:
         if scale is None:
             grid = compute_dynamic_scales_and_zp(rows, arguments, None, global_scale)
         else:
-            grid = scale.to(values.dtype), zero_point
+            grid = scale.to(rows.dtype), zero_point
         rounded: torch.Tensor = fake_quantize(rows, *grid, arguments, global_scale=global_scale)
-        return rounded.to(values.dtype).view(values.shape)
+        return rounded.to(rows.dtype)
+
+    def round_values(values: torch.Tensor) -> torch.Tensor:
+        rows = values.reshape(1, -1, values.shape[-1]) if scheme.dynamic else values
+        if not scheme.dynamic or scheme.strategy == "tensor" or rows.numel() <= PIECE_VALUES:
+            return round_piece(rows).view(values.shape)
+        pieces = rows.chunk(ceil_div(rows.numel(), PIECE_VALUES), dim=1)
+        return torch.cat([round_piece(piece) for piece in pieces], dim=1).view(values.shape)
 
     return round_values
 

@@ -11,6 +11,7 @@ from compressed_tensors.transform import TransformConfig, apply_transform_config
 from safetensors.torch import save_file
 
 from repack.errors import CheckpointError, UnsupportedError
+from repack.runtime import rounding
 from repack.runtime.device import describe_compute
 from repack.runtime.library import quiet_library
 from repack.runtime.runtime import Runtime, open_runtime
@@ -37,7 +38,8 @@ LOADED_BY_TRANSFORMERS = [
 
 
 @pytest.mark.parametrize("name", LOADED_BY_TRANSFORMERS)
-def test_logits_match_with_activations_and_cache_rounded(name):
+def test_logits_match_with_activations_and_cache_rounded(name, monkeypatch):
+    monkeypatch.setattr(rounding, "PIECE_VALUES", 5000)
     ids = some_ids()
     network = transformers.AutoModelForCausalLM.from_pretrained(
         CHECKPOINTS / name, dtype=torch.float32
