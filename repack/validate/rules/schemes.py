@@ -6,7 +6,14 @@ from functools import partial
 
 from repack import wording
 from repack.checkpoint.json_file import Json
-from repack.engines.problem import EVERY_READER, OTHER_LOADERS, REFUSED, TRANSFORMERS, Problem
+from repack.engines.problem import (
+    EVERY_READER,
+    NOT_KNOWN,
+    OTHER_LOADERS,
+    REFUSED,
+    TRANSFORMERS,
+    Problem,
+)
 from repack.engines.readers.shapes import SHAPES, misfits
 from repack.engines.readers.tables import ARGUMENTS, GRID, Arguments, registry_of
 from repack.engines.target import Target
@@ -107,11 +114,10 @@ def invalid_scheme(subject: Subject) -> Iterator[Problem]:
                 REFUSED, f"{origin}: {'.'.join(path)} has no weights, and vLLM needs them."
             )
         elif (weights := group.get("weights")) and weights.get("dynamic") in _DYNAMIC:
-            message = (
-                f"{origin}: {'.'.join(path)} has dynamic weights, for which vLLM has no scheme."
-            )
+            is_refused = weights.get("num_bits") == 8 and group.get("input_activations")
+            message = f"{origin}: {'.'.join(path)} calls its stored weights dynamic."
             static = edit_quantization(model, (*path, "weights", "dynamic"), False)
-            yield Problem(REFUSED, message, needs=static)
+            yield Problem(REFUSED if is_refused else NOT_KNOWN, message, needs=static)
         elif weights and _is_needlessly_two_level(weights):
             yield Problem(
                 REFUSED,

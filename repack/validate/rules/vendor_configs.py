@@ -10,6 +10,7 @@ from repack.engines.layers import UNPLACED, fuse
 from repack.engines.problem import REFUSED, Problem
 from repack.formats.methods.method import KEY
 from repack.formats.methods.quark import QuarkMethod
+from repack.model.model import Model
 from repack.model.needs import EditJson
 from repack.validate.subject import Subject, config_rule
 
@@ -52,13 +53,16 @@ def _differing(entries: list[Json]) -> str:
 
 
 @config_rule(remedy=f"Keep {_MODELOPT_FILE} as ModelOpt wrote it, and {KEY} out of {CONFIG}.")
-def modelopt_file_ignored(subject: Subject) -> Iterator[Problem]:
-    """ModelOpt's settings are only in hf_quant_config.json, and vLLM does not take them from there.
+def modelopt_file_misread(subject: Subject) -> Iterator[Problem]:
+    """vLLM passes over an hf_quant_config.json that it needs, or reads one that is left over.
 
-    It then builds the model unquantized, and stops at the first scale.
+    It then builds the model otherwise than it is stored, and stops at the first scale.
     """
     model = subject.model
     if model.method.origin != _MODELOPT_FILE:
+        if model.config.get(KEY) is None and model.method.origin != KEY and _has_file(model):
+            message = f"vLLM reads {_MODELOPT_FILE} in place of {model.method.origin}."
+            yield Problem(REFUSED, message, remedy=f"Delete {_MODELOPT_FILE}.")
         return
     producer = model.method.raw.get("producer")
     if model.config.get(KEY) is not None:
@@ -68,3 +72,7 @@ def modelopt_file_ignored(subject: Subject) -> Iterator[Problem]:
         message = f"vLLM reads {_MODELOPT_FILE} only if its producer.name is modelopt."
         edit = EditJson(_MODELOPT_FILE, ("producer",), {"name": "modelopt"})
         yield Problem(REFUSED, message, needs=(edit,))
+
+
+def _has_file(model: Model) -> bool:
+    return _MODELOPT_FILE in model.checkpoint.store.files

@@ -136,7 +136,7 @@ def test_quark_modules_that_vllm_joins_must_agree_in_every_key(place, copy):
 def test_modelopts_file_where_vllm_would_not_read_it(file, place, value, copy):
     folder = copy("modelopt-sidefile-fp8")
     put(folder / file, place, value)
-    sole_fault(folder, "modelopt-file-ignored", "error")
+    sole_fault(folder, "modelopt-file-misread", "error")
     assert_repaired(folder)
 
 
@@ -160,3 +160,9 @@ def test_what_only_transformers_is_known_to_take(changes, verdict, tmp_path):
     config = family_config("deepseek_v3", qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128)
     config |= {"model_type": "glm4_moe_lite", "architectures": ["Glm4MoeLiteForCausalLM"]}
     assert check_plan(tmp_path, config | changes, gpu="h100").verdict == verdict
+
+
+def test_a_leftover_modelopt_file_wins_over_a_legacy_config(copy):
+    folder = copy("ct2024-w4a16-g64")
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    sole_fault(folder, "modelopt-file-misread", "error", "compression_config")
