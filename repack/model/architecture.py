@@ -97,13 +97,14 @@ class Architecture:
         return Layout(sides, self.axes.heads(blueprint.layer))
 
     def resized(self, sizes: Sizes) -> "Architecture":
-        """The same kinds of tensor under a config with other sizes. It lists no names."""
+        """The same kinds of tensor under a config with other sizes. See `slot_like`."""
         if sizes and sizes not in self._resized:
             settings = self.settings.reading(with_settings(self.settings, dict(sorted(sizes))))
             inventory = Inventory(self.model_class, settings, text_prefix=self.naming.text)
             for blueprint in self.inventory.blueprints:
                 inventory.blueprint(blueprint.spec, blueprint.indices)
-            self._resized[sizes] = replace(self, inventory=inventory)
+            self._resized[sizes] = resized = replace(self, inventory=inventory)
+            inventory.vectors = {name: resized.slot_like(s) for name, s in self._sample_vectors}
         return self._resized[sizes] if sizes else self
 
     def slot_like(self, slot: Slot) -> Slot:
@@ -118,6 +119,11 @@ class Architecture:
     def model_refusals(self) -> Iterator[str]:
         """What its model class raises for them."""
         return self.settings.raised(self.model_class.refusals)
+
+    @cached_property
+    def _sample_vectors(self) -> list[tuple[str, Slot]]:
+        """One vector of each kind, as the planner resizes hundreds of times."""
+        return [*{slot.blueprint: (name, slot) for name, slot in self.vectors.items()}.values()]
 
     @cached_property
     def _resized(self) -> dict[Sizes, "Architecture"]:

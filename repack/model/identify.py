@@ -3,6 +3,8 @@
 import json
 import re
 
+from msgspec.structs import replace
+
 from repack.checkpoint.json_file import Json
 from repack.errors import UnsupportedError
 from repack.model import meta_device
@@ -43,6 +45,8 @@ def _unusual(config: Json) -> str:
 
 def _build(model_class: ModelClass, settings: Settings, stored: StoredNames) -> Architecture:
     config = settings.raw
+    if not generates(config):
+        model_class = _without_own_head(model_class)
     prefix = _text_prefix(model_class, stored)
     is_bare = not prefix and _is_usually_prefixed(model_class) and generates(config)
     inventory = Inventory(model_class, settings, stored, "model." if is_bare else prefix, is_bare)
@@ -53,6 +57,18 @@ def _build(model_class: ModelClass, settings: Settings, stored: StoredNames) -> 
     naming = _naming(inventory)
     is_tied = _is_tied(settings, has_head=naming.head in stored)
     return Architecture(inventory, naming, is_tied, generates(config))
+
+
+def _without_own_head(model_class: ModelClass) -> ModelClass:
+    """Some heads have more than a matrix, all of which an embedding model goes without."""
+    roots = tuple(prefix.partition(".")[0] for prefix in model_class.text_prefixes if prefix)
+    groups = [
+        group
+        for group in model_class.groups
+        if model_class.sub_types
+        or any(f[0].kind == "Head" or f[0].name.startswith(roots) for f in group.forms)
+    ]
+    return replace(model_class, groups=groups)
 
 
 def _text_prefix(model_class: ModelClass, stored: StoredNames) -> str:

@@ -58,7 +58,7 @@ class Draft:
     def kv_growth(self) -> float:
         source = self.survey.architecture
         before, after = (each.axes.heads() for each in (source, source.resized(self.choices.sizes)))
-        return after.kv_heads / before.kv_heads - 1
+        return 0 if source.has_latent_attention else after.kv_heads / before.kv_heads - 1
 
     def changed(self) -> list[tuple[list[Module], WeightSpec, WeightSpec]]:
         """The members of each kind whose spec changes, with that spec before and after."""
@@ -95,5 +95,6 @@ def make_draft(survey: Survey, choices: Choices, targets: Sequence[Target]) -> D
         declared = spec.encoding if is_relabelled else module.declared
         slot = module.slot and architecture.slot_like(module.slot)
         modules[kind] = replace(module, slot=slot, declared=declared, reading=Reading(spec, ()))
-    model = Model(source.checkpoint, config, method, source.architecture and architecture, modules)
+    known = source.architecture and architecture
+    model = Model(source.checkpoint, config, method, known, modules, source.tensors)
     return Draft(survey, choices, targets, specs, model)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from math import gcd, lcm
 
 from repack import wording
 from repack.engines.releases import reads_head_dim
@@ -15,7 +16,7 @@ from repack.model.resize import head_counts, side_maps, with_heads
 from repack.model.settings import UntracedError
 from repack.rewrite.survey import Survey
 
-HEAD_OPTIONS = 8
+HEAD_OPTIONS = 12
 
 
 class DeadEndError(Exception):
@@ -29,12 +30,28 @@ def wider(survey: Survey, sizes: Sizes, key: str, multiple: int) -> Sizes:
         raise DeadEndError(
             f"Padding {key} is not known to keep what {architecture.model_type} computes."
         )
-    width = round_up(architecture.settings.get(key), multiple)
-    grown = frozenset((dict(sizes) | {key: width}).items())
+    if key in architecture.axes.delta_keys:
+        larger = _more_delta_heads(architecture, sizes, key, multiple)
+    else:
+        larger = {key: round_up(architecture.settings.get(key), multiple)}
+    grown = frozenset((dict(sizes) | larger).items())
     if objection := _objection(architecture, grown):
-        raise DeadEndError(f"{key} cannot grow to {width}: {objection}")
+        raise DeadEndError(f"{key} cannot grow to {larger[key]}: {objection}")
     _refuse_unexpected_tensors(survey, grown)
     return grown
+
+
+def _more_delta_heads(
+    architecture: Architecture, sizes: Sizes, key: str, multiple: int
+) -> dict[str, int]:
+    """Each key head serves a fixed number of value heads, so both counts grow together."""
+    keys_key, values_key = architecture.axes.delta_keys
+    heads = architecture.settings.get(keys_key)
+    ratio = architecture.settings.get(values_key) // heads
+    step = multiple if key == keys_key else multiple // gcd(multiple, ratio)
+    if keys_key in dict(sizes):  # keep whatever the last count was a multiple of
+        step = lcm(step, dict(sizes)[keys_key])
+    return {keys_key: round_up(heads, step), values_key: round_up(heads, step) * ratio}
 
 
 def head_options(
@@ -63,14 +80,17 @@ def head_options(
 def _with_more_heads(
     architecture: Architecture, sizes: Sizes, multiples: tuple[int, int], tp: int
 ) -> Iterator[Sizes]:
-    now, tried = architecture.resized(sizes).axes.heads(), 0
-    for heads in head_counts(architecture.axes.heads()):
+    source, now, tried = architecture.axes.heads(), architecture.resized(sizes).axes.heads(), 0
+    for heads in head_counts(source):
+        # The fewest KV heads will do, unless blocks of scales let heads be added only at the end.
+        is_appended = heads.heads * source.kv_heads == heads.kv_heads * source.heads
+        is_wanted = is_appended or (heads.heads != tried and not architecture.has_latent_attention)
         splits = not heads.heads % tp and not (heads.kv_heads % tp and tp % heads.kv_heads)
         is_aligned = not any(count % step for count, step in zip(heads, multiples, strict=True))
-        if splits and is_aligned and heads > now and heads.heads != tried:
+        if splits and is_aligned and heads > now and is_wanted:
             grown = frozenset((dict(sizes) | with_heads(architecture, heads)).items())
             if not _objection(architecture, grown):
-                tried = heads.heads  # for each number of heads, the fewest KV heads will do
+                tried = heads.heads
                 yield grown
 
 

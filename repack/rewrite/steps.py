@@ -63,14 +63,18 @@ def _sizes(draft: Draft) -> Iterator[str]:
     widths: dict[tuple[str, int, int], None] = {}
     for slot in (module.slot for module, *_ in draft.survey.kinds.values() if module.slot):
         old, new = (each.blueprint.matrix[1] for each in (slot, resized.slot_like(slot)))
-        if old != new and source.layout(slot).sides[1][0].kind == "width":
+        inputs = source.layout(slot).sides[1][0]
+        if old != new and inputs.kind == "width" and inputs.key not in source.axes.delta_keys:
             widths[_BLOCKS.get(slot.role, "the MLP"), old, new] = None
     for what, old, new in widths:
         yield f"Pad {what} with zeros, from {old} to {new} channels"
+    for key in source.axes.delta_keys[1:]:
+        if (old := source.settings.get(key)) != (new := resized.settings.get(key)):
+            yield f"Add zero heads to the linear attention, from {old} to {new} value heads"
     before, after = source.axes.heads(), resized.axes.heads()
     if before.heads != after.heads:
         yield f"Add zero heads inside the KV groups, from {before.heads} to {after.heads} heads"
-    if before.kv_heads != after.kv_heads:
+    if before.kv_heads != after.kv_heads and not source.has_latent_attention:
         yield f"Add copied or zero KV heads, from {before.kv_heads} to {after.kv_heads}"
 
 

@@ -14,6 +14,7 @@ from tests.support.files import config_of, fingerprint
 from tests.support.synthetic import FP8_TOKENS, SCHEMES, integer, llama, write_checkpoint
 
 EXAMPLES = int(os.environ.get("REPACK_TEST_EXAMPLES", "80"))
+LEAST_REWRITTEN = 0.3
 FAMILIES = {
     "llama": "LlamaForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
@@ -49,8 +50,9 @@ def configs(draw):
         num_attention_heads=kv_heads * group,
         num_key_value_heads=kv_heads,
         intermediate_size=width,
-        tie_word_embeddings=draw(st.booleans()),
-        attention_bias=draw(st.booleans()),
+        tie_word_embeddings=draw(st.booleans()) or model_type == "gemma2",
+        attention_bias=draw(st.booleans()) and "qwen3" not in model_type,  # vLLM skips o's
+        pad_token_id=0,
         mlp_bias=draw(st.booleans()),
         torch_dtype=draw(st.sampled_from(["bfloat16", "bfloat16", "float16", "float32", None])),
     )
@@ -87,20 +89,24 @@ def layer_output(folder):
     )
 
 
+def test_fix_passes_and_is_equal_or_refuses():
+    outcomes = []
+    fix_anything(outcomes)
+    assert outcomes.count("rewritten") >= LEAST_REWRITTEN * len(outcomes)
+
+
 @settings(max_examples=EXAMPLES, derandomize=True, deadline=None, database=None)
 @given(
     configs(),
     st.sampled_from([*sorted(SCHEMES), *ODD_SCHEMES]),
     st.sampled_from([1, 2, 3, 4, 8, "2,4,8", "2,3"]),
     st.sampled_from(["a100", "h100", "t4", "b200", None]),
-    st.sampled_from([None, None, "compressed-tensors", "gptq", "awq", "dense"]),
+    st.sampled_from([None, "compressed-tensors", "dense", None, None, "gptq", "awq", None]),
     st.sampled_from(["vllm", "vllm", "vllm==0.21.0", "vllm==0.5.4"]),
     st.booleans(),
     st.booleans(),
 )
-def test_fix_passes_and_is_equal_or_refuses(
-    config, scheme, tp, gpu, format, engine, expert_parallel, allow_lossy
-):
+def fix_anything(outcomes, config, scheme, tp, gpu, format, engine, expert_parallel, allow_lossy):
     with tempfile.TemporaryDirectory() as scratch:
         source, out, again = (Path(scratch, name) for name in ("source", "out", "again"))
         write_checkpoint(source, config, scheme)
@@ -113,7 +119,9 @@ def test_fix_passes_and_is_equal_or_refuses(
             assert str(refusal)
             assert not str(refusal).startswith(("The proof failed", "The rewritten"))
             assert list(Path(scratch).iterdir()) == [source]
+            outcomes.append("refused")
             return
+        outcomes.append("rewritten" if result.steps else "copied")
         for size in str(tp).split(","):
             report = repack.check(out, tp=int(size), depth="weights", **target)
             assert report.verdict == "pass"

@@ -89,4 +89,4 @@ def test_a_refusal_names_the_format_or_tp_size_that_works(dry_run):
     with pytest.raises(repack.FixRefusedError, match="Without --format there is an exact plan"):
         dry_run(plan(real.QWEN2_7B, awq()), format="gptq")
     with pytest.raises(repack.FixRefusedError, match=r"(?s)--allow-lossy.*exact fix, at TP 1\."):
-        dry_run(plan(real.model("Qwen2", "qwen2", 896, 4864, 14, 2, 256), FP8_BLOCK), tp=2)
+        dry_run(plan(real.model("Olmo2", "olmo2", 896, 4864, 14, 2, 256), FP8_BLOCK), tp=2)

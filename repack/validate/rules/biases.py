@@ -70,7 +70,10 @@ def _live_biases(model: Model, names: list[str]) -> list[str]:
 
 
 def _is_in_text_model(model: Model, name: str) -> bool:
-    return model.naming.is_text(name) or name.startswith(model.naming.head)
+    """And of a matrix or a norm: GPT-2's `attn.bias` is a mask."""
+    owner = name.removesuffix(".bias")
+    has_weight = owner in model.modules or f"{owner}.weight" in model.tensors
+    return has_weight and (model.naming.is_text(name) or owner == model.naming.head)
 
 
 def _declaring(model: Model, live: list[str]) -> tuple[Need, ...]:

@@ -100,11 +100,20 @@ def _runs_on(tensor: Tensor, start: int, stop: int) -> bool:
 
 def _must_not_be_zero(model: Model, tensor: Tensor) -> bool:
     """Biases are often zero, and so is a fresh norm that adds one to its weight."""
-    if not tensor.name.endswith(".weight"):
+    if not tensor.name.endswith(".weight") or _may_be_padded(model, tensor.name):
         return False
     if len(tensor.shape) > 1:
         return bool(tensor.raw()[:CELL].any() or tensor.raw()[-CELL:].any())
     return model.architecture is not None and not model.architecture.model_class.offset_norms
+
+
+def _may_be_padded(model: Model, name: str) -> bool:
+    """A delta net's convolution has zeros for the heads that `fix` adds."""
+    architecture = model.architecture
+    if not (architecture and (slot := architecture.vectors.get(name))):
+        return False
+    axes = (axis for side in architecture.layout(slot).sides for axis in side)
+    return any(axis.key in architecture.axes.delta_keys for axis in axes)
 
 
 def _merged(spans: Array) -> Array:
