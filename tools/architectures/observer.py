@@ -201,6 +201,7 @@ def main():
     from vllm.v1.worker.workspace import init_workspace_manager
 
     init_workspace_manager(torch.device("meta"))
+    torch.accelerator.empty_cache = lambda: None
     watch_quantization()
     answer(WARM_UP)
     # Some classes leave settings behind that change how later ones are built.

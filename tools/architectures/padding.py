@@ -37,11 +37,13 @@ def find_padding(engine, entry, samples):
 
 def _is_read(engine, samples, key):
     """Its vendor's own keys stay as they were, as they do in a config that `fix` writes."""
-    sample = _first_with_each_tensor(samples, key)[0]
-    config = sample.as_saved()
-    wider = with_settings(sample.settings.reading(config), {key: 2 * sample.settings.get(key)})
-    before, after = (engine.ask(each).get("weights") for each in (config, wider))
-    return None not in (before, after) and after > before
+    for sample in (sample for sample in samples if sample.settings.get(key)):
+        config = sample.as_saved()
+        wider = with_settings(sample.settings.reading(config), {key: 2 * sample.settings.get(key)})
+        before, after = (engine.ask(each).get("weights") for each in (config, wider))
+        if before and after and after > before:
+            return True
+    return False
 
 
 def _proved(entry, samples):

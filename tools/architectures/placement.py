@@ -151,8 +151,8 @@ def place_group(group, seen, observations):
     return replace(group, forms=tuple(best))
 
 
-def _sharing_of_count(engine, sample, key):
-    """Fewer heads than ranks are copied only if each rank then has what a whole head gives it."""
+def _sharing_of_count(engine, sample, key, is_in_qkv):
+    """Fewer heads than ranks are copied by vLLM's qkv layer, and else only where widths show it."""
 
     def widths(keys, count):
         changed = sample.changing(dict.fromkeys(keys, count))
@@ -166,19 +166,21 @@ def _sharing_of_count(engine, sample, key):
     counts = (k for k in sample.keys if COUNT.search(k) and k != heads and "vision" not in k)
     for keys in ([key], [k for k in counts if sample.settings.get(k) == value]):
         for sharing, count in (("copied", 2), ("single", 1)):
-            if widths(keys, TP) and widths(keys, count) == widths(keys, TP):
+            if (few := widths(keys, count)) and (is_in_qkv or few == widths(keys, TP)):
                 return sharing
     return "divided"
 
 
 def find_sharing(engine, samples, groups):
     """What happens when TP does not divide a count or a width, tried on each in turn."""
-    split_keys, widths = set(), set()
+    split_keys, widths, copied = set(), set(), set()
     for spec in (spec for group in groups for spec in group.forms[0] if spec.placement):
         axis = {"outputs": 0, "inputs": 1, "experts": int(spec is not None and "down" in spec.name)}
         if spec.placement.split in axis:
             keys = keys_of(spec.shape[axis[spec.placement.split]])
             split_keys.update(keys)
+            parts = (part for part in spec.placement.parts if part.sharing == "copied")
+            copied.update(key for part in parts for key in keys_of(part.heads))
             widths.update(key for key in keys if re.search("inter|ffn|mlp|moe", key))
     sharing = {}
     for sample in samples:
@@ -203,7 +205,7 @@ def find_sharing(engine, samples, groups):
             elif key in used and EXPERT_COUNT.search(key):
                 sharing[key] = "at least" if not runs(key, 2) and runs(key, 2, 1) else "any"
             elif key in used & split_keys and COUNT.search(key):
-                sharing[key] = _sharing_of_count(engine, sample, key)
+                sharing[key] = _sharing_of_count(engine, sample, key, key in copied)
             elif key in used & widths and value > 64:
                 sharing[key] = "any" if runs(key, value + 2) else "divided"
     return sharing
