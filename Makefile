@@ -4,8 +4,11 @@ VLLM_VENV ?= .venv-vllm
 LOWEST_VENV ?= .venv-lowest
 BIN := $(VENV)/bin
 WHEELS ?= build/wheels
+GPU_RELEASE ?= 0.36.0
+BUNDLE := build/gpu/vllm-$(GPU_RELEASE).tar.xz
 TORCH := torch==2.13.0
 
+.PHONY: record gpu gpu-bundle gpu-offline
 .PHONY: demo test lint docs bench conformance fuzz readers differential lowest
 
 demo: $(VENV)/.installed
@@ -36,8 +39,29 @@ bench: $(VENV)/.installed-dev $(VLLM_VENV)/.installed
 	$(BIN)/python -m benchmarks.webhook
 
 conformance: $(VENV)/.installed-dev $(VLLM_VENV)/.installed
-	$(BIN)/python -m tools.conformance $(VLLM_VENV)/bin/python $(ARGS)
-	$(BIN)/python -m tools.fix_conformance $(VLLM_VENV)/bin/python --allow-lossy
+	$(BIN)/python -m tools.engines.conformance $(VLLM_VENV)/bin/python $(ARGS)
+	$(BIN)/python -m tools.engines.fixes $(VLLM_VENV)/bin/python vllm sglang
+
+record: $(VENV)/.installed-dev $(VLLM_VENV)/.installed
+	$(BIN)/python -m tools.engines.record $(VLLM_VENV)/bin/python $(RELEASE) $(ARGS)
+
+# On a host with an H100. PYTHON must have repack's dependencies and vLLM, or else a bundle of it.
+gpu:
+	rm -rf build/gpu-run && mkdir -p build/gpu-run
+	$(PYTHON) -m tools.gpu.cases $(GPU_RELEASE) build/gpu-run/work $(ARGS) > build/gpu-run/cases.jsonl
+	$(PYTHON) -m tools.gpu.run build/gpu-run/logs < build/gpu-run/cases.jsonl > build/gpu-run/results.jsonl
+	$(PYTHON) -m tools.gpu.summary < build/gpu-run/results.jsonl
+
+gpu-bundle: $(BUNDLE)
+
+gpu-offline: build/gpu-site
+	PYTHONPATH=$(abspath $<) $(MAKE) gpu
+
+$(BUNDLE):
+	$(PYTHON) -m tools.gpu.bundle build $(GPU_RELEASE) $@
+
+build/gpu-site: | $(BUNDLE)
+	$(PYTHON) -m tools.gpu.bundle unpack $(BUNDLE) $@
 
 fuzz: $(VENV)/.installed-dev
 	REPACK_FUZZ_INPUTS=300000 REPACK_TEST_EXAMPLES=2000 $(BIN)/pytest -n auto -k "fuzz or properties"

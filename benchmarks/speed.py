@@ -26,7 +26,8 @@ PEERS = {
     "convert AWQ": "{python} {root}/benchmarks/peers.py awq {source} {copy}",
     "dequantize FP8": "{python} {root}/benchmarks/peers.py fp8 {source} {copy}",
     "vLLM": "mkdir {copy} && cp {source}/config.json {copy} && "
-    "{vllm} {root}/tools/vllm_oracle.py {copy}",
+    "echo '{{\"path\": \"'{copy}'\"}}' | "
+    "{vllm} {root}/repack/engines/oracle/child.py vllm sm_80 80",
 }
 
 

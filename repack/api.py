@@ -32,7 +32,8 @@ Method = Literal["compressed-tensors", "gptq", "awq", "dense"]
 
 
 class EngineOptions(TypedDict, total=False):
-    engine: str
+    engine: str | None
+    engine_python: Source | None
     dtype: str
     quantization: str | None
     expert_parallel: bool
@@ -92,6 +93,7 @@ def check(
     )
 
     outcomes = Outcomes.of_headers(Subject(model, targets[0], base_model), targets)
+    outcomes = outcomes.with_installed_engines()
     if depth != "headers":
         with start_workers(scheduler, progress) as workers:
             scan = partial(check_weights, workers=workers, checksums=depth == "probe")
@@ -151,7 +153,7 @@ def fix(
     from repack.rewrite.request import parse_request, parse_size, parse_tp_sizes
 
     targets = parse_fleet(target, {"gpu": gpu, **engine}, parse_tp_sizes(tp))
-    plan, written = run_fix(
+    plan, written, doubts = run_fix(
         source,
         expand_home(out),
         parse_request(targets, format, scales),
@@ -163,7 +165,7 @@ def fix(
         scheduler=scheduler,
         progress=progress,
     )
-    return FixResult(plan, expand_home(out), written)
+    return FixResult(plan, expand_home(out), written, doubts)
 
 
 def inspect(

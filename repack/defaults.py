@@ -11,9 +11,9 @@ from repack.errors import UsageError
 FILE = Path("repack.toml")
 _NOT_DEFAULTS = (
     *("json", "markdown", "html", "recipe", "dry-run", "revision", "help"),
-    *("allow-lossy", "allow-incomplete", "public", "endpoint", "scheduler"),
+    *("allow-lossy", "allow-incomplete", "public", "endpoint", "scheduler", "engine-python"),
 )
-"""These choose the output, give consent or name a server, which is for each call to do."""
+"""These choose the output, give consent, or name a server or a program. Each call must do that."""
 
 
 def read_defaults(command: click.Command, others: list[click.Command]) -> dict[str, Any]:
@@ -36,6 +36,8 @@ def read_defaults(command: click.Command, others: list[click.Command]) -> dict[s
         if option := own.get(name):
             values = value if isinstance(value, list) else [value]
             texts = [_as_typed(each) for each in values]
+            if any("engine-python" in text.replace("_", "-") for text in texts):
+                raise UsageError(f"{FILE}: engine-python runs a program, so it must be typed")
             defaults[str(option.name)] = texts if option.multiple else ",".join(texts)
     return defaults
 

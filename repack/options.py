@@ -47,7 +47,10 @@ device = click.option(
 )
 tp = click.option("--tp", type=int, default=1, help="Tensor-parallel size.  [default: 1]")
 engine = _together(
-    click.option("--engine", default="vllm", help="vllm, or a release such as vllm==0.5.4."),
+    click.option("--engine", help="vllm, sglang, or a release such as vllm==0.26.0."),
+    click.option(
+        "--engine-python", metavar="PYTHON", help="Ask the engine that is installed there."
+    ),
     click.option(
         "--dtype",
         type=click.Choice(["auto", "float16", "half", "bfloat16", "float32"]),
@@ -61,7 +64,7 @@ engine = _together(
         "--trust-remote-code", is_flag=True, help="The engine may run the checkpoint's code."
     ),
 )
-gpu = click.option("--gpu", help="A name such as a100 or 4090, sm_80, or auto.")
+gpu = click.option("--gpu", help="A name such as a100, 4090 or mi300x, sm_80, or auto.")
 
 
 def _unless_overridden(context: click.Context, option: click.Parameter, fleet: Any) -> Any:

@@ -6,23 +6,20 @@ It rewrites fixtures/vllm/folders.json, to which the tests hold `check`.
 """
 
 import json
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import repack
+from repack.engines.chips import CHIPS
+from repack.engines.oracle.client import Answer, Oracle, Request
+from repack.engines.releases import VLLM
 from tests.support.folders import CASES, RECORDED, make_folder
 
-ORACLE = Path(__file__).with_name("vllm_oracle.py")
 
-
-def ask(python: str, folders: list[Path]) -> list[dict[str, object]]:
-    requests = "".join(json.dumps({"path": str(folder)}) + "\n" for folder in folders)
-    oracle = subprocess.run(
-        [python, ORACLE, "--batch"], input=requests, stdout=subprocess.PIPE, text=True, check=True
-    )
-    return list(map(json.loads, oracle.stdout.splitlines()))
+def ask(python: str, folders: list[Path]) -> list[Answer]:
+    with Oracle(python, VLLM, CHIPS["sm_80"]) as oracle:
+        return [oracle.ask(Request(str(folder), reads_values=True)) for folder in folders]
 
 
 def main(python: str) -> int:
@@ -30,7 +27,7 @@ def main(python: str) -> int:
         sources = [make_folder(case, Path(scratch)) for case in CASES]
         fixed = [repack.fix(source, f"{source}-fixed", gpu="a100").out for source in sources]
         answers = ask(python, sources + fixed)
-    loads = [bool(answer["ok"] and not answer.get("never_loaded")) for answer in answers]
+    loads = [answer.is_sound for answer in answers]
     RECORDED.write_text(json.dumps(dict(zip(CASES, loads, strict=False)), indent=2) + "\n")
     refused = [case for case, ok in zip(CASES, loads[len(CASES) :], strict=True) if not ok]
     print(

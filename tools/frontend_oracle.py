@@ -1,9 +1,9 @@
-"""What vLLM's API server does with the files beside the weights, which `vllm_oracle` leaves out.
+"""What vLLM's API server does with the files beside the weights, which the oracle leaves out.
 
-    VLLM_PYTHON -m tools.frontend_oracle < requests.jsonl > verdicts.jsonl
+    VLLM_PYTHON -m tools.frontend_oracle < requests.jsonl > answers.jsonl
 
-It answers each line as it comes, for an H100. A request is `vllm_oracle`'s, and one with
-"frontend_only" builds no model.
+It answers each line as it comes, for an H100. Requests and answers are the oracle's, and a request
+with "frontend_only" builds no model.
 """
 
 import gc
@@ -14,10 +14,10 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-from tools import vllm_oracle
-from tools.vllm_oracle import Json
+from repack.checkpoint.json_file import Json
+from repack.engines.oracle import child, vllm_host
+from repack.engines.oracle.stand_ins import confine_to
 
-CAPABILITY = 90
 FILES = (
     *("tokenizer.json", "tokenizer_config.json", "generation_config.json"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
@@ -58,17 +58,22 @@ def load_generation_config(folder: Path) -> None:
 
 
 def answer(request: Json) -> Json:
-    verdict = {"ok": True} if request.get("frontend_only") else vllm_oracle.answer(request)
-    for stage in (load_generation_config, load_tokenizer) if verdict["ok"] else ():
+    from repack.engines.oracle import vllm_steps
+
+    folder, found = request["path"], {}
+    confine_to(folder)
+    if not request.get("frontend_only"):
+        found = child.answer(vllm_steps, request | {"reads_values": True})
+    for stage in () if "error" in found else (load_generation_config, load_tokenizer):
         try:
-            stage(Path(request["path"]))
+            stage(Path(folder))
         except BaseException as error:  # the tokenizers library panics on some files
-            return verdict | vllm_oracle.explain(error) | {"ok": False, "stage": stage.__name__}
-    return verdict
+            return found | child.describe_error(error, folder) | {"fell_short": False}
+    return found
 
 
 def start() -> None:
-    vllm_oracle.pretend_cuda(CAPABILITY, toolkit=False)
+    vllm_host.pretend("sm_90", 90, has_toolkit=False)
     time.sleep = lambda _: None  # vLLM waits before it reads a bad config again
     gc.freeze()  # or every collection walks all of vLLM
 

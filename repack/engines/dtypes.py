@@ -3,26 +3,23 @@
 from collections.abc import Iterator
 
 from repack.engines import features
-from repack.engines.problem import (
-    REFUSED,
-    Problem,
-)
+from repack.engines.chips import Chip, Feature
+from repack.engines.problem import REFUSED, Problem
 from repack.engines.target import Target
 from repack.model.model import Model
 
-BFLOAT16_CAPABILITY = 80
 _UNSTABLE_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
-_HALVES = {"F16": "float16", "BF16": "bfloat16"}
+HALVES = {"F16": "float16", "BF16": "bfloat16"}
 
 
-def resolve_dtype(model: Model, target: Target, capability: int) -> str:
+def resolve_dtype(model: Model, target: Target, chip: Chip) -> str:
     if target.dtype != "auto":
         return target.dtype
-    stated = _HALVES.get(model.dtype or "")
+    stated = HALVES.get(model.dtype or "")
     if not target.release.has(features.DTYPE_FITS_GPU):
         return stated or ("bfloat16" if _is_unstable(model) else "float16")
     is_usable = {
-        "bfloat16": capability >= BFLOAT16_CAPABILITY,
+        "bfloat16": chip.has(Feature.BFLOAT16),
         "float16": not _bans_float16(model, target),
         "float32": True,
     }
@@ -31,7 +28,7 @@ def resolve_dtype(model: Model, target: Target, capability: int) -> str:
 
 
 def dtype_problems(
-    model: Model, target: Target, capability: int, dtype: str, *, is_quantized: bool
+    model: Model, target: Target, chip: Chip, dtype: str, *, is_quantized: bool
 ) -> Iterator[Problem]:
     model_type = model.config.get("model_type")
     if dtype == "float16" and _bans_float16(model, target):
@@ -39,7 +36,7 @@ def dtype_problems(
             f"vLLM stops with \"The model type '{model_type}' does not support float16. Reason: "
             'Numerical instability". Use --dtype bfloat16.'
         )
-    if dtype == "bfloat16" and capability < BFLOAT16_CAPABILITY:
+    if dtype == "bfloat16" and not chip.has(Feature.BFLOAT16):
         yield _refusal(
             'vLLM stops with "Bfloat16 is only supported on GPUs with compute capability of at '
             'least 8.0". Use --dtype float16.'

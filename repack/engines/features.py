@@ -1,24 +1,24 @@
-"""Which releases of vLLM have each feature or fault.
+"""Which releases of vLLM have each feature or fault, and whether SGLang shares it.
 
-The bounds come from the source of 41 releases. Where a bound lies between two of them, the
-releases in between get the benefit of the doubt.
+The bounds come from the source of 41 releases, and are held to the ones that have a profile. Where
+a bound lies between two of them, the releases in between get the benefit of the doubt.
 """
 
 from typing import NamedTuple
 
 Version = tuple[int, int, int]
-
-OLDEST: Version = (0, 5, 0)
-NEWEST: Version = (0, 36, 0)
-"""The release that `tools/conformance.py` runs. All others are known from their source."""
+NEVER: Version = (10_000, 0, 0)
 
 
 class Span(NamedTuple):
-    """The releases from `first` to `last`."""
+    """The releases of vLLM from `first` to `last`."""
 
     first: Version = (0, 0, 0)
-    last: Version = (10_000, 0, 0)
+    last: Version = NEVER
+    in_sglang: bool = False
 
+
+ALWAYS = Span(in_sglang=True)
 
 # GPUs and dtypes
 PASCAL_AND_VOLTA = Span(last=(0, 21, 0))
@@ -31,8 +31,10 @@ FLOAT16_BAN = Span(first=(0, 9, 1))
 PLAIN_AWQ_BFLOAT16 = Span(first=(0, 23, 0))
 
 # Models
-EXPERT_PARALLEL = Span(first=(0, 8, 0))
-FUSED_LATENT_INPUTS = Span(first=(0, 10, 0))
+EXPERT_PARALLEL = Span(first=(0, 8, 0), in_sglang=True)
+EXPERT_PARALLEL_NEEDS_EXPERTS = Span(first=(0, 8, 0))
+PADS_VOCABULARY_TO_TP = Span(first=NEVER, in_sglang=True)
+FUSED_LATENT_INPUTS = Span(first=(0, 10, 0), in_sglang=True)
 QUANTIZED_LINEAR_ROUTER = Span(first=(0, 11, 0))
 TRANSFORMERS_BACKEND = Span(first=(0, 35, 0))
 """Llama, Qwen2, Qwen2-MoE and Phi-3 run on transformers' own model classes."""
@@ -54,14 +56,14 @@ ACT_ORDER = Span(last=(0, 29, 0))
 # GPTQ and AWQ
 PLAIN_GPTQ = Span(last=(0, 21, 0))
 GPTQ_V2 = Span(first=(0, 11, 1))
-GPTQ_OVERRIDES = Span(first=(0, 7, 3))
+GPTQ_OVERRIDES = Span(first=(0, 7, 3), in_sglang=True)
 GPTQ_MARLIN_LAYOUT = Span(last=(0, 10, 1))
-GPTQ_HEAD = Span(first=(0, 5, 1))
+GPTQ_HEAD = Span(first=(0, 5, 1), in_sglang=True)
 AWQ_MARLIN = Span(first=(0, 5, 3))
 AWQ_FALLS_BACK = Span(first=(0, 7, 3))
 
 # compressed-tensors
-CT_LEAVES_UNTARGETED = Span(first=(0, 20, 0))
+CT_LEAVES_UNTARGETED = Span(first=(0, 20, 0), in_sglang=True)
 CT_PACKED = Span(first=(0, 5, 1))
 CT_FP8 = Span(first=(0, 5, 2))
 CT_FP8_WEIGHT_ONLY = Span(first=(0, 5, 4))
@@ -74,7 +76,7 @@ CT_FP8_BLOCKS = Span(first=(0, 11, 0))
 CT_MXFP4 = Span(first=(0, 14, 0))
 CT_WEIGHT_ONLY_BLOCKS = Span(first=(0, 16, 0))
 CT_MXFP8 = Span(first=(0, 20, 0))
-CT_HEAD = Span(first=(0, 20, 0))
+CT_HEAD = Span(first=(0, 20, 0), in_sglang=True)
 CT_EMBEDDING = Span(first=(0, 23, 0))
 CT_ANY_BITS = Span(first=(0, 25, 0))
 CT_INT_INPUTS_FOR_PACKED = Span(first=(0, 25, 0))
@@ -137,12 +139,17 @@ HUMMING_WIDENS_INPUTS = Span(first=(0, 31, 0))
 HUMMING_FIRST_ON_HOPPER = Span(first=(0, 32, 0))
 
 # Experts
-CT_EXPERTS = Span(first=(0, 6, 0))
-GPTQ_EXPERTS = Span(first=(0, 6, 1))
-AWQ_EXPERTS = Span(first=(0, 6, 3))
+CT_EXPERTS = Span(first=(0, 6, 0), in_sglang=True)
+GPTQ_EXPERTS = Span(first=(0, 6, 1), in_sglang=True)
+AWQ_EXPERTS = Span(first=(0, 6, 3), in_sglang=True)
 TRITON_INTEGER_EXPERTS = Span(first=(0, 7, 1))
 INT8_EXPERTS = Span(first=(0, 9, 0))
 FP8_MARLIN_EXPERTS = Span(first=(0, 9, 0))
+CT_NVFP4_WEIGHT_ONLY_EXPERTS = Span(first=(0, 12, 0))
+CT_ASKS_FOR_USUAL_EXPERT_NAMES = Span(first=(0, 13, 0), last=(0, 31, 0), in_sglang=True)
+"""The config is asked about gate_proj, up_proj and down_proj, whatever the experts store."""
+
+TRITON_EXPERTS_NEED_ZERO_POINTS = Span()
 CT_ASYMMETRIC_EXPERTS = Span(first=(0, 23, 0))
 CT_EXPERTS_SHARE_MARLIN = Span(first=(0, 23, 0))
 """They are prepared by the code for GPTQ's, and so have its fault with a single group."""

@@ -1,4 +1,4 @@
-"""NVIDIA GPUs, by the names that people type."""
+"""GPUs, by the names that people type."""
 
 import difflib
 import re
@@ -7,34 +7,35 @@ from dataclasses import dataclass, replace
 from math import isclose
 
 from repack import wording
+from repack.engines.chips import CHIPS, GENERATIONS, Chip
 from repack.errors import UsageError
 
 GIB = 1 << 30
-CAPABILITIES = (60, 61, 70, 75, 80, 86, 89, 90, 100, 120)
-"""One compute capability for each generation that vLLM tells apart."""
 
 
 @dataclass(frozen=True)
 class Gpu:
     name: str
-    capability: int
-    """The compute capability, as in `sm_80`."""
-
+    chip: Chip
     memory: int | None = None
+
+    @property
+    def capability(self) -> int:
+        return self.chip.capability
 
     def __str__(self) -> str:
         return self.name
 
 
-# In MiB, as nvidia-smi shows them with the default ECC setting. A card sold in several sizes has
+# In MiB, as the driver shows them with the default ECC setting. A card sold in several sizes has
 # its commonest, and `a100-40gb` names another.
 _CARDS = {
-    60: {"P100": 16_384},
-    61: {"P4": 7_680, "P40": 23_040, "GTX 1080 Ti": 11_264},
-    70: {"V100": 32_768},
-    75: {"T4": 15_360, "RTX 2080 Ti": 11_264},
-    80: {"A30": 24_576, "A100": 81_920, "A800": 81_920},
-    86: {
+    "sm_60": {"P100": 16_384},
+    "sm_61": {"P4": 7_680, "P40": 23_040, "GTX 1080 Ti": 11_264},
+    "sm_70": {"V100": 32_768},
+    "sm_75": {"T4": 15_360, "RTX 2080 Ti": 11_264},
+    "sm_80": {"A30": 24_576, "A100": 81_920, "A800": 81_920},
+    "sm_86": {
         "A2": 15_356,
         "A10": 23_028,
         "A10G": 23_028,
@@ -49,7 +50,7 @@ _CARDS = {
         "RTX 3090": 24_576,
         "RTX 3090 Ti": 24_564,
     },
-    89: {
+    "sm_89": {
         "L4": 23_034,
         "L20": 46_068,
         "L40": 46_068,
@@ -61,7 +62,7 @@ _CARDS = {
         "RTX 4080": 16_376,
         "RTX 4090": 24_564,
     },
-    90: {
+    "sm_90": {
         "H20": 97_871,
         "H100": 81_559,
         "H100 NVL": 95_830,
@@ -70,34 +71,27 @@ _CARDS = {
         "H800": 81_559,
         "GH200": 97_871,
     },
-    100: {"B200": 183_359, "GB200": 189_471},
-    103: {"B300": 275_040},
-    120: {"RTX 5070": 12_227, "RTX 5080": 16_303, "RTX 5090": 32_607, "RTX PRO 6000": 97_887},
+    "sm_100": {"B200": 183_359, "GB200": 189_471},
+    "sm_103": {"B300": 275_040},
+    "sm_120": {"RTX 5070": 12_227, "RTX 5080": 16_303, "RTX 5090": 32_607, "RTX PRO 6000": 97_887},
+    "gfx942": {"MI300X": 196_592, "MI325X": 262_128},
+    "gfx950": {"MI350X": 294_896, "MI355X": 294_896},
+    "gfx1100": {"RX 7900 XT": 20_464, "RX 7900 XTX": 24_560, "W7800": 32_752, "W7900": 49_136},
 }
 GPUS = tuple(
-    Gpu(name, capability, mebibytes << 20)
-    for capability, cards in _CARDS.items()
+    Gpu(name, CHIPS[chip], mebibytes << 20)
+    for chip, cards in _CARDS.items()
     for name, mebibytes in cards.items()
 )
-_SAME_SIZE = (
-    0.08  # ECC and rounding put a card's real size this far from the one that it is sold as
-)
-_OTHER_CAPABILITIES = (62, 72, 87, 101, 103, 110, 121)
-_EXAMPLES = {
-    60: "P100",
-    61: "P40",
-    70: "V100",
-    75: "T4",
-    80: "A100",
-    86: "A10",
-    89: "L4",
-    90: "H100",
-    100: "B200",
-    120: "RTX 5090",
-}
+_SAME_SIZE = 0.08
+"""ECC and rounding put a card's real size this far from the one that it is sold as."""
 
+_ALIASES = {"rdna3": "gfx1100"}
 _MEMORY = re.compile(r"[\s_-](\d{1,3})\s?gi?b?\b")
-_FILLER = re.compile(r"nvidia|geforce|tesla|[rg]tx|sxm\d?|pcie|hbm\de?|generation|[\s_-]")
+_FILLER = re.compile(
+    r"nvidia|geforce|tesla|amd|instinct|radeon(\spro)?|[rg]tx|rx|sxm\d?|pcie|hbm\de?|generation"
+    r"|[\s_-]"
+)
 _CAPABILITY = re.compile(r"sm[\s_-]?(\d{1,2})\.?(\d)[af]?")
 
 
@@ -109,16 +103,18 @@ _BY_KEY = {_key(gpu.name): gpu for gpu in GPUS}
 
 
 def find_gpu(name: str) -> Gpu:
-    """The GPU called `name`: a card, `sm_80`, or `auto` for this machine's first."""
+    """The GPU called `name`: a card, `sm_80`, `gfx942`, or `auto` for this machine's first."""
     typed = str(name).strip().lower()
     if typed == "auto":
         return _local_gpu()
     if match := _CAPABILITY.fullmatch(typed):
-        capability = int(match[1] + match[2])
-        if capability not in (*CAPABILITIES, *_OTHER_CAPABILITIES):
-            known = wording.listing(map(generation, CAPABILITIES), most=len(CAPABILITIES))
-            raise UsageError(f"--gpu: {name!r} is not a compute capability of vLLM's: {known}")
-        return Gpu(f"sm_{capability}", capability)
+        typed = f"sm_{match[1]}{match[2]}"
+    if chip := CHIPS.get(_ALIASES.get(_key(typed), typed)):
+        return Gpu(chip.name, chip)
+    if match or typed.startswith("gfx"):
+        chips = GENERATIONS if match else [c for c in CHIPS.values() if c.platform == "ROCm"]
+        known = wording.listing(chips, most=len(CHIPS))
+        raise UsageError(f"--gpu: {name!r:.60} is not a chip that repack knows: {known}")
 
     key = _key(_MEMORY.sub("", typed))
     if key not in _BY_KEY:
@@ -126,17 +122,12 @@ def find_gpu(name: str) -> Gpu:
         hint = f"Did you mean {wording.listing(near, 'or')}? " if near else ""
         raise UsageError(
             f"--gpu: unknown GPU {name!r:.60}. {hint}"
-            "Any card can be named by its compute capability, such as sm_80."
+            "Any card can be named by its chip, such as sm_80 or gfx942."
         )
     gpu, memory = _BY_KEY[key], _MEMORY.search(typed)
     if memory and not isclose(int(memory[1]) * GIB, gpu.memory or 0, rel_tol=_SAME_SIZE):
         return replace(gpu, name=f"{gpu.name} {memory[1]}GB", memory=int(memory[1]) * GIB)
     return gpu
-
-
-def generation(capability: int) -> str:
-    """A compute capability with a well-known card of it, such as `sm_80 (A100)`."""
-    return f"sm_{capability} ({_EXAMPLES[capability]})"
 
 
 def _local_gpu() -> Gpu:
@@ -150,9 +141,9 @@ def _local_gpu() -> Gpu:
             timeout=30,
         )
         name, capability, mebibytes = reply.stdout.splitlines()[0].rsplit(",", 2)
-        gpu = Gpu(name.removeprefix("NVIDIA "), round(float(capability) * 10), int(mebibytes) << 20)
-    except (OSError, subprocess.SubprocessError, IndexError, ValueError):
+        chip, memory = CHIPS[f"sm_{round(float(capability) * 10)}"], int(mebibytes) << 20
+    except (OSError, subprocess.SubprocessError, LookupError, ValueError):
         raise UsageError("--gpu auto: nvidia-smi reports no GPU here. Name one instead.") from None
     # The name must lead back to the same GPU when a report repeats it in a command.
     known = _BY_KEY.get(_key(_MEMORY.sub("", name.lower())))
-    return replace(gpu, name=known.name if known else f"sm_{gpu.capability}")
+    return Gpu(known.name if known else chip.name, chip, memory)

@@ -142,7 +142,7 @@ def quantizes_at_load(model: Model, target: Target) -> bool:
 
 def runs_experts_apart(model: Model, target: Target) -> bool:
     """Before it could fuse quantized experts, vLLM ran each of Mixtral's whole, as plain layers."""
-    span = _FUSED_EXPERTS.get(model.method.name, features.Span())
+    span = _FUSED_EXPERTS.get(model.method.name, features.ALWAYS)
     return model.config.get("model_type") == "mixtral" and not target.release.has(span)
 
 

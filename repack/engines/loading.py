@@ -1,4 +1,4 @@
-"""Where vLLM builds a layer one way and the checkpoint stores it another."""
+"""Where the engine builds a layer one way and the checkpoint stores it another."""
 
 from collections.abc import Iterator
 
@@ -36,6 +36,7 @@ def loading_problems(model: Model, layers: list[Layer], target: Target) -> Itera
             yield from _unquantizable(model, layer, target)
     yield from _stored_layouts(model)
     yield from _dialects(model)
+    yield from _modelopt_stacks(model)
 
 
 def _mixed_fusion(layer: Layer) -> Problem:
@@ -46,7 +47,7 @@ def _mixed_fusion(layer: Layer) -> Problem:
         names = wording.listing(dict.fromkeys(_short_name(module.name) for module in alike), most=3)
         kinds.append(f"{names}: {encoding if encoding.weights else 'unquantized'}")
     message = (
-        f"vLLM joins these modules into one layer with one scheme, but they differ "
+        f"The engine joins these modules into one layer with one scheme, but they differ "
         f"({'. '.join(kinds)}). It refuses them, or loads some of them wrongly."
     )
     cures: list[Need] = [Densify(tuple(m.name for m in layer.modules if m.declared.weights))]
@@ -74,7 +75,7 @@ def _unquantizable(model: Model, layer: Layer, target: Target) -> Iterator[Probl
     if not quantized or model.architecture is None:
         return
     if not any(blueprint.spec.placement for blueprint in layer.blueprints):
-        return  # how vLLM builds it is not known
+        return  # how the engine builds it is not known
     is_reached = all(
         each.spec.placement.quantizes for each in layer.blueprints if each.spec.placement
     )
@@ -142,13 +143,29 @@ def _dialects(model: Model) -> Iterator[Problem]:
     for modules in model.kinds:
         format = modules[0].declared.format
         if (types := _DIALECTS.get(format)) and model.config.get("model_type") not in types:
-            message = f"vLLM loads the tensor names of {format} only for {wording.listing(types)}."
+            message = (
+                f"The engine loads the tensor names of {format} only for {wording.listing(types)}."
+            )
             names, cures = [module.name for module in modules], (TO_COMPRESSED_TENSORS, TO_DENSE)
             yield Problem(REFUSED, message, names, code="unsupported-format", cures=cures)
 
 
+def _modelopt_stacks(model: Model) -> Iterator[Problem]:
+    """Only the class of the whole Llama 4 renames the scales of ModelOpt's stacked experts."""
+    if model.config.get("model_type") != "llama4_text":
+        return
+    modules = model.modules.values()
+    if names := [m.name for m in modules if m.stack and m.declared.format.startswith("modelopt")]:
+        message = (
+            "The engine's class for llama4_text has no place for the scales of these stacked "
+            "experts, and stops with a KeyError while loading them."
+        )
+        cures = TO_COMPRESSED_TENSORS, TO_DENSE
+        yield Problem(REFUSED, message, names, code="unsupported-format", cures=cures)
+
+
 def _stored_layouts(model: Model) -> Iterator[Problem]:
-    """Tensors that fit their config, but not vLLM's loader."""
+    """Tensors that fit their config, but not the engine's loader."""
     specs = {id(module.spec): module.spec for module in model.modules.values()}
 
     def stored_as(identities: set[int]) -> tuple[str, ...]:
@@ -158,7 +175,7 @@ def _stored_layouts(model: Model) -> Iterator[Problem]:
         if old := {key for key, spec in specs.items() if spec and quirk in spec.encoding.quirks}:
             message = (
                 f"These modules have {quirk}, as older releases of compressed-tensors wrote "
-                "them. vLLM stops with a bare AssertionError while loading them."
+                "them. The engine stops with a bare AssertionError while loading them."
             )
             yield Problem(
                 REFUSED, message, stored_as(old), code="old-layout", cures=(Reencode(), TO_DENSE)
@@ -172,7 +189,7 @@ def _stored_layouts(model: Model) -> Iterator[Problem]:
         if per_channel or model.method.raw.get("weight_scale_method") == "row":
             message = (
                 "These FP8 weights have one scale for each channel, which quant_method fp8 does "
-                "not have. vLLM stops with a bare AssertionError while loading them."
+                "not have. The engine stops with a bare AssertionError while loading them."
             )
             cures = TO_COMPRESSED_TENSORS, TO_DENSE
             yield Problem(

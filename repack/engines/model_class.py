@@ -7,7 +7,7 @@ from repack import wording
 from repack.checkpoint.checkpoint import CONFIG
 from repack.engines.problem import NOT_KNOWN, REFUSED, SUSPICIOUS, WRONG_NUMBERS, Problem
 from repack.engines.readers.tables import registry_of
-from repack.engines.releases import Release, reads_head_dim
+from repack.engines.releases import Release, newest, reads_head_dim
 from repack.engines.target import Target
 from repack.model.architecture import Architecture
 from repack.model.catalog import RECORDED_CAPABILITIES, Fate
@@ -20,18 +20,15 @@ _ROUTED_LIKE_V3 = ("deepseek_v3", "deepseek_v32", "glm_moe_dsa")
 
 
 def class_problems(model: Model, target: Target) -> Iterator[Problem]:
+    """What the table of architectures says. It was made with the newest vLLM."""
     if (architecture := model.architecture) is None:
         return
     model_class, release = architecture.model_class, target.release
     if model_class.failure:
         yield _unbuilt(architecture, release)
         return
-    if registry_of(release).transformers >= 5 and not model_class.has_own_config:
-        for refusal in architecture.config_refusals():
-            message = f'The config class of {architecture.model_type} stops with "{refusal}".'
-            yield Problem(REFUSED, message, code=_CODE)
-    yield from _head_size(architecture, release)
-    yield from _required_keys(architecture)
+    yield from config_class_problems(architecture, release)
+    yield from required_keys(architecture, release)
     yield from _unloaded(model, architecture)
     if architecture.tied and architecture.generates and not model_class.ties:
         has_head = model.checkpoint.config_only or model.naming.head in model.modules
@@ -43,10 +40,18 @@ def class_problems(model: Model, target: Target) -> Iterator[Problem]:
             yield Problem(REFUSED, message, code=_CODE)
 
 
+def config_class_problems(architecture: Architecture, release: Release) -> Iterator[Problem]:
+    if registry_of(release).transformers >= 5 and not architecture.model_class.has_own_config:
+        for refusal in architecture.config_refusals():
+            message = f'The config class of {architecture.model_type} stops with "{refusal}".'
+            yield Problem(REFUSED, message, code=_CODE)
+    yield from _head_size(architecture, release)
+
+
 def was_built(model: Model, target: Target) -> bool:
     """Whether the table saw this release build the model's class."""
     is_recorded = model.architecture is not None and not model.architecture.model_class.failure
-    return is_recorded and target.release.version >= Release().version
+    return is_recorded and _is_current(target.release)
 
 
 def gpu_refusals(model: Model, capability: int) -> Iterator[Problem]:
@@ -61,9 +66,13 @@ def gpu_refusals(model: Model, capability: int) -> Iterator[Problem]:
         yield Problem(REFUSED, message, code="no-attention-backend")
 
 
+def _is_current(release: Release) -> bool:
+    return release.engine == newest().engine and release.version >= newest().version
+
+
 def _unbuilt(architecture: Architecture, release: Release) -> Problem:
     model_class = architecture.model_class
-    if model_class.is_refused and release.version >= Release().version:
+    if model_class.is_refused and _is_current(release):
         reason = model_class.failure.partition(" Supported architectures")[0].partition(": ")[2]
         return Problem(REFUSED, f'vLLM stops with "{reason}".', code=_CODE)
     message = (
@@ -86,7 +95,7 @@ def _head_size(architecture: Architecture, release: Release) -> Iterator[Problem
         )
 
 
-def _required_keys(architecture: Architecture) -> Iterator[Problem]:
+def required_keys(architecture: Architecture, release: Release) -> Iterator[Problem]:
     """Vendors' configs have keys that transformers does without, and drops when it saves."""
     text, required = architecture.text, architecture.model_class.required_keys
     routing = (
@@ -99,7 +108,7 @@ def _required_keys(architecture: Architecture) -> Iterator[Problem]:
         place = text.path.split(".")[:-1]
         yield Problem(
             REFUSED if "topk_method" in wrong else WRONG_NUMBERS,
-            f"The config lacks {lacking}, so vLLM {outcome}.",
+            f"The config lacks {lacking}, so {release.title} {outcome}.",
             needs=tuple(
                 EditJson(CONFIG, (*place, k), v) for k, v in wrong.items() if k not in text.raw
             ),
@@ -108,8 +117,8 @@ def _required_keys(architecture: Architecture) -> Iterator[Problem]:
     if absent := [key for key in required if key not in text.raw and key not in routing]:
         yield Problem(
             REFUSED,
-            f"The config lacks {wording.listing(absent)}, without which vLLM does not load "
-            f"{architecture.model_type}.",
+            f"The config lacks {wording.listing(absent)}, without which {release.title} does "
+            f"not load {architecture.model_type}.",
             code="missing-setting",
             remedy="Copy the keys from the vendor's config.json.",
         )

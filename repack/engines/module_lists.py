@@ -1,4 +1,4 @@
-"""A config's lists of modules, where vLLM reads them otherwise than their writers do."""
+"""A config's lists of modules, where the engine reads them otherwise than their writers do."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,13 +19,14 @@ from repack.model.model import Model
 from repack.model.module import Module
 from repack.model.needs import Relabel
 
+_USUAL_EXPERT_NAMES = ("gate_proj", "up_proj", "down_proj")
 _OVERRIDES = "dynamic"
 _TARGET_ALL = {"all": {"targets": ["Linear"], "weights": {}}}
 _LISTS = {"gptq": "modules_in_block_to_quantize", "awq": "modules_to_not_convert"}
 
 
 class _Reader:
-    """The config as vLLM applies it: lists to a layer's parts, and overrides to its fused name."""
+    """The config as an engine applies it: lists to a layer's parts, overrides to its fused name."""
 
     def __init__(self, model: Model, target: Target) -> None:
         self._method = model.method
@@ -112,8 +113,26 @@ def untargeted_layers(model: Model, layers: list[Layer], target: Target) -> Iter
         yield Problem(REFUSED, message, names, code="misread-config", cures=(Relabel(),))
 
 
+def misnamed_experts(model: Model, layers: list[Layer], target: Target) -> Iterator[Problem]:
+    method, span = model.method, features.CT_ASKS_FOR_USUAL_EXPERT_NAMES
+    if not (target.release.has(span) and method.raw.get("config_groups")):
+        return
+    for layer in (each for each in layers if each.role == "experts" and not each.is_mixed):
+        stem = layer.members[0][0].fused_name
+        with suppress(CheckpointError):
+            names = (model.naming.spellings(f"{stem}.0.{part}") for part in _USUAL_EXPERT_NAMES)
+            if not all(are_alike(method.encoding_of(n, "Linear"), layer.encoding) for n in names):
+                message = (
+                    f"{target.release} asks the config about experts as gate_proj, up_proj and "
+                    "down_proj, and it does not give those the scheme that these are stored in."
+                )
+                yield Problem(
+                    REFUSED, message, layer.names, code="misread-config", cures=(Relabel(),)
+                )
+
+
 def unlisted_parts(model: Model, layers: list[Layer]) -> Iterator[Problem]:
-    """vLLM wants the config to treat all of q, k and v alike, even where a layer has no v."""
+    """The engine wants the config to treat all of q, k and v alike, even where a layer has no v."""
     fused = (members[0] for layer in layers if layer.role == "qkv" for members in layer.members)
     for module in fused if model.method.raw and not model.method.skips_float_modules else ():
         for part in absent_parts(module, model):
@@ -122,8 +141,8 @@ def unlisted_parts(model: Model, layers: list[Layer]) -> Iterator[Problem]:
                 if bool(stated.weights) != bool(module.declared.weights):
                     problem = Problem(
                         REFUSED,
-                        "vLLM asks the config about it all the same, and stops because the parts "
-                        "of one fused layer differ.",
+                        "The engine asks the config about it all the same, and stops because the "
+                        "parts of one fused layer differ.",
                         code="misread-config",
                         cures=(Relabel(),),
                     )

@@ -1,16 +1,14 @@
-"""What vLLM will do with a model on a target."""
+"""What an engine will do with a model on a target."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 from repack import wording
-from repack.engines import features
-from repack.engines.dtypes import dtype_problems, resolve_dtype
-from repack.engines.faults import TURING, gpu_faults
-from repack.engines.gpus import CAPABILITIES, generation
-from repack.engines.kernels.choose import choose_kernel
+from repack.engines.catalog import engine_of
+from repack.engines.chips import CHIPS, Chip
+from repack.engines.engine import Host
 from repack.engines.kernels.context import context_of
-from repack.engines.kernels.placement import HOPPER, Placement
+from repack.engines.kernels.placement import Placement
 from repack.engines.layers import (
     UNPLACED,
     Layer,
@@ -19,20 +17,24 @@ from repack.engines.layers import (
     runs_experts_apart,
 )
 from repack.engines.loading import loading_problems
-from repack.engines.model_class import class_problems, gpu_refusals
-from repack.engines.module_lists import misread_lists, unlisted_parts, untargeted_layers
+from repack.engines.module_lists import (
+    misnamed_experts,
+    misread_lists,
+    unlisted_parts,
+    untargeted_layers,
+)
 from repack.engines.problem import (
+    ENGINE,
     SLOW,
-    VLLM,
     Problem,
     Verdict,
     merge,
     worst,
 )
-from repack.engines.releases import Release
+from repack.engines.recording import caveats, profile_problems
 from repack.engines.sharding import Shard, shard_of
 from repack.engines.splitting import uneven_cuts
-from repack.engines.support import config_problems, has_sparse_targets
+from repack.engines.support import config_problems
 from repack.engines.target import Target
 from repack.model.model import Model
 
@@ -89,44 +91,45 @@ def _predict(model: Model, layers: list[Layer], target: Target) -> Prediction:
         for layer in layers
         if not layer.is_mixed and not model.unknown_format
     ]
-    capabilities = [target.gpu.capability] if target.gpu else _generations(target.release)
-    outcome = _combine({each: _on_gpu(model, shards, target, each) for each in capabilities})
+    engine = engine_of(target)
+    chips = [target.gpu.chip] if target.gpu else engine.generations(target.release)
+    outcome = _combine({each: _on_gpu(model, shards, target, each) for each in chips})
     problems = [
+        *profile_problems(model, layers, target),
         *config_problems(model, target),
-        *class_problems(model, target),
+        *engine.model_problems(model, target),
         *uneven_cuts(model, layers, cutting),
         *loading_problems(model, layers, target),
+        *misnamed_experts(model, layers, target),
         *misread_lists(model, layers, target),
         *unlisted_parts(model, layers),
         *untargeted_layers(model, layers, target),
         *outcome.problems,
     ]
-    return replace(outcome, problems=tuple(merge(problems)), notes=_notes(model, target))
+    told = tuple(problem.told_for(target) for problem in merge(problems))
+    return replace(outcome, problems=told, notes=_notes(model, target))
 
 
 def _on_gpu(
-    model: Model, shards: list[tuple[Layer, Shard | None]], target: Target, capability: int
+    model: Model, shards: list[tuple[Layer, Shard | None]], target: Target, chip: Chip
 ) -> Prediction:
-    dtype = resolve_dtype(model, target, capability)
+    engine = engine_of(target)
+    dtype = engine.resolve_dtype(model, target, chip)
     method = "fp8" if quantizes_at_load(model, target) else model.method.name
     is_quantized = any(layer.encoding.weights for layer, _ in shards)
-    problems = [
-        *dtype_problems(model, target, capability, dtype, is_quantized=is_quantized),
-        *gpu_refusals(model, capability),
-        *gpu_faults(model, target, capability, is_quantized=is_quantized),
-    ]
+    problems = list(engine.host_problems(model, target, Host(chip, dtype, is_quantized)))
     kernels: dict[str, set[str]] = {}
     slow = set()
-    sparse_targets, context = has_sparse_targets(model), context_of(model)
+    context = context_of(model)
     for layer, shard in shards:
         encoding = layer.encoding
         if layer.role == "embedding" or (not layer.is_quantizable and encoding.format == "dense"):
             continue
-        placement = Placement(
-            target, capability, dtype, method, encoding, shard, context, layer.is_gated
-        )
         is_routed = layer.role == "experts" and not runs_experts_apart(model, target)
-        kernel = choose_kernel(placement, is_routed=is_routed, sparse_targets=sparse_targets)
+        placement = Placement(
+            target, chip, dtype, method, encoding, shard, context, is_routed, layer.is_gated
+        )
+        kernel = engine.choose_kernel(placement)
         if kernel and layer.role != UNPLACED:
             kernels.setdefault(layer.role, set()).add(kernel)
         for problem in placement.problems:
@@ -137,21 +140,15 @@ def _on_gpu(
     return Prediction(target, tuple(merge(problems)), names, len(slow), dtype)
 
 
-def _generations(release: Release) -> list[int]:
-    oldest = 70 if release.has(features.PASCAL_AND_VOLTA) else TURING
-    newest = HOPPER if release.has(features.HOPPER_AND_OLDER_ONLY) else CAPABILITIES[-1]
-    return [capability for capability in CAPABILITIES if oldest <= capability <= newest]
-
-
-def _combine(outcomes: dict[int, Prediction]) -> Prediction:
+def _combine(outcomes: dict[Chip, Prediction]) -> Prediction:
     """One verdict for several GPUs. What holds on only some is a warning that names them."""
     *others, newest = outcomes.values()
     if not others:
         return newest
-    places: dict[Hashable, dict[int, Problem]] = {}
-    for capability, outcome in outcomes.items():
+    places: dict[Hashable, dict[Chip, Problem]] = {}
+    for chip, outcome in outcomes.items():
         for problem in outcome.problems:
-            places.setdefault(problem.cause, {})[capability] = problem
+            places.setdefault(problem.cause, {})[chip] = problem
 
     problems, local = [], []
     for found in places.values():
@@ -159,14 +156,14 @@ def _combine(outcomes: dict[int, Prediction]) -> Prediction:
         if len(found) == len(outcomes):
             problems.append(problem)
         elif problem.verdict(newest.target) != "pass":
-            gpus = wording.listing(map(generation, found), most=len(CAPABILITIES))
+            gpus = wording.listing(found, most=len(CHIPS))
             local.append((replace(problem, message=f"On {gpus}: {problem.message}"), tuple(found)))
 
     # If every GPU fails, though not all for one reason, each reason stays an error.
     has_common_error = any(problem.verdict(newest.target) == "fail" for problem in problems)
     stays_error = not has_common_error and not any(each.runs for each in outcomes.values())
-    for problem, capabilities in local:
-        readers = (VLLM._replace(capabilities=capabilities),)
+    for problem, chips in local:
+        readers = (ENGINE._replace(chips=chips),)
         problems.append(problem if stays_error else replace(problem, readers=readers))
     kernels = {
         role: kernel
@@ -178,11 +175,7 @@ def _combine(outcomes: dict[int, Prediction]) -> Prediction:
 
 
 def _notes(model: Model, target: Target) -> tuple[str, ...]:
-    release, notes = target.release, []
-    if release.version < features.NEWEST:
-        notes.append(
-            f"The verdict for {release} rests on reading vLLM's source, not on running it."
-        )
+    notes = list(caveats(target))
     if model.architecture is None and target.tp > 1:
         notes.append(
             f"The architecture is unknown, so its split among {target.tp} ranks is not checked."

@@ -1,13 +1,16 @@
 """What can be wrong with a checkpoint, for whom, and what that means on a target."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from enum import StrEnum
 from typing import Literal, NamedTuple
 
-from repack.engines.features import Span
+from repack.engines.chips import Chip
 from repack.engines.target import Target
 from repack.model.needs import Need
+
+_THE_ENGINE = re.compile(r"\b[Tt]he engine\b")
 
 Severity = Literal["error", "warning"]
 Blame = Literal["checkpoint", "target"]
@@ -30,33 +33,29 @@ NOT_KNOWN = Consequence.NOT_KNOWN
 
 
 class Reader(NamedTuple):
-    """A program that loads checkpoints. An engine can be narrowed to some releases or GPUs."""
+    """A program that loads checkpoints. The engine can be narrowed to some chips."""
 
     name: str
-    releases: Span = Span()
-    capabilities: tuple[int, ...] | None = None
+    chips: tuple[Chip, ...] | None = None
 
     def includes(self, target: Target) -> bool:
-        capability = target.gpu.capability if target.gpu else None
-        has_gpu = self.capabilities is None or capability in self.capabilities
-        return self.name == VLLM.name and target.release.has(self.releases) and has_gpu
+        has_gpu = self.chips is None or bool(target.gpu and target.gpu.chip in self.chips)
+        return self.name == ENGINE.name and has_gpu
 
 
-VLLM = Reader("vLLM")
+ENGINE = Reader("the engine")
 TRANSFORMERS = Reader("transformers")
 OTHER_LOADERS = Reader("other loaders")
 SPECULATIVE_DECODING = Reader("speculative decoding")
-EVERY_READER = (VLLM, TRANSFORMERS, OTHER_LOADERS)
-
-
-def vllm(releases: Span) -> tuple[Reader, ...]:
-    return (VLLM._replace(releases=releases),)
+EVERY_READER = (ENGINE, TRANSFORMERS, OTHER_LOADERS)
 
 
 @dataclass(frozen=True)
 class Problem:
     consequence: Consequence
     message: str
+    """Where it says "the engine", a report has the name of the target's."""
+
     modules: Sequence[str] = ()
     needs: tuple[Need, ...] = ()
     """The repair: `fix` must do all of this."""
@@ -83,6 +82,9 @@ class Problem:
     def at(self, module: str, example: str, instances: int = 1) -> "Problem":
         """This problem, as found in one module, tensor or file."""
         return replace(self, modules=(module,), example=example, instances=instances)
+
+    def told_for(self, target: Target) -> "Problem":
+        return replace(self, message=_THE_ENGINE.sub(target.release.title, self.message))
 
     @property
     def cause(self) -> tuple[str, Consequence, str]:

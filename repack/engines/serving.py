@@ -4,6 +4,7 @@ import shlex
 from math import prod
 
 from repack.checkpoint.tensor import DTYPE_BITS
+from repack.engines.catalog import engine_of
 from repack.engines.layers import NOT_LINEAR, quantizes_at_load
 from repack.engines.sharding import cut_matrix
 from repack.engines.target import Target
@@ -16,21 +17,24 @@ _DENSE_BYTES = {"float32": 4}
 
 
 def serve_command(source_label: str, model: Model, target: Target) -> str:
-    """The `vllm serve` line for the target, quoted for a POSIX shell."""
+    """The line that serves the model on the target, quoted for a POSIX shell."""
     source = f"./{source_label}" if source_label.startswith("-") else source_label
-    words = ["vllm", "serve", "MODEL" if model.checkpoint.config_only else source]
-    if revision := model.checkpoint.store.revision:
-        words += ["--revision", revision]
-    if target.tp > 1:
-        words += ["--tensor-parallel-size", str(target.tp)]
-    if target.dtype != "auto":
-        words += ["--dtype", target.dtype]
-    if target.quantization:
-        words += ["--quantization", target.quantization]
-    if target.expert_parallel:
-        words.append("--enable-expert-parallel")
-    if target.trust_remote_code:
-        words.append("--trust-remote-code")
+    options = {
+        "--revision": model.checkpoint.store.revision,
+        "--tp": target.tp > 1 and target.tp,
+        "--dtype": target.dtype != "auto" and target.dtype,
+        "--quantization": target.quantization,
+        "--expert-parallel": target.expert_parallel,
+        "--trust-remote-code": target.trust_remote_code,
+        "--max-model-len": target.max_model_len,
+        "--kv-cache-dtype": target.kv_cache_dtype != "auto" and target.kv_cache_dtype,
+        "--gpu-memory-utilization": target.gpu_memory_utilization,
+    }
+    engine = engine_of(target)
+    words = [*engine.serve_words, "MODEL" if model.checkpoint.config_only else source]
+    for option, value in options.items():
+        if value:
+            words += engine.spell(option, [] if value is True else [str(value)], target)
     return shlex.join(words)
 
 

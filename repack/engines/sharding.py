@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from math import gcd
 from typing import NamedTuple
 
+from repack.engines import features
 from repack.engines.layers import Layer
 from repack.engines.target import Target
 from repack.formats.spec import round_up
@@ -127,6 +128,8 @@ def cut_matrix(blueprint: Blueprint, architecture: Architecture, target: Target)
     rows, inputs = spec.shape[0], cut(spec.shape[1], tp if split == "inputs" else 1)
     if split == "vocabulary":
         padded = round_up(blueprint.matrix[0], VOCABULARY_STEP)
+        if padded % tp and target.release.has(features.PADS_VOCABULARY_TO_TP):
+            padded = round_up(padded, VOCABULARY_STEP * tp)
         return Shard(inputs, (Cut(Axis(next(iter(keys_of(rows)), None), padded), padded, tp),))
     if split == "outputs" and spec.placement and spec.placement.parts:
         return Shard(inputs, tuple(map(cut_part, spec.placement.parts)))

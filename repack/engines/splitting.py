@@ -40,14 +40,14 @@ def uneven_cuts(model: Model, layers: list[Layer], target: Target) -> Iterator[P
     heads = [count for count in counts if axes.counts_heads(count.key)]
     if heads:
         modules = tuple(dict.fromkeys(name for count in heads for name in counts[count]))
-        message = _describe_heads(min(heads, key=lambda c: c.key != axes.heads_key), tp)
+        message = _describe_heads(min(heads, key=lambda c: c.key != axes.heads_key), target)
         yield Problem(REFUSED, message, modules, code="head-split", cures=(SplitHeads(tp),))
     for count in (count for count in counts if count not in heads):
         yield _uneven_count(count, counts[count], tp)
 
 
 def _attention_heads(architecture: Architecture) -> Iterator[Count]:
-    """vLLM asks about these before it builds a layer, and no tower's shapes show them."""
+    """The engine asks about these before it builds a layer, and no tower's shapes show them."""
     sharing = architecture.model_class.sharing
     for key in (architecture.axes.heads_key, *filter(_is_tower, sharing)):
         if COUNT.search(key) and type(value := architecture.settings.get(key)) is int and value:
@@ -70,7 +70,7 @@ def _uneven_widths(layer: Layer, architecture: Architecture, target: Target) -> 
         error = "an AssertionError" if layer.role == "experts" else _not_divisible(cut)
         message = (
             f"{_describe_width(layer.role, cut)}, {cut.whole}, does not share out among "
-            f"{cut.ranks} ranks. vLLM stops with {error}."
+            f"{cut.ranks} ranks. The engine stops with {error}."
         )
         step = VOCABULARY_STEP if layer.role in ("embedding", "head") else 1
         code = "tower-split" if layer.role == TOWER else "width-split"
@@ -84,29 +84,29 @@ def _describe_width(role: str, cut: Cut) -> str:
     return _WIDTHS.get(role, "The MLP's width" if is_mlp else f"The width of {role}")
 
 
-def _describe_heads(count: Count, tp: int) -> str:
+def _describe_heads(count: Count, target: Target) -> str:
+    tp = target.tp
     if count.sharing == "divided":
-        return (
-            f"The {count.value} attention heads do not share out among {tp} ranks. vLLM stops "
-            f'with "Total number of attention heads ({count.value}) must be divisible by '
-            f'tensor parallel size ({tp})".'
+        error = (
+            f"Total number of attention heads ({count.value}) must be divisible by tensor "
+            f"parallel size ({tp})"
         )
+        outcome = target.release.stops_with(vllm=error)
+        return f"The {count.value} attention heads do not share out among {tp} ranks. {outcome}"
     return (
         f"The {count.value} KV heads can neither be shared out among {tp} ranks nor copied "
-        "evenly to them. vLLM stops with an AssertionError."
+        "evenly to them. The engine stops with an AssertionError."
     )
 
 
 def _uneven_count(count: Count, modules: list[str], tp: int) -> Problem:
     if count.sharing == "at least":
-        message = (
-            f'vLLM stops with "Tensor parallel size {tp} is greater than the number of experts '
-            f'{count.value}".'
-        )
+        error = f"Tensor parallel size {tp} is greater than the number of experts {count.value}"
+        message = f'The engine stops with "{error}".'
         return Problem(REFUSED, message, code="width-split")
     message = (
         f"{count.key or 'A number of heads'} is {count.value}, which does not share out among {tp} "
-        "ranks. vLLM stops while building the model."
+        "ranks. The engine stops while building the model."
     )
     code = "tower-split" if _is_tower(count.key) else "head-split"
     return Problem(REFUSED, message, modules, code=code)

@@ -6,18 +6,17 @@ from repack import wording
 from repack.checkpoint.checkpoint import CONFIG
 from repack.checkpoint.json_file import Json
 from repack.engines import features
+from repack.engines.kernels.context import has_sparse_targets
 from repack.engines.kernels.placement import TO_COMPRESSED_TENSORS, TO_DENSE
 from repack.engines.layers import quantizes_at_load
 from repack.engines.model_class import was_built
 from repack.engines.problem import (
-    NOT_KNOWN,
     REFUSED,
     WRONG_NUMBERS,
     Problem,
 )
 from repack.engines.readers.registry import architecture_problems, lacking_method
 from repack.engines.readers.rope import rope_problems
-from repack.engines.releases import Release
 from repack.engines.target import Target
 from repack.formats.methods.awq import AwqMethod
 from repack.formats.methods.detect import SIDE_CONFIGS
@@ -29,20 +28,19 @@ _SIDE_FILES = {
     "gptq": ("quantize_config.json",),
     "awq": ("quantize_config.json", "quant_config.json"),
 }
-"""The files that vLLM reads if `--quantization` names the method."""
+"""The files that the engine reads if `--quantization` names the method."""
 
 _MODELOPT_FILE = "hf_quant_config.json"
 _MODELOPT_FILE_ALGORITHMS = (
     *("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "W8A16_FP8"),
     *("NVFP4", "INT8_PB_WO", "MIXED_PRECISION"),
 )
-"""vLLM reads that file with no flag, but only for these."""
+"""The engine reads that file with no flag, but only for these."""
 
 _UNSTATED_FORMATS = (None, "dense", "mixed-precision")
 
 
 def config_problems(model: Model, target: Target) -> Iterator[Problem]:
-    yield from _release(target.release)
     yield from architecture_problems(model.config, target, was_built=was_built(model, target))
     yield from rope_problems(model.config, target.release)
     yield from _flags(model, target)
@@ -54,26 +52,18 @@ def config_problems(model: Model, target: Target) -> Iterator[Problem]:
         yield from _compressed_tensors(model, target)
 
 
-def has_sparse_targets(model: Model) -> bool:
-    sparsity = model.method.raw.get("sparsity_config")
-    return isinstance(sparsity, dict) and bool(sparsity.get("targets"))
-
-
-def _release(release: Release) -> Iterator[Problem]:
-    if release.version > features.NEWEST:
-        message = f"{release} is newer than any that repack knows, so it is judged as {Release()}."
-        yield Problem(NOT_KNOWN, message, code="unknown-release")
-
-
 def _flags(model: Model, target: Target) -> Iterator[Problem]:
     release, method = target.release, model.method
+    is_dense = model.architecture and not model.architecture.experts
     if target.expert_parallel and not release.has(features.EXPERT_PARALLEL):
         yield Problem(
             REFUSED,
             release.lacks(features.EXPERT_PARALLEL, "expert parallelism"),
             code="flag-conflict",
         )
-    elif target.expert_parallel and model.architecture and not model.architecture.experts:
+    elif (
+        target.expert_parallel and is_dense and release.has(features.EXPERT_PARALLEL_NEEDS_EXPERTS)
+    ):
         yield Problem(
             REFUSED,
             'The model has no experts: "Number of experts in the model must be greater than 0 '
@@ -90,9 +80,9 @@ def _flags(model: Model, target: Target) -> Iterator[Problem]:
     stated = method.raw.get("quant_method", method.name)
     yield Problem(
         REFUSED,
-        f'vLLM stops with "Quantization method specified in the model config ({stated!s:.40}) '
-        "does not match the quantization method specified in the `quantization` argument "
-        f'({target.quantization})".',
+        f'The engine stops with "Quantization method specified in the model config '
+        f"({stated!s:.40}) does not match the quantization method specified in the "
+        f'`quantization` argument ({target.quantization})".',
         code="flag-conflict",
         cures=(TO_DENSE,) * (named == "fp8"),
     )
@@ -106,11 +96,11 @@ def _foreign_formats(model: Model, target: Target) -> Iterator[Problem]:
         yield Problem(REFUSED, lack, code="unsupported-format", cures=cures)
     unread = "It does not check that setting, and misreads the weights or fails on their names."
     if isinstance(method, AwqMethod) and method.version != "gemm":
-        message = f"vLLM reads only AWQ's gemm layout, not {method.version:.40}. {unread}"
+        message = f"The engine reads only AWQ's gemm layout, not {method.version:.40}. {unread}"
         yield Problem(REFUSED, message, code="unsupported-format")
     if isinstance(method, GptqMethod):
         layouts = {"marlin": features.GPTQ_MARLIN_LAYOUT, "marlin_24": features.MARLIN_24}
-        if not release.has(span := layouts.get(method.checkpoint_format, features.Span())):
+        if not release.has(span := layouts.get(method.checkpoint_format, features.ALWAYS)):
             what = f"GPTQ's checkpoint_format {method.checkpoint_format}"
             yield Problem(
                 WRONG_NUMBERS, f"{release.lacks(span, what)} {unread}", code="unsupported-format"
@@ -123,23 +113,25 @@ def _stated_name(model: Model) -> str:
 
 
 def _unread_config(model: Model, target: Target) -> str | None:
-    """Why vLLM does not take the config for what it is, if it does not."""
+    """Why the engine does not take the config for what it is, if it does not."""
     method, name = model.method, _stated_name(model)
     if method.origin == _MODELOPT_FILE:
         algorithm = getattr(method, "algorithm", None)
         if algorithm not in _MODELOPT_FILE_ALGORITHMS:
-            return f'From {method.origin} alone, vLLM stops with "Unknown ModelOpt quant algo".'
+            return (
+                f'From {method.origin} alone, the engine stops with "Unknown ModelOpt quant algo".'
+            )
     elif method.origin in SIDE_CONFIGS:
         if not (target.quantization and method.origin in _SIDE_FILES.get(method.name, ())):
             return (
-                f"The quantization config is in {method.origin} only. vLLM looks in {CONFIG}, "
-                "takes the model to be unquantized, and fails on the first packed tensor."
+                f"The quantization config is in {method.origin} only. The engine looks in "
+                f"{CONFIG}, takes the model to be unquantized, and fails on a packed tensor."
             )
     elif not name and "quantization" in method.raw:
         return None  # ModelOpt's side file, pasted into config.json, needs no quant_method
     elif name != method.name and lacking_method(name, target.release):
         found = f"names the method {name!r:.40}" if name else "has no quant_method"
-        return f"The quantization config {found}, so vLLM does not know it for {method.name}."
+        return f"The quantization config {found}, so the engine does not know it for {method.name}."
     return None
 
 
@@ -151,8 +143,8 @@ def _settings(model: Model, target: Target) -> Iterator[Problem]:
     if missing := [key for key in method.missing_keys if key not in optional]:
         yield Problem(
             REFUSED,
-            f"The quantization config has no {wording.listing(missing, 'or')}. vLLM stops with "
-            f"\"Cannot find any of ['{missing[0]}'] in the model's quantization config\".",
+            f"The quantization config has no {wording.listing(missing, 'or')}. The engine stops "
+            f"with \"Cannot find any of ['{missing[0]}'] in the model's quantization config\".",
             code="missing-setting",
             cures=(Relabel(), TO_COMPRESSED_TENSORS),
         )
@@ -174,8 +166,8 @@ def _compressed_tensors(model: Model, target: Target) -> Iterator[Problem]:
     if any(_lacks_format(group, raw) for group in groups):
         yield Problem(
             REFUSED,
-            "The quantization config does not name the format of its weights. vLLM stops with "
-            '"No compressed-tensors compatible scheme was found".',
+            "The quantization config does not name the format of its weights. The engine stops "
+            'with "No compressed-tensors compatible scheme was found".',
             code="missing-setting",
             cures=(Relabel(),),
         )
@@ -188,7 +180,7 @@ def _compressed_tensors(model: Model, target: Target) -> Iterator[Problem]:
     ):
         yield Problem(
             REFUSED,
-            f"vLLM's KV cache takes symmetric fp8 per tensor or per head, not {cache}.",
+            f"The engine's KV cache takes symmetric fp8 per tensor or per head, not {cache}.",
             code="kv-cache-refused",
             cures=(DropKvScheme(),),
         )

@@ -1,11 +1,12 @@
 """Where a checkpoint is to be served: the engine's release, the GPUs and the flags."""
 
+import os
 from dataclasses import dataclass, field
 
 from repack import wording
 from repack.checkpoint.json_file import Json
 from repack.engines.gpus import Gpu, find_gpu
-from repack.engines.releases import Release, parse_release
+from repack.engines.releases import Release, newest, parse_release
 from repack.errors import UsageError
 
 MOST_RANKS = 1024
@@ -23,7 +24,7 @@ _DTYPE_ALIASES = {
 class Target:
     tp: int = 1
     gpu: Gpu | None = None
-    release: Release = field(default_factory=Release)
+    release: Release = field(default_factory=newest)
     dtype: str = "auto"
     quantization: str | None = None
     expert_parallel: bool = False
@@ -40,9 +41,12 @@ class Target:
     gpu_memory_utilization: float | None = None
     """None stands for the engine's default."""
 
+    engine_python: str | None = None
+    """An interpreter that has the release installed, and is asked about the model."""
+
     def __str__(self) -> str:
         words = {
-            str(self.release): True,
+            f"{self.release}{' as installed' if self.engine_python else ''}": True,
             f"TP {self.tp}": True,
             str(self.gpu): self.gpu,
             self.dtype: self.dtype != "auto",
@@ -58,11 +62,12 @@ class Target:
 
     def to_dict(self) -> Json:
         return {
-            "engine": "vllm",
+            "engine": self.release.engine,
             "release": self.release.number,
             "tp": self.tp,
             "gpu": self.gpu.name if self.gpu else None,
             "capability": self.gpu.capability if self.gpu else None,
+            "chip": self.gpu.chip.name if self.gpu else None,
             "dtype": self.dtype,
             "quantization": self.quantization,
             "expert_parallel": self.expert_parallel,
@@ -71,6 +76,7 @@ class Target:
             "max_model_len": self.max_model_len,
             "kv_cache_dtype": self.kv_cache_dtype,
             "gpu_memory_utilization": self.gpu_memory_utilization,
+            "engine_python": self.engine_python,
         }
 
     def flags(self) -> list[str]:
@@ -78,7 +84,8 @@ class Target:
         options = {
             "--tp": self.tp > 1 and str(self.tp),
             "--gpu": self.gpu and self.gpu.name.lower().replace(" ", "-"),
-            "--engine": self.release != Release() and f"vllm=={self.release.number}",
+            "--engine": self.release != newest() and self.release.requirement,
+            "--engine-python": self.engine_python,
             "--dtype": self.dtype != "auto" and self.dtype,
             "--quantization": self.quantization,
             "--max-model-len": self.max_model_len,
@@ -98,7 +105,8 @@ def parse_target(
     *,
     tp: int = 1,
     gpu: str | None = None,
-    engine: str = "vllm",
+    engine: str | None = None,
+    engine_python: str | os.PathLike[str] | None = None,
     dtype: str = "auto",
     quantization: str | None = None,
     expert_parallel: bool = False,
@@ -119,10 +127,17 @@ def parse_target(
             f"--gpu-memory-utilization must be above 0 and at most 1, not {share!r:.40}"
         )
     dtype = str(dtype).lower().removeprefix("torch.")
+    python = None if engine_python is None else os.fspath(engine_python)
+    if python is not None:
+        from repack.engines.oracle.release import installed_release
+
+        release = installed_release(python, engine)
+    else:
+        release = newest() if engine is None else parse_release(engine)
     return Target(
         tp,
         None if gpu is None else find_gpu(gpu),
-        parse_release(engine),
+        release,
         _choose("--dtype", _DTYPE_ALIASES.get(dtype, dtype), DTYPES),
         None if quantization is None else _choose("--quantization", quantization, QUANTIZATIONS),
         bool(expert_parallel),
@@ -131,6 +146,7 @@ def parse_target(
         max_model_len,
         _choose("--kv-cache-dtype", kv_cache_dtype, KV_CACHE_DTYPES),
         gpu_memory_utilization,
+        python,
     )
 
 

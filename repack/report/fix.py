@@ -15,6 +15,7 @@ from repack.rewrite.plan import Plan
 from repack.rewrite.receipt import proof_summary
 from repack.rewrite.run import Written
 from repack.rewrite.steps import Step
+from repack.validate.finding import Finding
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,6 +24,9 @@ class FixResult(Result):
     out: Path
     outcome: Written | None
     """None after a dry run."""
+
+    doubts: tuple[Finding, ...] = ()
+    """What repack does not know about the result on its targets."""
 
     @property
     def written(self) -> bool:
@@ -45,6 +49,7 @@ class FixResult(Result):
             "out": str(self.out),
             "written": self.written,
             "exact": self.exact,
+            "confirmed": not self.doubts,
             "targets": [target.to_dict() for target in draft.targets],
             "steps": [step._asdict() for step in self.steps],
             "size_growth": draft.growth,
@@ -107,6 +112,8 @@ class FixResult(Result):
 
     def _notes(self) -> list[str]:
         draft, notes = self.plan.draft, []
+        if self.doubts:
+            notes.append(f"The result is unconfirmed. {self.doubts[0].message}")
         method = draft.model.method.name
         formats = {spec.encoding.format for spec in draft.specs.values()}
         if method in ("gptq", "awq"):

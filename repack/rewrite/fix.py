@@ -14,6 +14,7 @@ from repack.checkpoint.store import JoinedStore
 from repack.errors import UsageError
 from repack.model.model import Model
 from repack.model.opening import open_model, open_sound
+from repack.rewrite.confirm import doubts_about
 from repack.rewrite.offer import repair_from_headers
 from repack.rewrite.plan import Plan, make_plan, require_consent
 from repack.rewrite.repair import repair
@@ -38,8 +39,8 @@ def run_fix(
     shard_bytes: int,
     scheduler: str | None,
     progress: Progress,
-) -> tuple[Plan, Written | None]:
-    """The plan and, unless it is a dry run, what was written."""
+) -> tuple[Plan, Written | None, tuple[Finding, ...]]:
+    """The plan, what was written unless it is a dry run, and what is not known of the result."""
     checkpoint = open_checkpoint(source, revision, download=False)
     if checkpoint.config_only and not dry_run:
         label = checkpoint.store.label
@@ -55,7 +56,7 @@ def run_fix(
         findings = Outcomes.of_headers(subject, request.targets).merged().findings
         plan = make_plan(repair_from_headers(subject, findings, request.targets), request)
         require_consent(plan, allow_lossy)
-        return plan, None
+        return plan, None, doubts_about(plan)
     with start_workers(scheduler, progress) as workers:
 
         def findings_of(model: Model) -> tuple[Finding, ...]:
@@ -65,8 +66,10 @@ def run_fix(
         repaired = repair(subject.model, findings_of(subject.model), base_model, findings_of)
         plan = make_plan(repaired, request)
         require_consent(plan, allow_lossy)
+        doubts_about(plan)  # a refusal is cheaper now than after the writing
         written = carry_out(plan, out, shard_bytes, workers)
-        return plan, replace(written, notes=[*written.notes, *notes])
+        doubts = tuple(each for each in written.warnings if each.verdict == "incomplete")
+        return plan, replace(written, notes=[*written.notes, *notes]), doubts
 
 
 def _open_base(base: Source, *, download: bool) -> tuple[Model, list[str]]:

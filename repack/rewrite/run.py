@@ -22,8 +22,9 @@ from repack.rewrite.proof.measure import Difference
 from repack.rewrite.receipt import make_receipt
 from repack.rewrite.side_files import gather_side_files
 from repack.rewrite.write import Output
-from repack.validate.check import check_headers, check_weights
+from repack.validate.check import Outcome, check_headers, check_weights
 from repack.validate.finding import Finding
+from repack.validate.installed_engine import with_installed_engine
 from repack.validate.subject import Subject
 from repack.workers import Workers
 
@@ -79,9 +80,9 @@ def _require_library_opens(folder: Path, written: Checkpoint) -> None:
 
 def _require_pass(written: Model, plan: Plan, workers: Workers) -> tuple[Finding, ...]:
     first, *others = (Subject(written, target) for target in plan.request.targets)
-    outcome = check_weights(first, check_headers(first), workers)
+    outcome = check_weights(first, _check_on_target(first), workers)
     for subject in others:
-        new = [f for f in check_headers(subject).findings if f not in outcome.findings]
+        new = [f for f in _check_on_target(subject).findings if f not in outcome.findings]
         outcome = replace(outcome, findings=(*outcome.findings, *new))
     # An unknown architecture leaves the output in no more doubt than its source.
     gaps = {} if written.unknown_architecture and not written.unknown_format else outcome.gaps
@@ -89,6 +90,10 @@ def _require_pass(written: Model, plan: Plan, workers: Workers) -> tuple[Finding
         reasons = [*map(explain_finding, outcome.errors[:3]), *gaps.values()]
         raise FixRefusedError("\n".join(["The rewritten checkpoint would still fail.", *reasons]))
     return outcome.findings
+
+
+def _check_on_target(subject: Subject) -> Outcome:
+    return with_installed_engine(subject, check_headers(subject))
 
 
 def _require_proof(proof: Comparison, plan: Plan) -> None:

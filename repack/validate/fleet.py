@@ -8,6 +8,7 @@ from repack.engines.fleet import short_names
 from repack.engines.target import Target
 from repack.validate.check import Outcome, check_headers
 from repack.validate.finding import STAGES, Finding
+from repack.validate.installed_engine import with_installed_engine
 from repack.validate.rules.zero_points import reads_zero_points
 from repack.validate.subject import Subject
 
@@ -20,6 +21,11 @@ class Outcomes:
     def of_headers(cls, subject: Subject, targets: Sequence[Target]) -> "Outcomes":
         subjects = (subject if t == subject.target else replace(subject, target=t) for t in targets)
         return cls([(each, check_headers(each)) for each in subjects])
+
+    def with_installed_engines(self) -> "Outcomes":
+        return Outcomes(
+            [(each, with_installed_engine(each, seen)) for each, seen in self.by_target]
+        )
 
     def after(self, stage: Callable[[Subject, Outcome], Outcome]) -> "Outcomes":
         done: dict[Hashable, tuple[Outcome, Outcome]] = {}
@@ -71,7 +77,8 @@ def _changed_alike(outcome: Outcome, before: Outcome, after: Outcome) -> Outcome
         return after
     kept = [f for f in outcome.findings if f in after.findings or f not in before.findings]
     added = [finding for finding in after.findings if finding not in before.findings]
-    return replace(after, findings=()).extended(after.requested, kept + added)
+    gaps = {**outcome.gaps, **{s: gap for s, gap in after.gaps.items() if s not in before.gaps}}
+    return replace(after, findings=(), gaps=gaps).extended(after.requested, kept + added)
 
 
 def _joined(alike: dict[str, Finding], targets: int) -> Finding:

@@ -106,7 +106,7 @@ def judge(
             problem.code,
             problem.consequence,
             problem.verdict(target),
-            _full_message(problem),
+            _full_message(problem.told_for(target)),
             tuple(problem.modules),
             problem.remedy or RULES.get(problem.code, undescribed).remedy,
             problem.blame or RULES.get(problem.code, undescribed).blame,

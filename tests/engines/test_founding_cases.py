@@ -29,6 +29,7 @@ W8A16_LLAMA = plan(LLAMA_8B, packed(8, group=0))
 def findings(tmp_path):
     def run(config, **target):
         found = reversed(check_plan(tmp_path, config, **target).findings)
+        found = (f for f in found if f.code != "unknown-release")  # none of these releases was run
         return {f.code: f for f in found if f.severity == "error" or f.blame == "target"}
 
     return run
@@ -77,7 +78,8 @@ def test_2_fp8_at_load_crashes_without_fp8_hardware(findings, gpu):
 )
 def test_2_twins(tmp_path, config, engine, gpu):
     report = check_plan(tmp_path, config, engine=engine, gpu=gpu, quantization="fp8")
-    assert report.verdict == "pass"
+    doubts = [finding.code for finding in report.findings if finding.verdict != "pass"]
+    assert (report.verdict, doubts) == ("incomplete", ["unknown-release"])
 
 
 def test_3_gptq_times_out_on_pascal(findings):

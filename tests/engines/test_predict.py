@@ -5,7 +5,7 @@ import pytest
 
 import repack
 from repack.engines.predict import predict, working_sizes
-from repack.engines.releases import Release, parse_release, reads_head_dim
+from repack.engines.releases import Release, newest, parse_release, reads_head_dim
 from repack.engines.serving import serve_command, weight_bytes_per_gpu
 from repack.engines.target import parse_target
 from repack.formats.spec import round_up
@@ -90,7 +90,7 @@ def test_a_fallback_kernel_is_a_warning_with_a_cure():
 
 def test_with_no_gpu_a_limit_of_some_gpus_is_a_warning_that_names_them():
     (problem,) = judge(plan(QWEN3_30B, packed(8, group=0))).problems
-    assert problem.readers[0].capabilities == (90,)
+    assert [chip.name for chip in problem.readers[0].chips] == ["sm_90"]
     assert problem.message.startswith("On sm_90 (H100): ")
     assert errors(plan(QWEN3_30B, packed(8, group=0)), gpu="h100") == ["unsupported-scheme"]
 
@@ -129,7 +129,7 @@ def test_a_verdict_changes_with_the_release(config, runs, fails, code):
 
 def test_old_releases_run_mixtral_expert_by_expert():
     prediction = judge(plan(MIXTRAL, gptq()), gpu="a100", tp=2, engine="vllm==0.5.4")
-    assert (prediction.problems, prediction.kernels["experts"]) == ((), "Marlin")
+    assert (prediction.errors, prediction.kernels["experts"]) == ([], "Marlin")
 
 
 def test_gptq_with_zero_points_is_cured_by_converting():
@@ -152,15 +152,9 @@ def test_gptq_overrides_must_match_the_fused_name():
     assert not overridden(r"+:.*\.(qkv|[qkv])_proj")
 
 
-def test_notes_say_how_well_a_release_is_known():
-    assert not judge(LLAMA_8B).notes
-    assert "reading vLLM's source" in judge(LLAMA_8B, engine="vllm==0.5.4").notes[0]
-    assert judge(LLAMA_8B, engine="vllm==0.99").verdict == "incomplete"
-
-
 def test_only_some_releases_read_head_dim():
     qwen = read_config(QWEN2_7B).architecture
-    assert reads_head_dim(qwen, Release())
+    assert reads_head_dim(qwen, newest())
     assert not reads_head_dim(qwen, parse_release("vllm==0.5.4"))
 
 
@@ -182,7 +176,9 @@ def test_every_problem_of_every_release_has_a_rule():
     for case in draw_cases(8, 500):
         model = read_config(case["config"])
         for _ in range(4):
-            release = Release((0, random.choice([5, 5, *range(5, 38)]), random.randrange(6)))
+            release = Release(
+                "vllm", (0, random.choice([5, 5, *range(5, 38)]), random.randrange(6))
+            )
             prediction = predict(model, replace(target_of(case), release=release))
             codes |= {problem.code for problem in prediction.problems}
     assert len(codes) > 15

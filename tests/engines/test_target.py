@@ -45,6 +45,21 @@ def test_a_capability_has_no_known_memory(typed, capability):
     assert (find_gpu(typed).capability, find_gpu(typed).memory) == (capability, None)
 
 
+@pytest.mark.parametrize(
+    ("typed", "chip"),
+    [
+        ("AMD Instinct MI300X", "gfx942"),
+        ("mi325x", "gfx942"),
+        ("mi355x", "gfx950"),
+        ("Radeon RX 7900 XTX", "gfx1100"),
+        ("RDNA 3", "gfx1100"),
+        ("gfx950", "gfx950"),
+    ],
+)
+def test_amd_gpus(typed, chip):
+    assert find_gpu(typed).chip.name == chip
+
+
 def test_an_unknown_gpu_lists_near_matches():
     with pytest.raises(UsageError, match=r"Did you mean .*H100"):
         find_gpu("h1000")
@@ -84,7 +99,8 @@ def test_a_target_in_words_and_flags():
         {"gpu": ""},
         {"gpu": "sm_5"},
         {"gpu": "sm_99"},
-        {"engine": "sglang"},
+        {"engine": "tgi"},
+        {"gpu": "gfx90a"},
         {"engine": ""},
         {"engine": "vllm>=0.6"},
         {"engine": "vllm==0.4.3"},

@@ -25,6 +25,7 @@ FP8_BLOCK = Scheme("float", 8, "block", 128, 128)
 FP8_GROUPS = Scheme("float", 8, "group", 128, dynamic=True)
 FP8_TOKENS = Scheme("float", 8, "token", dynamic=True)
 NVFP4 = Scheme("float", 4, "group", 16, global_scale=True)
+_COMPANIONS = {"weight_scale_2": 1 / 12000}  # ModelOpt's global scale multiplies
 
 
 def integer(bits=4, group=128, **options):
@@ -158,7 +159,9 @@ def write_checkpoint(folder, config, scheme="w4a16", shard_bytes=5_000_000_000):
     for name, spec in specs.items():
         pieces = FORMATS[spec.encoding.format].encode(RandomWeight(name, spec), spec)
         for suffix in companion_layout(spec.encoding):
-            pieces[suffix] = [np.float32([12000 if "global" in suffix else 0.05])]
+            pieces[suffix] = [
+                np.float32([12000 if "global" in suffix else _COMPANIONS.get(suffix, 0.05)])
+            ]
         for suffix, tensor in pieces.items():
             write_tensor(places[f"{name}.{suffix}"], tensor)
     for name, shape in shapes.items():

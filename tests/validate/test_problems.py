@@ -3,9 +3,9 @@ import ast
 import pytest
 
 import repack
-from repack.engines.features import Span
+from repack.engines.chips import cuda_chip
 from repack.engines.kernels import choose
-from repack.engines.problem import TRANSFORMERS, VLLM, Consequence, Problem, vllm
+from repack.engines.problem import ENGINE, TRANSFORMERS, Consequence, Problem
 from repack.engines.target import parse_target
 from repack.validate.rule import RULES
 from tests.support.paths import CHECKPOINTS, ROOT
@@ -16,16 +16,14 @@ SOUND = CHECKPOINTS / "ct-w4a16-g128-sym"
 @pytest.mark.parametrize(
     ("consequence", "readers", "target", "verdict"),
     [
-        ("refused", (VLLM,), {}, "fail"),
-        ("wrong numbers", (VLLM,), {}, "fail"),
-        ("not known", (VLLM,), {}, "incomplete"),
-        ("slow", (VLLM,), {}, "pass"),
-        ("suspicious", (VLLM,), {}, "pass"),
+        ("refused", (ENGINE,), {}, "fail"),
+        ("wrong numbers", (ENGINE,), {}, "fail"),
+        ("not known", (ENGINE,), {}, "incomplete"),
+        ("slow", (ENGINE,), {}, "pass"),
+        ("suspicious", (ENGINE,), {}, "pass"),
         ("refused", (TRANSFORMERS,), {}, "pass"),
-        ("refused", vllm(Span(last=(0, 13, 0))), {}, "pass"),
-        ("refused", vllm(Span(last=(0, 13, 0))), {"engine": "vllm==0.13.0"}, "fail"),
-        ("refused", (VLLM._replace(capabilities=(80,)),), {}, "pass"),
-        ("refused", (VLLM._replace(capabilities=(80,)),), {"gpu": "a100"}, "fail"),
+        ("refused", (ENGINE._replace(chips=(cuda_chip(80),)),), {}, "pass"),
+        ("refused", (ENGINE._replace(chips=(cuda_chip(80),)),), {"gpu": "a100"}, "fail"),
     ],
 )
 def test_the_target_decides_the_verdict(consequence, readers, target, verdict):

@@ -16,11 +16,13 @@ from collections import Counter
 from pathlib import Path
 from random import Random
 
+import msgspec
+
 import repack
+from repack.engines.oracle.client import Answer
 from repack.errors import RepackError
 from tests.support.paths import CHECKPOINTS, EXPORTS
 from tools import frontend_oracle
-from tools.agreement import SILENT_FAULTS
 from tools.differential.edits import edit_at_random
 
 
@@ -34,10 +36,8 @@ class Oracle:
         """Why vLLM does not serve it: "" if it does, and None if the oracle cannot tell."""
         request = {"path": str(folder), "frontend_only": frontend_only}
         print(json.dumps(request), file=self._process.stdin, flush=True)
-        verdict = json.loads(self._process.stdout.readline())
-        if verdict["ok"]:
-            return "; ".join(f"{key}: {verdict[key]}" for key in SILENT_FAULTS if verdict.get(key))
-        return None if verdict["ok"] is None else " ".join(verdict["error"].split())
+        answer = msgspec.json.decode(self._process.stdout.readline(), type=Answer)
+        return None if answer.fell_short else " ".join(answer.fault.split())
 
 
 def check(folder: Path) -> tuple[str, str]:

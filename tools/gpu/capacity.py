@@ -14,8 +14,8 @@ import traceback
 from importlib import import_module
 from pathlib import Path
 
+from repack.checkpoint.json_file import Json
 from tools.gpu.run import FORK, PRELOADED, share_one_gpu
-from tools.vllm_oracle import Json
 
 SECONDS_FOR_A_MODEL = 100
 ENGINE = {

@@ -4,11 +4,12 @@ import re
 from dataclasses import dataclass, replace
 
 from benchmarks.models import geometry
+from repack.checkpoint.json_file import Json
+from repack.formats.methods.modelopt import ALGORITHMS
 from repack.formats.spec import Encoding, Scheme
 from tests.support.families import FAMILIES, family_config
-from tests.support.paths import CHECKPOINT_NAMES
+from tests.support.paths import CHECKPOINT_NAMES, EXPORTS
 from tests.support.synthetic import FP8_TOKENS, SCHEMES, integer, llama
-from tools.vllm_oracle import Json
 
 H100, A100, BOTH = (90,), (80,), (90, 80)
 
@@ -62,6 +63,7 @@ def limits() -> list[Source]:
         "experts-one-group-of-64": (experts(64), "w4a16-g64", A100),
         "experts-one-group-of-32": (experts(32), grouped("w4a16", 32), A100),
         "experts-one-group-each-way": (experts(128, hidden=128), "w4a16", A100),
+        "experts-one-group-hidden": (experts(256, hidden=128), "w4a16", A100),
         "experts-two-groups": (experts(256), "w4a16", A100),
         "experts-channels": (experts(128), grouped("w4a16", 0), A100),
         "experts-triton-96": (experts(96), grouped("gptq", 32), A100),
@@ -148,6 +150,21 @@ def models() -> list[Source]:
     ]
 
 
+def formats() -> list[Source]:
+    """Each of today's formats, in linear layers and in experts, and the producers' own exports."""
+    schemes = {f"modelopt-{name}": ("modelopt", each) for name, each in ALGORITHMS.items()}
+    schemes["mxfp8"] = "compressed-tensors", ALGORITHMS["MXFP8"]
+    sources = [
+        Source(f"format-{name}", llama(head_dim=128), scheme, (2,), BOTH)
+        for name, scheme in schemes.items()
+    ]
+    sources += [  # the bundle has no Marlin for 8-bit experts
+        Source(f"format-experts-{name}", experts(256), schemes[name], (1,), chips)
+        for name, chips in {"modelopt-FP8": H100, "modelopt-NVFP4": BOTH, "mxfp8": H100}.items()
+    ]
+    return sources + [Source(path.name, tp_sizes=(1, 2)) for path in sorted(EXPORTS.iterdir())]
+
+
 def fixtures() -> list[Source]:
     on_both = re.compile("v1-w4-g128|awq-gemm|moe|fp8-(block|gptqmodel|dynamic)|fp4|mxfp8")
     return [
@@ -157,4 +174,4 @@ def fixtures() -> list[Source]:
 
 
 def all_sources() -> list[Source]:
-    return [*limits(), *models(), *fixtures()]
+    return [*limits(), *formats(), *models(), *fixtures()]

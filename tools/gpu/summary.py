@@ -9,7 +9,7 @@ import json
 import sys
 from collections import Counter
 
-from tools.vllm_oracle import Json
+from repack.checkpoint.json_file import Json
 
 
 def behaviour(result: Json) -> str:

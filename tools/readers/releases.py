@@ -19,6 +19,7 @@ from compressed_tensors.quantization import QuantizationArgs
 from compressed_tensors.quantization.quant_scheme import PRESET_SCHEMES
 
 from repack.engines.readers.tables import ARGUMENTS, PRESETS, REGISTRIES
+from repack.engines.releases import VLLM
 from repack.model.config_classes import VOCABULARIES
 from tools.readers.tables import Json, write_table
 from tools.readers.wheels import sources
@@ -171,7 +172,7 @@ def presets() -> Json:
 
 def main(cache: Path) -> None:
     registries = {release: registry(sources("vllm", release, cache)) for release in RELEASES}
-    write_table(REGISTRIES.path, registries)
+    write_table(REGISTRIES[VLLM].path, registries)
 
     older = tuple(sources(*pin, cache) for pin in LAST_TRANSFORMERS_4.items())
     write_table(VOCABULARIES.path, {"4": ask("vocabulary", path=older), "5": ask("vocabulary")})

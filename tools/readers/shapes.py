@@ -149,7 +149,7 @@ class Reader:
         is_frontend = file in frontend_oracle.FILES
         verdict = frontend_oracle.answer({"path": str(folder), "frontend_only": is_frontend})
         shutil.rmtree(folder)
-        return "" if verdict["ok"] else verdict["error"]
+        return verdict.get("error", "")
 
     def spot(self, file: str, document: Any) -> Spot:
         return Spot(document, lambda other: self.objection(file, other))

@@ -37,6 +37,10 @@ def without_empty(row: Json) -> Json:
     return {key: value for key, value in row.items() if value}
 
 
+def read_table(path: Path) -> Json:
+    return json.loads(gzip.decompress(path.read_bytes())) if path.exists() else {}
+
+
 def write_table(path: Path, rows: Json) -> None:
     """One row to a line, so that `zdiff` shows what a new release changed."""
     lines = (f"{json.dumps(k)}:{json.dumps(v, separators=(',', ':'))}" for k, v in rows.items())

@@ -16,18 +16,8 @@ from repack.engines.kernels.weight_only import (
 
 
 def awq(layer: Placement) -> str | None:
-    scheme, shard = layer.scheme, layer.shard
-    if not accepts_awq(layer):
-        return None
-    if shard:
-        layer.require_whole_words(*shard.outputs, noun="outputs")
-    if not scheme.group_size and layer.splits_inputs:
-        message = (
-            f"AWQ cannot cut inputs that form one group (group_size -1). {MISALIGNED.sentence}"
-        )
-        layer.refuse("group-split", message, *layer.usable_groups(), TO_COMPRESSED_TENSORS)
-        return None
-    if not layer.require_whole_groups(MISALIGNED):
+    scheme = layer.scheme
+    if not accepts_awq(layer) or not require_clean_cuts(layer):
         return None
 
     if is_plain_awq(layer):
@@ -45,6 +35,19 @@ def awq(layer: Placement) -> str | None:
     if layer.has(features.PLAIN_AWQ_BFLOAT16):
         return mixed_precision(layer)
     return "Marlin" if fits_marlin(layer) else refuse_marlin_shape(layer)
+
+
+def require_clean_cuts(layer: Placement) -> bool:
+    misaligned = layer.stops_with(MISALIGNED)
+    if layer.shard:
+        layer.require_whole_words(*layer.shard.outputs, noun="outputs")
+    if not layer.scheme.group_size and layer.splits_inputs:
+        message = (
+            f"AWQ cannot cut inputs that form one group (group_size -1). {misaligned.sentence}"
+        )
+        layer.refuse("group-split", message, *layer.usable_groups(), TO_COMPRESSED_TENSORS)
+        return False
+    return layer.require_whole_groups(misaligned)
 
 
 def accepts_awq(layer: Placement) -> bool:

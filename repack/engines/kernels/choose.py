@@ -1,4 +1,4 @@
-"""Sends a layer to the code that vLLM has for its method and format."""
+"""Sends a layer to the code that vLLM has, on CUDA, for its method and format."""
 
 from collections.abc import Callable
 
@@ -20,12 +20,12 @@ from repack.engines.kernels import (
 )
 from repack.engines.kernels.expert_limits import check_experts
 from repack.engines.kernels.limits import check_linear
+from repack.engines.kernels.names import UNQUANTIZED
 from repack.engines.kernels.placement import TO_COMPRESSED_TENSORS, Placement
+from repack.engines.kernels.recorded import check_against_profile
 from repack.formats.methods.compressed_tensors import BITMASK_FORMATS
 
 Chooser = Callable[[Placement], str | None]
-
-UNQUANTIZED = "unquantized"
 
 
 def _uncompressed(layer: Placement) -> str | None:
@@ -65,26 +65,34 @@ _BORROWED_FORMATS: dict[tuple[str, str], tuple[Chooser, Chooser]] = {
 }
 """The same, for a method that stores another's format and has its own code in vLLM."""
 
+_KNOWN_METHODS = {
+    *("dense", "compressed-tensors", "gptq", "awq", "fp8"),
+    *("modelopt", "auto-round", "quark", "mxfp4"),
+}
+"""Another method may store the same bytes, and still reach other code in vLLM."""
 
-def choose_kernel(layer: Placement, *, is_routed: bool, sparse_targets: bool) -> str | None:
+
+def choose_kernel(layer: Placement) -> str | None:
     """The kernel's name, or None if there is none. Problems are recorded in `layer`."""
     format = layer.encoding.format
-    if sparse_targets and _looks_for_sparsity(layer) and sparse.suits_sparse_cutlass(layer):
+    if _looks_for_sparsity(layer) and sparse.suits_sparse_cutlass(layer):
         return sparse.sparse_cutlass(layer)
     if format == "dense":
         return UNQUANTIZED
     choosers = _BORROWED_FORMATS.get((layer.method, format)) or _CHOOSERS.get(format)
-    if choosers is None:
+    if choosers is None or layer.method not in _KNOWN_METHODS:
         layer.admit_unknown()
         return None
     linear, experts = choosers
-    choose, check = (experts, check_experts) if is_routed else (linear, check_linear)
+    choose, check = (experts, check_experts) if layer.is_routed else (linear, check_linear)
     kernel = choose(layer)
     if kernel and layer.encoding.weights:
         check(layer, kernel)
+        check_against_profile(layer)
     return kernel
 
 
 def _looks_for_sparsity(layer: Placement) -> bool:
     spans = features.SPARSE_CUTLASS, features.SPARSE_CUTLASS_STUB
-    return layer.encoding.format not in BITMASK_FORMATS and any(map(layer.has, spans))
+    is_declared = layer.context.has_sparse_targets and layer.encoding.format not in BITMASK_FORMATS
+    return is_declared and any(map(layer.has, spans))

@@ -67,7 +67,7 @@ def _check_single_group(layer: Placement, shard: Shard, kernel: str) -> None:
     fact = f"{(cut if cut.size == size else shard.outputs[0]).share('inputs')}, exactly one group."
     fault = "misplaces the scales of gate and up, and computes wrong numbers without an error"
     if kernel == "Marlin" and cut.size != size:  # a hidden size that only test models have
-        message = f"{fact} By its source, vLLM prepares these experts for Marlin, {fault}."
+        message = f"{fact} vLLM prepares these experts for Marlin, {fault}."
         layer.report(SUSPICIOUS, "kernel-fault", message, *cures)
     elif kernel == "Marlin":
         message = f"{fact} vLLM prepares these experts for Marlin, {fault}."

@@ -16,7 +16,6 @@ from repack.engines.kernels.placement import (
     HOPPER,
     Outcome,
     Placement,
-    stops_with,
 )
 from repack.model.needs import ChannelScales
 
@@ -53,7 +52,7 @@ def scaled_experts(layer: Placement) -> str | None:
 
 
 def block_experts(layer: Placement) -> str | None:
-    if (block := _fitted_block(layer)) is None:
+    if (block := fitted_block(layer)) is None:
         return None
     # compressed-tensors asks for a kernel as if the blocks were 128 wide.
     is_odd = block != BLOCK and layer.method != "compressed-tensors"
@@ -71,7 +70,7 @@ def _marlin(layer: Placement) -> str | None:
     return layer.weight_only("Marlin", fp8.NEEDS_ADA) if has_marlin else None
 
 
-def _fitted_block(layer: Placement) -> int | None:
+def fitted_block(layer: Placement) -> int | None:
     """The side of the blocks that vLLM gives the experts, which `fp8` shrinks to fit."""
     rows, columns = layer.scheme.block_rows, layer.scheme.group_size
     if layer.shard is None or (
@@ -80,11 +79,11 @@ def _fitted_block(layer: Placement) -> int | None:
         return rows
     fitted = gcd(rows, columns, layer.shard.inputs.size, layer.shard.width)
     refines = layer.method != "compressed-tensors" and layer.has(features.REFINES_EXPERT_BLOCKS)
-    outcome = stops_with(f"is not divisible by weight quantization block_n = {rows}")
+    outcome = layer.stops_with(f"is not divisible by weight quantization block_n = {rows}")
     if refines and fitted >= SMALLEST_GROUP:
         if all(cut.whole % rows == 0 for cut in layer.expert_cuts):
             return fitted
-        outcome = Outcome("vLLM shrinks the blocks, expects too few scales, and fails to load.")
+        outcome = Outcome("The blocks are shrunk to fit, and too few scales are then expected.")
     fp8.refuse_cut_block(layer, layer.shard.inputs, "inputs", max(rows, columns), outcome)
     return None
 
@@ -99,7 +98,11 @@ def _refuse_small_blocks(layer: Placement) -> str | None:
 
 
 def nvfp4_experts(layer: Placement) -> str | None:
-    return nvfp4_kernel(layer) if microscaled.accepts_nvfp4(layer) else None
+    is_accepted = microscaled.accepts_nvfp4(layer) and (
+        layer.encoding.activations
+        or layer.require(features.CT_NVFP4_WEIGHT_ONLY_EXPERTS, "weight-only NVFP4 experts")
+    )
+    return nvfp4_kernel(layer) if is_accepted else None
 
 
 def nvfp4_kernel(layer: Placement) -> str | None:

@@ -11,7 +11,6 @@ from repack.engines.kernels.placement import (
     TO_DENSE,
     Outcome,
     Placement,
-    stops_with,
 )
 from repack.engines.problem import WRONG_NUMBERS
 from repack.engines.sharding import Cut
@@ -60,7 +59,7 @@ def accepts_fp8(layer: Placement) -> bool:
     if scheme.strategy == "block":
         if is_static and (layer.method == "fp8" or layer.capability >= FP8_CAPABILITY):
             error = "The block-wise quantization only supports dynamic activation scheme"
-            layer.refuse_scheme(stops_with(error).sentence)
+            layer.refuse_scheme(layer.stops_with(error).sentence)
             return False
         if not layer.require(blocks, f"FP8 blocks under {layer.method}"):
             return False
@@ -138,13 +137,13 @@ def require_whole_blocks(layer: Placement, skips_check: bool) -> bool:
     if shard is None:
         return True
     if layer.splits_inputs and shard.inputs.size % columns:
-        outcome = stops_with(f"is not divisible by weight quantization block_k = {columns}")
+        outcome = layer.stops_with(f"is not divisible by weight quantization block_k = {columns}")
         refuse_cut_block(layer, shard.inputs, "inputs", columns, outcome)
         return False
     # A fused part that ends inside a block shifts the scales of those that follow it.
     parts = shard.outputs if shard.outputs[0].ranks > 1 else shard.outputs[:-1]
     strays = dict.fromkeys(cut for cut in parts if cut.size % rows)
-    outcome = stops_with(f"is not divisible by weight quantization block_n = {rows}")
+    outcome = layer.stops_with(f"is not divisible by weight quantization block_n = {rows}")
     if skips_check and len(shard.outputs) > 1:
         outcome = _UNCHECKED
     for cut in strays:

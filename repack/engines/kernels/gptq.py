@@ -46,7 +46,7 @@ def require_whole_words(layer: Placement) -> None:
 def _cut_group(layer: Placement) -> Outcome:
     if takes_machete(layer):
         return _MACHETE_CRASHES
-    return layer.wrong_scales if layer.has(features.HUMMING) else NOT_WHOLE_GROUPS
+    return layer.wrong_scales if layer.has(features.HUMMING) else layer.stops_with(NOT_WHOLE_GROUPS)
 
 
 def is_plain_gptq(layer: Placement) -> bool:
@@ -94,7 +94,7 @@ def _exllama(layer: Placement) -> str | None:
             "It loads without an error and computes wrong numbers."
         )
         layer.report(WRONG_NUMBERS, "unsupported-format", message, Convert("gptq"), TO_DENSE)
-    layer.require_whole_groups(MISALIGNED)
+    layer.require_whole_groups(layer.stops_with(MISALIGNED))
     if layer.capability in PASCAL:
         message = (
             "On Pascal GPUs the GPTQ kernel is so slow on long prompts that requests can end in "

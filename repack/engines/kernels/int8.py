@@ -43,7 +43,7 @@ def _unpacked_int4(layer: Placement) -> str | None:
     if (
         layer.require(features.HUMMING, "int4 weights with int8 activations")
         and layer.require_gpu(75, "int4 weights")
-        and layer.require_whole_groups(NOT_WHOLE_GROUPS)
+        and layer.require_whole_groups(layer.stops_with(NOT_WHOLE_GROUPS))
     ):
         message = (
             "These int4 weights are stored one to a byte. vLLM loads them for Humming, which "

@@ -13,12 +13,10 @@ from repack.engines.kernels.placement import (
     TO_COMPRESSED_TENSORS,
     Outcome,
     Placement,
-    stops_with,
 )
 from repack.model.needs import ChannelScales, Convert, Need
 
 SMALLEST_GROUP = 32
-_ASSERTS = Outcome("vLLM stops with a bare AssertionError.")
 
 
 def gptq_experts(layer: Placement) -> str | None:
@@ -50,7 +48,7 @@ def packed_experts(layer: Placement) -> str | None:
         or layer.require(features.CT_ASYMMETRIC_EXPERTS, "asymmetric experts", Convert("awq"))
     ):
         return None
-    outcome = stops_with("WNA16 MoE requires the size to be divisible by group_size")
+    outcome = layer.stops_with("WNA16 MoE requires the size to be divisible by group_size")
     if not layer.require_whole_groups(outcome, *layer.expert_cuts):
         return None
     require_whole_words(layer)
@@ -77,7 +75,7 @@ def _fp8_inputs(layer: Placement) -> str | None:
     assert inputs
     if (scheme.bits, scheme.group_size, scheme.symmetric, inputs.type) != (4, 128, True, "float"):
         return _no_backend(layer)
-    layer.require_tile("kernel-shape", _ASSERTS.sentence, inputs=256, outputs=256)
+    layer.require_tile("kernel-shape", layer.asserts.sentence, inputs=256, outputs=256)
     return "CUTLASS" if layer.capability == HOPPER and layer.dtype == "bfloat16" else "Humming"
 
 
@@ -92,33 +90,41 @@ def halved_groups(layer: Placement) -> str | None:
     scheme = layer.scheme
     if not layer.has(features.TRITON_INTEGER_EXPERTS) or scheme.bits not in (4, 8):
         return _no_backend(layer)
+    if not require_halved_groups(layer):
+        return None
+    return "Humming" if layer.prefers_humming else _triton(layer)
+
+
+def require_halved_groups(layer: Placement) -> bool:
+    scheme, engine = layer.scheme, layer.target.release.title
     if not scheme.group_size:
-        return _refuse_channels(layer)
+        _refuse_channels(layer)
+        return False
     for cut in layer.expert_cuts:
         fitted = gcd(scheme.group_size, cut.size)
         if cut.whole % scheme.group_size:
-            outcome = Outcome("vLLM rounds the number of groups down, and fails while loading.")
+            outcome = Outcome(f"{engine} rounds the number of groups down, and fails to load.")
         elif fitted < min(SMALLEST_GROUP, scheme.group_size):
-            outcome = _ASSERTS
+            outcome = layer.asserts
         else:
             continue
-        layer.require_whole_groups(outcome, cut)
-        return None
-    if scheme.symmetric and layer.encoding.format == "awq":
+        return layer.require_whole_groups(outcome, cut)
+    lacks_zeros = scheme.symmetric and layer.encoding.format == "awq"
+    if lacks_zeros and layer.has(features.TRITON_EXPERTS_NEED_ZERO_POINTS):
         message = (
             "Marlin declines these experts, and with zero_point: false the loader that takes over "
-            "has no place for their qzeros. vLLM stops with \"has no parameter 'w13_qzeros'\"."
+            f"has no place for their qzeros. {engine} stops with \"has no parameter 'w13_qzeros'\"."
         )
         layer.refuse("expert-zero-points", message, Convert("awq"), TO_COMPRESSED_TENSORS)
-        return None
+        return False
     if not scheme.symmetric and layer.target.expert_parallel and layer.target.tp > 1:
         message = (
             "Marlin declines these experts, and the loader that takes over cannot place zero "
-            "points under expert parallelism. vLLM stops with an IndexError."
+            f"points under expert parallelism. {engine} stops with an IndexError."
         )
         layer.refuse("expert-zero-points", message, *layer.regroupings(), TO_COMPRESSED_TENSORS)
-        return None
-    return "Humming" if layer.prefers_humming else _triton(layer)
+        return False
+    return True
 
 
 def _triton(layer: Placement) -> str:
@@ -140,8 +146,8 @@ def _refuse_channels(layer: Placement) -> str | None:
     if layer.encoding.format != "pack-quantized":
         cures.append(TO_COMPRESSED_TENSORS)
     layer.refuse_scheme(
-        "vLLM has no kernel for these experts with one scale for each channel, and stops with an "
-        "AssertionError or a negative dimension. They need groups.",
+        "The engine has no kernel for these experts with one scale for each channel, and stops "
+        "with an AssertionError or a negative dimension. They need groups.",
         *cures,
     )
     return None

@@ -4,7 +4,7 @@ vLLM checks none of this when it chooses. `tools/gpu/sources.py` has a model on 
 limit that an H100 can show.
 """
 
-from math import gcd
+from math import gcd, lcm
 
 from repack.engines import features
 from repack.engines.kernels.fp8 import BLOCK
@@ -35,7 +35,7 @@ def check_marlin(layer: Placement) -> None:
     scheme = layer.scheme
     if scheme.strategy == "block" and scheme.group_size != BLOCK:
         message = (
-            f"vLLM gives FP8 {scheme.granularity} to Marlin on this GPU, which has kernels for "
+            f"FP8 {scheme.granularity} go to Marlin on this GPU, which has kernels for "
             "blocks of 128 only. It stops after loading."
         )
         cures = [] if scheme.group_size % BLOCK else [Regroup(BLOCK)]
@@ -85,7 +85,7 @@ def _check_humming_blocks(layer: Placement) -> None:
 
 def require_input_groups(layer: Placement, *, inputs: int = 1, outputs: int = 1) -> None:
     outcome = (
-        "Activations are quantized in groups as wide as a block, so vLLM stops with "
+        "Activations are quantized in groups as wide as a block, so the engine stops with "
         '"must be divisible by `group_size`" at the first forward pass.'
     )
     layer.require_tile("kernel-limit", outcome, inputs=inputs, outputs=outputs)
@@ -99,9 +99,13 @@ def is_microscaled(layer: Placement) -> bool:
 
 def _require_whole_words(layer: Placement, kernel: str) -> None:
     if not any(problem.code == "word-split" for problem in layer.problems):
-        outcome = f"{kernel} repacks each row as 32-bit words, and stops on a part of one."
         per_word = WORD_BITS // gcd(WORD_BITS, layer.scheme.bits)
-        layer.require_tile("kernel-limit", outcome, inputs=per_word)
+        if kernel == "Marlin":
+            outcome = "Marlin repacks each row as 32-bit words, and stops on a part of one."
+            layer.require_tile("kernel-limit", outcome, inputs=per_word)
+        else:
+            outcome = "Humming pads a layer only in steps of 8, and stops on any other."
+            layer.require_tile("kernel-limit", outcome, inputs=lcm(per_word, 8), outputs=8)
 
 
 def _check_marlin_act_order(layer: Placement) -> None:

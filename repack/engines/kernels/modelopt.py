@@ -8,26 +8,37 @@ from repack.engines.kernels.placement import (
     BLACKWELL,
     FP8_CAPABILITY,
     TO_COMPRESSED_TENSORS,
+    TO_DENSE,
     Placement,
-    stops_with,
 )
 
 
 def fp8_linear(layer: Placement) -> str | None:
     if not _accepts_fp8(layer):
         return None
-    if layer.scheme.strategy != "block":
-        return fp8.scaled_kernel(layer) if layer.encoding.activations else "Humming"
+    if layer.scheme.strategy == "block":
+        kernel = fp8.block_kernel(layer) if require_whole_blocks(layer) else None
+    else:
+        kernel = fp8.scaled_kernel(layer) if layer.encoding.activations else "Humming"
+    if kernel == "Marlin" and layer.scheme.strategy != "tensor":
+        message = (
+            f"vLLM gives ModelOpt's FP8 {layer.scheme.granularity} to Marlin on this GPU, and "
+            "stops after loading with \"has no attribute 'orig_dtype'\"."
+        )
+        layer.refuse("kernel-limit", message, TO_COMPRESSED_TENSORS, TO_DENSE)
+    return kernel
+
+
+def require_whole_blocks(layer: Placement) -> bool:
     if layer.shard and not layer.fits(inputs=BLOCK):
-        outcome = stops_with("FP8_PB_WO requires in divisible by 128")
+        outcome = layer.stops_with("FP8_PB_WO requires in divisible by 128")
         fp8.refuse_cut_block(layer, layer.shard.inputs, "inputs", BLOCK, outcome)
-        return None
+        return False
     if not fp8.require_whole_blocks(layer, skips_check=True):
-        return None
-    if not layer.has(features.MODELOPT_PARTIAL_BLOCKS):
-        outcome = stops_with("FP8_PB_WO requires out_features divisible by 128")
-        layer.require_tile("block-split", outcome.sentence, outputs=BLOCK)
-    return fp8.block_kernel(layer)
+        return False
+    outcome = layer.stops_with("FP8_PB_WO requires out_features divisible by 128")
+    takes_partial = layer.has(features.MODELOPT_PARTIAL_BLOCKS)
+    return takes_partial or layer.require_tile("block-split", outcome.sentence, outputs=BLOCK)
 
 
 def fp8_experts(layer: Placement) -> str | None:
@@ -44,7 +55,7 @@ def fp8_experts(layer: Placement) -> str | None:
 
 
 def nvfp4_linear(layer: Placement) -> str | None:
-    outcome = stops_with("in features size is not multiple of 16")
+    outcome = layer.stops_with("in features size is not multiple of 16")
     return microscaled.nvfp4_kernel(layer, outcome) if _accepts_nvfp4(layer) else None
 
 
@@ -55,14 +66,14 @@ def nvfp4_experts(layer: Placement) -> str | None:
 
 
 def mxfp8_linear(layer: Placement) -> str | None:
-    outcome = stops_with("MXFP8 requires input size divisible by 32")
+    outcome = layer.stops_with("MXFP8 requires input size divisible by 32")
     return microscaled.mxfp8_kernel(layer, outcome) if _accepts_mxfp8(layer) else None
 
 
 def mxfp8_experts(layer: Placement) -> str | None:
     if _accepts_mxfp8(layer) and _require(layer, features.MODELOPT_MXFP8_EXPERTS, "MXFP8 experts"):
         return float_experts.mxfp8_kernel(
-            layer, stops_with("MXFP8 MoE requires ... divisible by 32")
+            layer, layer.stops_with("MXFP8 MoE requires ... divisible by 32")
         )
     return None
 

@@ -15,21 +15,21 @@ from repack.model.needs import Convert
 
 
 def pack_quantized(layer: Placement) -> str | None:
-    scheme, shard = layer.scheme, layer.shard
     if not accepts_packed(layer):
         return None
-    if shard and layer.splits_inputs and not scheme.group_size:
-        layer.require_whole_words(shard.inputs, noun="inputs")
-        if layer.has(features.CHANNEL_SCALES_LOST):
-            message = (
-                f"At TP {layer.target.tp}, {layer.target.release} gives row-parallel layers an "
-                'empty tensor for their per-channel scales, and fails with "illegal memory '
-                'access". vLLM 0.5.4 mends that.'
-            )
-            layer.refuse("channel-scales-lost", message, *layer.usable_groups())
-    if shard and not scheme.symmetric and (len(shard.outputs) > 1 or shard.outputs[0].ranks > 1):
-        layer.require_whole_words(*shard.outputs, noun="outputs")
-    if not layer.require_whole_groups(NOT_WHOLE_GROUPS):
+    if (
+        layer.splits_inputs
+        and not layer.scheme.group_size
+        and layer.has(features.CHANNEL_SCALES_LOST)
+    ):
+        message = (
+            f"At TP {layer.target.tp}, {layer.target.release} gives row-parallel layers an "
+            'empty tensor for their per-channel scales, and fails with "illegal memory '
+            'access". vLLM 0.5.4 mends that.'
+        )
+        layer.refuse("channel-scales-lost", message, *layer.usable_groups())
+    require_whole_words(layer)
+    if not layer.require_whole_groups(layer.stops_with(NOT_WHOLE_GROUPS)):
         return None
     inputs = layer.encoding.activations
     if inputs is None:
@@ -44,6 +44,15 @@ def pack_quantized(layer: Placement) -> str | None:
     what = "packed weights with integer activations"
     has_kernel = layer.require(features.CT_INT_INPUTS_FOR_PACKED, what)
     return mixed_precision(layer) if has_kernel else None
+
+
+def require_whole_words(layer: Placement) -> None:
+    """Codes are packed along the inputs, and zero points along the outputs."""
+    scheme, shard = layer.scheme, layer.shard
+    if shard and layer.splits_inputs and not scheme.group_size:
+        layer.require_whole_words(shard.inputs, noun="inputs")
+    if shard and not scheme.symmetric and (len(shard.outputs) > 1 or shard.outputs[0].ranks > 1):
+        layer.require_whole_words(*shard.outputs, noun="outputs")
 
 
 def accepts_packed(layer: Placement) -> bool:

@@ -5,8 +5,8 @@ from math import gcd
 from typing import NamedTuple
 
 from repack.engines import features
+from repack.engines.chips import Chip, cuda_chip
 from repack.engines.features import Span
-from repack.engines.gpus import generation
 from repack.engines.kernels.context import Context
 from repack.engines.problem import NOT_KNOWN, REFUSED, SLOW, WRONG_NUMBERS, Consequence, Problem
 from repack.engines.sharding import Cut, Shard
@@ -27,20 +27,16 @@ TO_DENSE = Convert("dense")
 
 
 class Outcome(NamedTuple):
-    """What vLLM does with a shape that it cannot take."""
+    """What an engine does with a shape that it cannot take."""
 
     sentence: str
     consequence: Consequence = REFUSED
 
 
-def stops_with(error: str) -> Outcome:
-    return Outcome(f'vLLM stops with "{error}".')
-
-
 @dataclass(slots=True)
 class Placement:
     target: Target
-    capability: int
+    chip: Chip
     dtype: str
     method: str
     encoding: Encoding
@@ -48,10 +44,19 @@ class Placement:
     """None if the layer's shape is unknown. Every limit on shapes is then taken as met."""
 
     context: Context = field(default_factory=Context)
+    is_routed: bool = False
     is_gated: bool = True
     """Routed experts have a gate beside their up projection."""
 
     problems: list[Problem] = field(default_factory=list)
+
+    @property
+    def capability(self) -> int:
+        return self.chip.capability
+
+    @property
+    def is_refused(self) -> bool:
+        return any(problem.consequence in (REFUSED, WRONG_NUMBERS) for problem in self.problems)
 
     @property
     def scheme(self) -> Scheme:
@@ -89,6 +94,13 @@ class Placement:
         release = self.target.release
         sentence = f"{release} loads this without an error and applies the wrong scales."
         return Outcome(sentence, WRONG_NUMBERS)
+
+    @property
+    def asserts(self) -> Outcome:
+        return Outcome(f"{self.target.release.title} stops with a bare AssertionError.")
+
+    def stops_with(self, error: str) -> Outcome:
+        return Outcome(f'{self.target.release.title} stops with "{error}".')
 
     def has(self, span: Span) -> bool:
         return self.target.release.has(span)
@@ -133,7 +145,7 @@ class Placement:
         return kernel
 
     def fall_back(self, kernel: str, best: str, reason: str, *cures: Need) -> None:
-        message = f"{reason}, so vLLM falls back from {best} to {kernel}."
+        message = f"{reason}, so {self.target.release.title} falls back from {best} to {kernel}."
         self.report(SLOW, "slow-kernel", message, *cures)
 
     def require(self, span: Span, what: str, *cures: Need) -> bool:
@@ -144,7 +156,7 @@ class Placement:
 
     def require_gpu(self, floor: int, what: str, *cures: Need) -> bool:
         if self.capability < floor:
-            message = f"{self.target.release} needs {generation(floor)} or newer for {what}."
+            message = f"{self.target.release} needs {cuda_chip(floor)} or newer for {what}."
             self.refuse("gpu-too-old", message, *cures, TO_DENSE)
         return self.capability >= floor
 
@@ -172,7 +184,7 @@ class Placement:
         return not strays
 
     def require_tile(self, code: str, outcome: str, *, inputs: int = 1, outputs: int = 1) -> bool:
-        """Whether the shard is made of whole tiles. `outcome` is what vLLM does if not."""
+        """Whether the shard is made of whole tiles. `outcome` is what happens if not."""
         if fits := self.fits(inputs=inputs, outputs=outputs):
             return fits
         reason, padding = self.tile_misfit(inputs=inputs, outputs=outputs)
@@ -186,7 +198,8 @@ class Placement:
             if cut.size % per_word:
                 message = (
                     f"{cut.share(noun)}, which does not fill whole 32-bit words at "
-                    f"{self.scheme.bits} bits each. vLLM fails or misplaces them while loading."
+                    f"{self.scheme.bits} bits each. {self.target.release.title} fails or misplaces "
+                    "them while loading."
                 )
                 self.refuse("word-split", message, *cut.padding(per_word), TO_DENSE)
                 return

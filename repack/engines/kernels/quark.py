@@ -6,7 +6,6 @@ from repack.engines.kernels.placement import (
     FP8_CAPABILITY,
     TO_COMPRESSED_TENSORS,
     Placement,
-    stops_with,
 )
 from repack.formats.spec import MXFP4
 
@@ -32,7 +31,7 @@ def fp8_experts(layer: Placement) -> str | None:
 def mxfp4_linear(layer: Placement) -> str | None:
     if not _accepts_mxfp4(layer):
         return None
-    outcome = stops_with("must be divisible by the OCP MX group size 32")
+    outcome = layer.stops_with("must be divisible by the OCP MX group size 32")
     quantizes_inputs = layer.encoding.activations is not None
     return microscaled.mxfp4_kernel(layer, outcome, quantizes_inputs=quantizes_inputs)
 

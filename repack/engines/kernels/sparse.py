@@ -21,7 +21,9 @@ def marlin24(layer: Placement) -> str | None:
         )
         layer.refuse_scheme(message, TO_COMPRESSED_TENSORS)
         return None
-    if not layer.require_gpu(80, "marlin-24") or not layer.require_whole_groups(NOT_WHOLE_GROUPS):
+    if not layer.require_gpu(80, "marlin-24") or not layer.require_whole_groups(
+        layer.stops_with(NOT_WHOLE_GROUPS)
+    ):
         return None
     if layer.shard and not layer.fits(inputs=_INPUT_TILE, outputs=_OUTPUT_TILE):
         reason, _ = layer.tile_misfit(inputs=_INPUT_TILE, outputs=_OUTPUT_TILE)

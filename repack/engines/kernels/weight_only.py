@@ -1,13 +1,15 @@
 """The kernels that GPTQ, AWQ and pack-quantized weights share."""
 
 from repack.engines import features
-from repack.engines.kernels.placement import HOPPER, MARLIN_GROUPS, TO_DENSE, Placement, stops_with
+from repack.engines.kernels.names import short_name
+from repack.engines.kernels.placement import HOPPER, MARLIN_GROUPS, TO_DENSE, Placement
+from repack.engines.kernels.recorded import observed
 from repack.model.needs import Need, OrderColumns
 
 MARLIN_TILE = {"inputs": 128, "outputs": 64}
 MACHETE_TILE = {"inputs": 64, "outputs": 128}
-MISALIGNED = stops_with("The input size is not aligned with the quantized weight shape")
-NOT_WHOLE_GROUPS = stops_with("input_size_per_partition is not divisible by group_size")
+MISALIGNED = "The input size is not aligned with the quantized weight shape"
+NOT_WHOLE_GROUPS = "input_size_per_partition is not divisible by group_size"
 
 
 def mixed_precision(layer: Placement) -> str | None:
@@ -15,6 +17,8 @@ def mixed_precision(layer: Placement) -> str | None:
     scheme = layer.scheme
     if takes_machete(layer):
         return "Machete"
+    if _takes_allspark(layer):
+        return "AllSpark"
 
     marlin_type = scheme.bits == 4 or (scheme.bits == 8 and scheme.symmetric)
     if marlin_type and scheme.group_size in MARLIN_GROUPS and fits_marlin(layer):
@@ -49,6 +53,13 @@ def takes_machete(layer: Placement) -> bool:
     """It does not check that the inputs are whole groups."""
     has_groups = layer.scheme.group_size in _machete_groups(layer)
     return _suits_machete(layer) and has_groups and layer.fits(**MACHETE_TILE)
+
+
+def _takes_allspark(layer: Placement) -> bool:
+    """Some releases had it for 8 bits per channel on Ampere."""
+    observation = observed(layer)
+    is_offered = observation and short_name(observation.kernel) == "AllSpark"
+    return bool(is_offered) and layer.fits(inputs=16, outputs=16)
 
 
 def _suits_machete(layer: Placement) -> bool:

@@ -9,11 +9,11 @@ from repack.engines.problem import NOT_KNOWN, REFUSED, Problem
 from repack.engines.readers.tables import (
     REGISTRIES,
     Registry,
-    recorded_versions,
     registries_around,
+    registries_of,
     registry_of,
 )
-from repack.engines.releases import Release
+from repack.engines.releases import Release, newest
 from repack.engines.target import Target
 from repack.model.config_classes import CONFIG_CLASSES, ConfigClass, text_settings
 
@@ -105,7 +105,7 @@ def _unregistered(
     has_code = target.trust_remote_code and has_remote_code(config, "AutoModel")
     is_in_transformers = config_class is not None and config_class.suits_vllm_backend
     # A class that vLLM gained later is also newer than the transformers of an old release.
-    is_too_new = registry.transformers < 5 and is_registered(registry_of(Release()))
+    is_too_new = registry.transformers < 5 and is_registered(registry_of(newest(release.engine)))
     if registry.has_transformers_backend and (has_code or is_in_transformers) and not is_too_new:
         message = (
             f"{release} has no class for {what}. It falls back to its transformers backend, "
@@ -125,9 +125,10 @@ def _only_activation(config: Json, name: str, release: Release) -> Iterator[Prob
 
 
 def _lacks(release: Release, what: str, has: Callable[[Registry], bool]) -> str:
-    having = {v: name for v, name in recorded_versions().items() if has(REGISTRIES[name])}
+    names, table = registries_of(release.engine), REGISTRIES[release.engine]
+    having = {version: name for version, name in names.items() if has(table[name])}
     if later := [name for version, name in having.items() if version > release.version]:
         return f"{release} does not support {what}; {later[0]} does."
     if having:
         return f"{release} does not support {what}; {having[max(having)]} did."
-    return f"No release of vLLM that repack knows supports {what}."
+    return f"No release of {release.title} that repack knows supports {what}."

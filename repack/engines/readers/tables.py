@@ -1,4 +1,4 @@
-"""What each release of vLLM registers, and what the libraries that it pins accept."""
+"""What each release of an engine registers, and what the libraries that it pins accept."""
 
 from functools import cache
 from pathlib import Path
@@ -8,7 +8,7 @@ import msgspec
 
 from repack.checkpoint.json_file import Json
 from repack.engines.features import Version
-from repack.engines.releases import Release
+from repack.engines.releases import SGLANG, VLLM, Release
 from repack.model.tables import Accepted, Table
 
 GRID: dict[str, tuple[object, ...]] = {
@@ -54,29 +54,33 @@ class Arguments(msgspec.Struct, frozen=True):
     """For each point of `GRID`, 0 or the number of its refusal, counted from 1."""
 
 
-REGISTRIES = Table(Path(__file__).with_name("registries.json.gz"), Registry)
+REGISTRIES = {
+    VLLM: Table(Path(__file__).with_name("registries.json.gz"), Registry),
+    SGLANG: Table(Path(__file__).with_name("sglang_registries.json.gz"), Registry),
+}
 ARGUMENTS = Table(Path(__file__).with_name("compressed_tensors.json.gz"), Arguments)
 PRESETS = Table(Path(__file__).with_name("presets.json.gz"), dict[str, Json])
 """The weight and activation arguments of compressed-tensors' named schemes."""
 
 
 @cache
-def recorded_versions() -> dict[Version, str]:
-    numbers = ((map(int, name.split(".")), name) for name in REGISTRIES)
+def registries_of(engine: str) -> dict[Version, str]:
+    """The name of each release's row, oldest first."""
+    numbers = ((map(int, name.split(".")), name) for name in REGISTRIES[engine])
     return {(major, minor, patch): name for (major, minor, patch), name in numbers}
 
 
 def registries_around(release: Release) -> list[Registry]:
-    """The release's own or, if it was not recorded, those of the releases on either side."""
-    recorded = recorded_versions()
-    before = max(version for version in recorded if version <= release.version)
-    after = min((version for version in recorded if version >= release.version), default=before)
-    return [REGISTRIES[recorded[version]] for version in dict.fromkeys((before, after))]
+    """The release's own or, if it was not read, those of the releases on either side."""
+    names = registries_of(release.engine)
+    before = max((version for version in names if version <= release.version), default=min(names))
+    after = min((version for version in names if version >= release.version), default=before)
+    return [REGISTRIES[release.engine][names[each]] for each in dict.fromkeys((before, after))]
 
 
 def registry_of(release: Release) -> Registry:
-    """The nearest recorded release of the same minor version, or else the one before."""
-    recorded = recorded_versions()
-    same = [version for version in recorded if version[:2] == release.version[:2]]
-    earlier = [version for version in same or recorded if version <= release.version]
-    return REGISTRIES[recorded[max(earlier) if earlier else min(same)]]
+    """The nearest release of the same minor version that was read, or else the one before."""
+    names = registries_of(release.engine)
+    same = [version for version in names if version[:2] == release.version[:2]]
+    earlier = [version for version in same or names if version <= release.version]
+    return REGISTRIES[release.engine][names[max(earlier) if earlier else min(same or names)]]

@@ -13,6 +13,16 @@ config_rule.describe(
     remedy="Convert it with `repack fix`, or choose a release that has the kernel.",
     blame="target",
     symptoms=(
+        r"Unknown quantization method: gptq\. Must be one of",
+        r"Other method \(CompressedTensorsW4A16Sparse24\) is not supported",
+        r"The non-Marlin GPTQ CUDA kernel has been removed",
+        r"Fused MoE scheme is implemented only for",
+        r"Unsupported weight strategy=\w+",
+        r"ModelOptFp8Config only supports regular FP8",
+        r"does not support w8a8 mxfp8|MXFP8 W8A8 is only implemented",
+        r"Failed to find a kernel that can implement the FP8 or INT8",
+        r"Forced NVFP4 kernel \w+ is not supported",
+        r"only 4-bit weight quantization is supported for AWQ",
         r"Unsupported quantization config: bits=\d+",
         r"Marlin does not support group_size = \d+",
         r"Unsupported num_bits = \d+",
@@ -178,7 +188,11 @@ config_rule.describe(
     read `quantize_config.json`. vLLM needs them spelled out in config.json.
     """,
     remedy="Write a complete config with `repack fix`.",
-    symptoms=(r"Cannot find any of \[.{0,60}\] in the model's quantization config",),
+    symptoms=(
+        r"Config\w*' object has no attribute '(moe_layer_freq|scoring_func|hidden_act)'",
+        r"object has no attribute 'full_attention_interval'",
+        r"Cannot find any of \[.{0,60}\] in the model's quantization config",
+    ),
 )
 
 config_rule.describe(

@@ -13,6 +13,7 @@ config_rule.describe(
     remedy="Use a newer GPU or an older release, or `repack fix --format dense`.",
     blame="target",
     symptoms=(
+        r"SGLang only supports sm75 and above",
         r"not supported for (.{0,6})the current GPU",
         r"Marlin does not support weight_bits = \w+\. Only types = \[\]",
         r"Failed to find a kernel that can implement the MXFP4",
@@ -33,6 +34,7 @@ config_rule.describe(
     remedy="Choose another --dtype.",
     blame="target",
     symptoms=(
+        r"MXFP4 Marlin requires BF16",
         r"The model type '\w+' does not support float16",
         r"Bfloat16 is only supported on GPUs with compute capability",
         r"torch\.\w+ is not supported for quantization method",

@@ -74,6 +74,8 @@ config_rule.describe(
     remedy="Use a TP size that works, or pad or regroup with `repack fix`.",
     blame="target",
     symptoms=(
+        r"MXFP\d requires (the partitioned )?input size (to be )?divisible",
+        r"in features size is not multiple of 16",
         r"input size is not aligned with the quantized weight shape",
         r"input_size_per_partition ?= ?\d+.{0,200} is not divisible by group_size",
         r"WNA16 MoE .{0,200} to be divisible by group_size",
@@ -126,6 +128,7 @@ config_rule.describe(
     remedy="Use a TP size that works, or pad or convert with `repack fix`.",
     blame="target",
     symptoms=(
+        r"No Marlin thread config for input_size_per_partition",
         r"prob_[mnk] = \d+ is not divisible by thread_[mnk] = \d+",
         r"is not divisible by\s+min_thread_[nk] = \d+",
         r"Failed to find a kernel that can implement the WNA16",
@@ -140,7 +143,7 @@ config_rule.describe(
 
     vLLM does not know all that its kernels ask for, so these models stop while their weights are
     repacked, or at the first forward pass. Marlin takes FP8 blocks of 128 only, Humming takes whole
-    blocks only, and CUTLASS has no INT8 for Blackwell. docs/vllm.md lists every such limit.
+    blocks only, and CUTLASS has no INT8 for Blackwell. docs/vllm.md lists such limits.
     """,
     remedy="Use another TP size, GPU or release, or reshape or convert it with `repack fix`.",
     blame="target",
@@ -154,6 +157,7 @@ config_rule.describe(
         r"BLOCK_SIZE_K // group_size must be one of",
         r"size_k must divisible by BLOCK_SIZE_K",
         r"unsupported by Marlin tiles",
+        r"object has no attribute 'orig_dtype'",
         r"Intermediate size padding for w1 and w3",
     ),
 )

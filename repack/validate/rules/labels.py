@@ -7,7 +7,14 @@ from contextlib import suppress
 
 from repack import wording
 from repack.checkpoint.tensor import FLOAT_DTYPES
-from repack.engines.problem import OTHER_LOADERS, REFUSED, SUSPICIOUS, VLLM, WRONG_NUMBERS, Problem
+from repack.engines.problem import (
+    ENGINE,
+    OTHER_LOADERS,
+    REFUSED,
+    SUSPICIOUS,
+    WRONG_NUMBERS,
+    Problem,
+)
 from repack.errors import CheckpointError
 from repack.formats.methods.method import KEY
 from repack.formats.reading import FORMATS
@@ -179,7 +186,7 @@ def saved_uncompressed(subject: Subject) -> Iterator[Problem]:
             f"{others(names)}. Engines load only compressed weights.",
             names,
             (Convert("compressed-tensors"),),
-            readers=(VLLM, OTHER_LOADERS),
+            readers=(ENGINE, OTHER_LOADERS),
         )
 
 

@@ -6,7 +6,7 @@ from repack import wording
 from repack.checkpoint.header import has_header
 from repack.checkpoint.manifest import INDEX, MISTRAL_CONFIG, SINGLE_FILE, is_hidden
 from repack.engines.features import Span
-from repack.engines.problem import NOT_KNOWN, REFUSED, TRANSFORMERS, VLLM, WRONG_NUMBERS, Problem
+from repack.engines.problem import ENGINE, NOT_KNOWN, REFUSED, TRANSFORMERS, WRONG_NUMBERS, Problem
 from repack.model.needs import Resave
 from repack.validate.modules import is_partial
 from repack.validate.subject import Subject, header_rule
@@ -49,7 +49,7 @@ def stray_weight_file(subject: Subject) -> Iterator[Problem]:
 
 
 def _refusal(message: str) -> Problem:
-    return Problem(REFUSED, message, needs=(Resave(),), readers=(VLLM,))
+    return Problem(REFUSED, message, needs=(Resave(),), readers=(ENGINE,))
 
 
 def _mistral_copy(subject: Subject) -> Problem:
@@ -67,7 +67,7 @@ def _mistral_copy(subject: Subject) -> Problem:
         f"vLLM loads {wording.listing(manifest.vllm_weights)}{' by params.json' if params else ''}"
         f", and not {wording.listing(model.checkpoint.shards, most=2)}, which repack checked.",
         needs=(Resave(),),
-        readers=(VLLM,),
+        readers=(ENGINE,),
         remedy="Move it out of the folder, or serve with --load-format hf --config-format hf.",
     )
 

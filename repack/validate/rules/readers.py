@@ -16,13 +16,13 @@ config_rule.describe(
 
 config_rule.describe(
     "unknown-release",
-    """The release is newer than any that repack knows.
+    """repack has not run this release, or not on this kind of GPU or this family of models.
 
-    It is judged as the newest known release. Releases drop formats as well as add them, so the
-    verdict is `incomplete` at best.
+    A fault that it knows of still fails. But releases drop formats as well as add them, so finding
+    none gives `incomplete`. `fix` still writes for such a target, and says that it is unconfirmed.
     """,
     "warning",
-    remedy="Upgrade repack, or try the model on the engine itself.",
+    remedy="Ask the engine itself with --engine-python PYTHON, or name a release that was run.",
     blame="target",
 )
 
@@ -35,4 +35,38 @@ config_rule.describe(
     """,
     remedy="Set topk_method to noaux_tc and scoring_func to sigmoid.",
     symptoms=(r"KeyError: '[\w.]*e_score_correction_bias'",),
+)
+
+config_rule.describe(
+    "class-fault",
+    """The engine's class for this family fails on weights that the engine takes in other families.
+
+    Each class has a loader of its own. Some skip a tensor that they have no place for, and nothing
+    checks afterwards: SGLang's Llama loads no scales of `fp8` in blocks, and serves noise.
+    """,
+    remedy="Convert it with `repack fix`, or use another engine or release.",
+    blame="target",
+)
+
+config_rule.describe(
+    "engine-verdict",
+    """The engine that --engine-python names refuses the model, or loads it wrongly.
+
+    It was given the config and the shapes of the tensors. A refusal counts only if the engine
+    builds the same model without its quantization config.
+    """,
+    remedy="Try another TP size, dtype or release, or convert it with `repack fix --format`.",
+    blame="target",
+)
+
+config_rule.describe(
+    "engine-not-asked",
+    """The engine that --engine-python names gave no answer that can be trusted.
+
+    It runs with stand-ins for the GPU and without the checkpoint's code. If one of those may be the
+    cause of an error, the verdict is `incomplete`.
+    """,
+    "warning",
+    remedy="Start the engine on a real GPU, or leave --engine-python out.",
+    blame="target",
 )

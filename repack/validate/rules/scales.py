@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from repack.engines.problem import VLLM, WRONG_NUMBERS, Problem
+from repack.engines.problem import ENGINE, WRONG_NUMBERS, Problem
 from repack.model.needs import Densify
 from repack.validate.scan import damage
 from repack.validate.scan.survey import Survey, value_rule
@@ -110,7 +110,7 @@ def fused_global_scales(survey: Survey) -> Iterator[Problem]:
             f"some weights are off by {_spread(worst):.2f}x.",
             names,
             (Densify(names),),
-            readers=(VLLM,),
+            readers=(ENGINE,),
         )
 
 

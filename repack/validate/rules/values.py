@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from repack.engines.problem import (
+    ENGINE,
     SUSPICIOUS,
-    VLLM,
     WRONG_NUMBERS,
     Problem,
 )
@@ -163,5 +163,5 @@ def tied_head_differs(survey: Survey) -> Iterator[Problem]:
             f"tie_word_embeddings is true, but {head.name} differs from the embedding by "
             f"{difference:.0%}. vLLM ignores the stored head.",
             [head.name],
-            readers=(VLLM,),
+            readers=(ENGINE,),
         )

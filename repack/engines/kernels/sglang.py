@@ -1,0 +1,128 @@
+"""The shapes that SGLang's kernels take. Integers have Marlin alone, and it pads little."""
+
+from repack.engines.kernels import awq, float_experts, fp8, gptq, integer_experts, packed
+from repack.engines.kernels.limits import check_marlin, require_input_groups
+from repack.engines.kernels.names import short_name
+from repack.engines.kernels.placement import (
+    MARLIN_GROUPS,
+    TO_COMPRESSED_TENSORS,
+    TO_DENSE,
+    Outcome,
+    Placement,
+)
+from repack.engines.kernels.recorded import recorded_class
+from repack.engines.kernels.weight_only import MARLIN_TILE, MISALIGNED, refuse_marlin_shape
+from repack.engines.problem import WRONG_NUMBERS
+
+_NO_TILE = 'Marlin has no tile for that, and SGLang stops with "No Marlin thread config".'
+_CUT_GROUPS = Outcome(
+    "SGLang does not check this for experts: it applies the wrong scales, or fails while loading.",
+    WRONG_NUMBERS,
+)
+
+
+def choose_kernel(layer: Placement) -> str | None:
+    if (chosen := recorded_class(layer)) is None:
+        return None
+    kernel = short_name(chosen)
+    if not layer.encoding.weights:
+        _check_float_experts(layer)
+        return kernel
+    _check_microscaled_names(layer)
+    if kernel == "Marlin":
+        _check_marlin_scheme(layer)
+    if layer.shard is None:
+        return kernel
+    return (_experts if layer.is_routed else _linear)(layer, kernel)
+
+
+def _check_float_experts(layer: Placement) -> None:
+    if layer.is_routed and layer.method == "gptq":
+        message = (
+            "SGLang builds experts as GPTQ even if the config leaves them out, and has no place "
+            "for their floats."
+        )
+        layer.refuse("misread-config", message, TO_COMPRESSED_TENSORS, TO_DENSE)
+
+
+def _check_microscaled_names(layer: Placement) -> None:
+    """ModelOpt's MXFP8 is built as `fp8` in blocks, and shares a class's trouble with those."""
+    if (layer.method, layer.encoding.format) != ("modelopt", "mxfp8-quantized"):
+        return
+    row = layer.target.release.family_row(layer.context.model_type) or {}
+    if any(observation.unloaded.endswith("scale_inv") for observation in row.values()):
+        message = f"For {layer.context.model_type}, SGLang leaves the scales of MXFP8 unloaded."
+        layer.report(WRONG_NUMBERS, "class-fault", message, TO_DENSE)
+
+
+def _check_marlin_scheme(layer: Placement) -> None:
+    """It is compiled from vLLM's source, for the same groups and blocks."""
+    check_marlin(layer)
+    size = layer.scheme.group_size
+    if layer.scheme.type == "int" and size not in MARLIN_GROUPS:
+        message = f"SGLang loads these for Marlin, which has no kernel for groups of {size}."
+        layer.refuse("kernel-limit", message, *layer.usable_groups(), TO_DENSE)
+
+
+def _linear(layer: Placement, kernel: str) -> str:
+    format, scheme = layer.encoding.format, layer.scheme
+    if format == "gptq":
+        gptq.require_whole_words(layer)
+        if not layer.fits(**MARLIN_TILE):
+            refuse_marlin_shape(layer)
+        else:
+            layer.require_whole_groups(layer.stops_with("is not divisible by group_size"))
+    elif format == "awq":
+        return _awq(layer, kernel)
+    elif format == "pack-quantized":
+        packed.require_whole_words(layer)
+        if layer.require_whole_groups(layer.asserts):
+            _require_marlin_tiles(layer, pads_outputs=True)
+    elif scheme.strategy == "block":
+        if fp8.require_whole_blocks(layer, skips_check=False) and kernel == "Marlin":
+            _require_marlin_tiles(layer)
+        elif not layer.is_refused:
+            require_input_groups(layer, inputs=scheme.group_size)
+    elif layer.require_whole_groups(layer.wrong_scales) and kernel == "Marlin" and scheme.bits == 8:
+        _require_marlin_tiles(layer)
+    return kernel
+
+
+def _awq(layer: Placement, kernel: str) -> str:
+    if kernel == "Marlin" and layer.fits(**MARLIN_TILE):
+        layer.require_whole_groups(layer.stops_with(MISALIGNED))
+        return kernel
+    if not layer.scheme.group_size:
+        message = "The plain AWQ kernel, which takes this shape, needs groups."
+        layer.refuse("kernel-shape", message, *layer.usable_groups(), TO_COMPRESSED_TENSORS)
+    elif awq.require_clean_cuts(layer) and kernel == "Marlin":
+        reason, padding = layer.tile_misfit(**MARLIN_TILE)
+        layer.fall_back("the plain AWQ kernel", "Marlin", reason, *padding)
+    return "AWQ"
+
+
+def _experts(layer: Placement, kernel: str) -> str:
+    format, scheme = layer.encoding.format, layer.scheme
+    if scheme.strategy == "block":
+        float_experts.fitted_block(layer)
+        return kernel
+    if scheme.type == "int":
+        integer_experts.require_whole_words(layer)
+    is_tiled = layer.fits(inputs=max(scheme.group_size, 64), outputs=128)
+    may_fall_back = format == "awq" or layer.method == "auto-round"
+    if may_fall_back and (kernel != "Marlin" or not is_tiled):
+        integer_experts.require_halved_groups(layer)
+        return "Triton"
+    is_whole = layer.require_whole_groups(_CUT_GROUPS, *layer.expert_cuts)
+    if is_whole and kernel == "Marlin" and not scheme.global_scale:  # NVFP4 is padded
+        _require_marlin_tiles(layer)
+    return kernel
+
+
+def _require_marlin_tiles(layer: Placement, *, pads_outputs: bool = False) -> None:
+    """Its tiles are 64 by 128, either way round."""
+    assert layer.shard
+    if layer.require_tile("kernel-shape", _NO_TILE, inputs=64, outputs=1 if pads_outputs else 64):
+        is_wide = -layer.shard.width % 128 < 64
+        if not is_wide:
+            layer.require_tile("kernel-shape", _NO_TILE, inputs=128)

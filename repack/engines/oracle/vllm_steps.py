@@ -1,0 +1,149 @@
+"""What vLLM does with a checkpoint up to the end of loading, in its own code."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.config import set_current_vllm_config
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers import fused_moe, rotary_embedding
+from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from repack.engines.oracle.layer_notes import LayerNotes, first_attribute
+from repack.engines.oracle.tensors import Redirect, header_tensors
+from repack.engines.oracle.vllm_host import pretend_rank
+
+_EXPERTS = getattr(fused_moe, "RoutedExperts", None) or fused_moe.FusedMoE
+_KERNEL_SLOTS = ("experts_cls", "kernel", "fp8_linear", "linear_kernel", "ocp_mx_linear")
+NEEDS_NO_TENSOR = re.compile(
+    r"\.(mla_)?attn\.|\.self_attn\.([qkv]|prob)_(scale|zero_point)$"
+    r"|\.w(13|2)_(bias|input_global_scale)$|g_idx(_sort_indices)?$"
+    r"|experts\.router\.e_score_correction_bias$"
+)
+"""KV-cache scales, group indices, and what experts get whatever the config."""
+
+
+def run(request: dict[str, Any], found: dict[str, Any]) -> None:
+    """Fill in `found` stage by stage. Whatever vLLM raises goes to the caller."""
+    folder, tp = Path(request["path"]), request["tp"]
+    found["stage"] = "config"
+    config = configure(request)
+    model_config = config.model_config
+    current_platform.check_if_supports_dtype(model_config.dtype)  # as each worker does
+    found["dtype"] = str(model_config.dtype).removeprefix("torch.")
+
+    has_weights = any(folder.glob("*.safetensors"))
+    for rank in sorted({0, tp - 1}) if has_weights else [0]:
+        found["stage"] = "construct"
+        redirect = Redirect("cpu" if request["reads_values"] else "meta")
+        with set_current_vllm_config(config), set_default_torch_dtype(model_config.dtype), redirect:
+            model = construct(config, rank, redirect.device)
+            found["stage"] = None
+            found |= describe(model)
+            if not has_weights:
+                return
+            found["stage"] = "load"
+            loader = get_model_loader(config.load_config)
+            if not request["reads_values"]:
+                loader.get_all_weights = lambda *_: header_tensors(folder)
+            with redirect.loading():
+                loader.load_weights(model, model_config)
+        found["stage"] = None
+        found["unloaded"] = sorted({*found.get("unloaded", ()), *_unloaded(model, redirect)})
+
+
+def configure(request: dict[str, Any]) -> Any:
+    vars(envs).pop("VLLM_ATTENTION_BACKEND", None)  # older releases leave the last model's there
+    # Older releases weigh the swap space against this host's RAM.
+    swap = {"swap_space": 0} if hasattr(EngineArgs, "swap_space") else {}
+    return EngineArgs(
+        model=request["path"],
+        tensor_parallel_size=request["tp"],
+        distributed_executor_backend="mp",  # or older releases count this host's GPUs
+        dtype=request["dtype"],
+        quantization=request["quantization"],
+        enable_expert_parallel=request["expert_parallel"],
+        trust_remote_code=False,
+        skip_tokenizer_init=True,
+        enforce_eager=True,
+        use_tqdm_on_load=False,
+        **swap,
+    ).create_engine_config()
+
+
+def construct(config: Any, rank: int, device: torch.device) -> Any:
+    pretend_rank(config.parallel_config.tensor_parallel_size, rank)
+    config.compilation_config.static_forward_context.clear()
+    rotary_embedding._ROPE_DICT.clear()
+    fuser = sys.modules.get("vllm.model_executor.models.transformers.fuser")
+    if clear := getattr(getattr(fuser, "get_fusers", None), "cache_clear", None):
+        clear()  # it would keep the sizes of each class's first model
+    with device:
+        return initialize_model(vllm_config=config, model_config=config.model_config)
+
+
+def describe(model: Any) -> dict[str, Any]:
+    notes = LayerNotes()
+    for name, layer in model.named_modules():
+        if not isinstance(layer, (LinearBase, _EXPERTS)):
+            continue
+        is_routed = isinstance(layer, _EXPERTS)
+        method = getattr(layer, "scheme", None) or layer.quant_method
+        method = getattr(getattr(method, "scheme", method), "linear_method", None) or method
+        is_plain = "Unquantized" in type(method).__name__
+        slots = (getattr(method, slot, None) for slot in _KERNEL_SLOTS if not is_plain)
+        kernel = next(filter(None, slots), method)
+        notes.kernel(name, getattr(kernel, "__name__", type(kernel).__name__), is_routed=is_routed)
+
+        size = first_attribute("group_size", layer, getattr(kernel, "config", None), method)
+        if is_routed:
+            notes.inputs(name, _expert_widths(layer, "_unpadded"), size or 0)
+        else:
+            width = getattr(layer, "input_size_per_partition", layer.input_size)
+            notes.inputs(name, [width], size or 0)
+        block = getattr(layer, "weight_block_size", None)
+        if block and isinstance(layer, ColumnParallelLinear):
+            notes.outputs(name, layer.output_partition_sizes, block[0], is_cut=layer.tp_size > 1)
+    return notes.to_dict()
+
+
+def _unloaded(model: Any, redirect: Redirect) -> list[str]:
+    """vLLM checks this only for unquantized models."""
+    layers = dict(model.named_modules())
+    padded = tuple(name for name, layer in layers.items() if _is_padded(layer))
+    weight_only = tuple(name for name, layer in layers.items() if _drops_input_scales(layer))
+    return [
+        name
+        for name, is_begun in redirect.shortfalls(model)
+        if not NEEDS_NO_TENSOR.search(name)
+        and not (is_begun and name.startswith(padded))
+        and not (name.endswith("input_scale") and name.startswith(weight_only))
+    ]
+
+
+def _expert_widths(layer: Any, suffix: str = "") -> list[int]:
+    moe = layer.moe_config
+    if not hasattr(moe, "hidden_dim_unpadded"):  # older releases
+        return [layer.hidden_size, layer.intermediate_size_per_partition]
+    axes = "hidden_dim", "intermediate_size_per_partition"
+    return [getattr(moe, axis + suffix) for axis in axes]
+
+
+def _is_padded(layer: Any) -> bool:
+    """Whether vLLM made these experts wider than the checkpoint's, to suit a kernel."""
+    is_routed = isinstance(layer, _EXPERTS)
+    return is_routed and _expert_widths(layer) != _expert_widths(layer, "_unpadded")
+
+
+def _drops_input_scales(layer: Any) -> bool:
+    """ModelOpt's weight-only layers make room for input scales, and then discard them."""
+    method = getattr(layer, "quant_method", None)
+    is_dropping = type(getattr(method, "fmt", None)).__name__ == "_DropInputScale"
+    return is_dropping or getattr(method, "use_a16", False)

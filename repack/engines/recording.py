@@ -1,0 +1,127 @@
+"""What a release's profile says about a model's family, and what was never run."""
+
+from collections.abc import Iterator
+
+from repack.checkpoint.checkpoint import CONFIG
+from repack.engines.chips import Chip
+from repack.engines.kernels.placement import TO_COMPRESSED_TENSORS, TO_DENSE
+from repack.engines.layers import Layer
+from repack.engines.oracle.layer_notes import TOWERS
+from repack.engines.problem import NOT_KNOWN, REFUSED, WRONG_NUMBERS, Consequence, Problem
+from repack.engines.profiles.profile import (
+    LACKING,
+    TIED,
+    Observation,
+    Row,
+    family_key,
+    is_family_key,
+)
+from repack.engines.releases import TITLES, Release, newest, recorded_releases
+from repack.engines.target import Target
+from repack.model.architecture import Architecture
+from repack.model.model import Model
+from repack.model.needs import Convert, EditJson
+
+CLASS_FAULT = "class-fault"
+_OTHER_FORMATS = TO_COMPRESSED_TENSORS, Convert("gptq"), Convert("awq"), TO_DENSE
+
+
+def profile_problems(model: Model, layers: list[Layer], target: Target) -> Iterator[Problem]:
+    release, profile, chip = target.release, target.release.profile, target.gpu and target.gpu.chip
+    platform = chip.platform if chip else "CUDA"
+    if profile is None:
+        message = (
+            f"{release} was never run against repack, so it may have faults that repack does not "
+            f"know. The nearest release that was is {release.nearest_recorded.number}."
+        )
+        yield Problem(NOT_KNOWN, message, code="unknown-release")
+    elif chip and platform != "CUDA" and not profile.covers(chip):
+        message = f"{release} was never run against repack for {chip}. {_newest_for(chip)} was."
+        yield Problem(NOT_KNOWN, message, code="unknown-release")
+    elif architecture := model.architecture:
+        family = architecture.model_class.model_type
+        row = release.family_row(family, platform)
+        if row is not None:
+            yield from _class_faults(model, architecture, layers, row, release)
+        elif platform != "CUDA" or release.profile is not newest().profile:
+            message = (
+                f"repack has not seen {release} build {family}"
+                f"{'' if platform == 'CUDA' else f' on {platform}'}."
+            )
+            yield Problem(NOT_KNOWN, message, code="unknown-release")
+
+
+def _class_faults(
+    model: Model, architecture: Architecture, layers: list[Layer], row: Row, release: Release
+) -> Iterator[Problem]:
+    family = architecture.model_class.model_type
+
+    def fault(observation: Observation, what: str) -> tuple[Consequence, str]:
+        message = f"For {family} with {what}, {release} {observation.outcome}."
+        return REFUSED if observation.error else WRONG_NUMBERS, message
+
+    lacks_head = model.checkpoint.tensors and model.naming.head not in model.modules
+    if TIED in row and architecture.tied and lacks_head:
+        yield Problem(*fault(row[TIED], TIED), code=CLASS_FAULT)
+    text = architecture.text
+    for key in (name.removeprefix(LACKING) for name in row if name.startswith(LACKING)):
+        if key not in text.raw:
+            value, path = _implied_value(key, architecture), (*text.path.split(".")[:-1], key)
+            needs = () if value is None else (EditJson(CONFIG, path, value),)
+            remedy = f"Copy {key} from the vendor's config.json."
+            outcome = fault(row[LACKING + key], LACKING + key)
+            yield Problem(*outcome, needs=needs, code="missing-setting", remedy=remedy)
+    # Whether a tower loads turns on how the config spares it, and the profile tried one way only.
+    is_wrapper = "vision_config" in model.config
+    doubts = {
+        k: seen
+        for k, seen in row.items()
+        if is_wrapper and is_family_key(k) and not _is_of_text_model(seen)
+    }
+    for layer in (each for each in layers if each.encoding.weights):
+        key = family_key(model.method.name, layer.encoding)
+        if key in row and key not in doubts:
+            what = f"{layer.encoding.format} weights under {model.method.name}"
+            yield Problem(
+                *fault(row[key], what), layer.names, code=CLASS_FAULT, cures=_OTHER_FORMATS
+            )
+        elif doubts:
+            message = (
+                f"{release} fails on some quantized models of {family}, by how their config spares "
+                "the vision tower. repack cannot tell whether this is one."
+            )
+            yield Problem(NOT_KNOWN, message, code=CLASS_FAULT)
+
+
+def _is_of_text_model(observation: Observation) -> bool:
+    return bool(observation.unloaded) and not TOWERS.search(observation.unloaded)
+
+
+def _implied_value(key: str, architecture: Architecture) -> object:
+    """What transformers takes such a setting to be, as it does without the key."""
+    text = architecture.text
+    layers = text.get("layer_types") or ()
+    full = [number for number, kind in enumerate(layers, 1) if kind == "full_attention"]
+    is_regular = full and full == list(range(full[0], len(layers) + 1, full[0]))
+    return {
+        "moe_layer_freq": 1,
+        "hidden_act": text.get("hidden_activation"),
+        "full_attention_interval": full[0] if is_regular else None,
+        "scoring_func": "softmax" if architecture.model_type == "deepseek_v2" else "sigmoid",
+        "topk_method": text.get("topk_method"),
+        "num_experts": text.get("num_experts"),
+    }.get(key)
+
+
+def caveats(target: Target) -> Iterator[str]:
+    if target.gpu and target.gpu.chip.platform == "ROCm":
+        yield (
+            f"The verdict for {target.gpu} rests on {target.release.title}'s Python, run with "
+            "stand-ins for ROCm and with AITER off. No kernel was launched on an AMD GPU, so "
+            "their own limits and the conversion of FP8 to FNUZ were not seen."
+        )
+
+
+def _newest_for(chip: Chip) -> Release:
+    releases = (release for engine in TITLES for release in reversed(recorded_releases(engine)))
+    return next(each for each in releases if each.profile and each.profile.covers(chip))

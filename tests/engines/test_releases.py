@@ -1,0 +1,153 @@
+"""Releases that were run and those that were not, SGLang, and AMD's GPUs."""
+
+import json
+
+import pytest
+
+import repack
+from repack.engines.releases import parse_release
+from repack.validate.explain import match_log
+from tests.support.families import family_config
+from tests.support.geometries import LLAMA_8B, QWEN2_72B, awq, check_plan, gptq, packed, plan
+from tests.support.paths import CHECKPOINTS
+from tests.support.synthetic import llama, write_checkpoint
+
+HEALTHY = CHECKPOINTS / "ct-w4a16-g128-sym"
+PLANNED = plan(LLAMA_8B, packed())
+
+
+def check(source, **target):
+    return repack.check(source, depth="headers", **target)
+
+
+def errors(report):
+    return {finding.code for finding in report.findings if finding.severity == "error"}
+
+
+@pytest.mark.parametrize("engine", ["vllm==0.11.2", "vllm==0.26.0+cu129", "vllm", "sglang"])
+def test_a_release_that_was_run_can_pass(engine, tmp_path):
+    assert check_plan(tmp_path, PLANNED, gpu="a100", engine=engine).verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("engine", "nearest"),
+    [
+        ("vllm==0.5.4", "0.11.2"),
+        ("vllm==0.25.0", "0.25.1"),
+        ("vllm==0.26.0rc1", "0.26.0"),
+        ("vllm==1.2", "0.36.0"),
+        ("sglang==0.5.20", "1.0.1"),
+    ],
+)
+def test_any_other_is_incomplete_and_names_the_way_out(engine, nearest, tmp_path):
+    report = check_plan(tmp_path, PLANNED, gpu="a100", engine=engine)
+    (doubt,) = [finding for finding in report.findings if finding.verdict != "pass"]
+    assert (report.verdict, doubt.code) == ("incomplete", "unknown-release")
+    assert doubt.message.endswith(f"is {nearest}.")
+    assert "--engine-python" in doubt.remedy
+    assert check_plan(tmp_path, PLANNED, gpu="a100", engine=engine, tp=3).verdict == "fail"
+
+
+@pytest.mark.parametrize("dry_run", [True, False])
+def test_fix_writes_for_it_and_says_that_it_is_unconfirmed(dry_run, tmp_path):
+    result = repack.fix(HEALTHY, tmp_path / "a", tp=2, engine="vllm==0.27.1", dry_run=dry_run)
+    assert (result.written, result.to_dict()["confirmed"]) == (not dry_run, False)
+    assert result.to_dict()["notes"][0].startswith("The result is unconfirmed. vLLM 0.27.1")
+    assert repack.fix(HEALTHY, tmp_path / "b", tp=2, dry_run=dry_run).to_dict()["confirmed"]
+
+
+def test_a_release_leads_back_to_itself():
+    for typed in ("vllm", "sglang", "SGLang==1.0.1", "0.26.0", "sglang==0.5.15.post1"):
+        assert parse_release(parse_release(typed).requirement) == parse_release(typed)
+
+
+def test_sglang_has_its_own_serve_line_and_name(tmp_path):
+    source = CHECKPOINTS / "ct-w4a16-moe"
+    report = check(source, engine="sglang", gpu="h100", tp=2, expert_parallel=True).to_dict()
+    assert report["serve"] == f"sglang serve --model-path {source} --tp-size 2 --ep-size 2"
+    assert report["target"]["engine"] == "sglang"
+    refusal = check(HEALTHY, engine="sglang", gpu="h100", tp=3).to_dict()["findings"]
+    assert "SGLang" in json.dumps(refusal)
+    assert "vLLM" not in json.dumps(refusal)
+
+
+def test_sglang_loads_no_block_scales_into_a_llama_and_fix_converts_them(tmp_path):
+    target = {"engine": "sglang", "gpu": "h100"}
+    qwen = write_checkpoint(tmp_path / "qwen", family_config("qwen3"), "fp8-block")
+    source = write_checkpoint(tmp_path / "llama", llama(head_dim=128), "fp8-block")
+    assert check(qwen, **target).verdict == check(source, gpu="h100").verdict == "pass"
+    (finding,) = [each for each in check(source, **target).findings if each.severity == "error"]
+    assert (finding.code, finding.consequence) == ("class-fault", "wrong numbers")
+    assert repack.fix(source, tmp_path / "out", **target).exact
+    assert repack.load(tmp_path / "out").method.name == "compressed-tensors"
+
+
+def test_sglang_leaves_the_head_of_a_tied_qwen3_moe_empty(tmp_path):
+    config = family_config("qwen3_moe", tie_word_embeddings=True, moe_intermediate_size=256)
+    source = write_checkpoint(tmp_path / "source", config)
+    assert errors(check(source, engine="sglang", gpu="h100")) == {"class-fault"}
+    assert errors(check(source, gpu="h100")) == set()
+
+
+def test_smaller_groups_are_no_cure_for_sglang(tmp_path):
+    split = plan(QWEN2_72B, gptq(group_size=32))
+    assert check_plan(tmp_path, split, tp=4, gpu="a100").verdict == "pass"
+    assert errors(check_plan(tmp_path, split, tp=4, gpu="a100", engine="sglang")) == {
+        "kernel-shape"
+    }
+    source = CHECKPOINTS / "gptq-v1-w4-g128"
+    repack.fix(source, tmp_path / "out", tp=2, gpu="a100", engine="sglang")
+    assert repack.load(tmp_path / "out").config["intermediate_size"] == 512
+
+
+def test_sglang_runs_act_order(tmp_path):
+    config = plan(LLAMA_8B, gptq(desc_act=True))
+    assert check_plan(tmp_path, config, gpu="h100", engine="sglang").verdict == "pass"
+    assert errors(check_plan(tmp_path, config, gpu="h100")) == {"act-order"}
+
+
+def test_fix_restores_a_key_that_transformers_drops_and_sglang_needs(tmp_path):
+    source = write_checkpoint(tmp_path / "source", family_config("gemma2"))
+    assert errors(check(source, engine="sglang", gpu="h100")) == {"missing-setting"}
+    repack.fix(source, tmp_path / "out", engine="sglang", gpu="h100")
+    assert repack.load(tmp_path / "out").config["hidden_act"] == "gelu_pytorch_tanh"
+
+
+@pytest.mark.parametrize(
+    ("log", "code"),
+    [
+        ("ValueError: Unknown quantization method: gptq. Must be one of [", "unsupported-scheme"),
+        ("No Marlin thread config for input_size_per_partition = 96 (K)", "kernel-shape"),
+        ("'Gemma2Config' object has no attribute 'hidden_act'", "missing-setting"),
+    ],
+)
+def test_explain_knows_sglangs_errors(log, code):
+    assert match_log(log)[0].code == code
+
+
+@pytest.mark.parametrize(
+    ("quantization", "gpu", "kernel"),
+    [
+        (packed(), "mi300x", "Triton"),
+        (awq(), "mi355x", "Triton"),
+        (gptq(), "gfx1100", "RDNA"),
+        (packed(3), "mi300x", None),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, "mi325x", "ROCm"),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, "gfx1100", None),
+    ],
+)
+def test_amd_has_other_kernels_and_reports_say_what_was_not_seen(
+    quantization, gpu, kernel, tmp_path
+):
+    report = check_plan(tmp_path, plan(LLAMA_8B, quantization), gpu=gpu).to_dict()
+    assert (report["verdict"], report["kernels"].get("qkv")) == (
+        "pass" if kernel else "fail",
+        kernel,
+    )
+    assert any("No kernel was launched on an AMD GPU" in note for note in report["notes"])
+
+
+@pytest.mark.parametrize("engine", ["sglang", "vllm==0.26.0"])
+def test_amd_was_run_for_one_release_only(engine):
+    report = check(HEALTHY, gpu="mi300x", engine=engine)
+    assert (report.verdict, report.findings[0].code) == ("incomplete", "unknown-release")

@@ -1,0 +1,54 @@
+"""Checkpoints that have every tensor and no values, for an engine that reads only headers."""
+
+from pathlib import Path
+
+from repack.checkpoint.checkpoint import CONFIG
+from repack.checkpoint.json_file import dump_json
+from repack.checkpoint.writer import Entry, create_shards
+from repack.engines.layers import NOT_LINEAR
+from repack.formats.methods.detect import METHODS
+from repack.formats.reading import FORMATS, full_layout
+from repack.formats.spec import DENSE, WeightSpec
+from repack.model.identify import identify
+from repack.model.names import StoredNames
+from tools.agreement import Json, read_config
+from tools.engines.schemes import Choice
+
+_FLOATS = (*NOT_LINEAR, "wk", "weights_proj")  # the last two belong to an indexer
+
+
+def quantized(config: Json, choice: Choice) -> Json:
+    """The config, with every linear module of its text model in one scheme."""
+    method, encoding = choice
+    if encoding == DENSE:
+        return config
+    linears = {
+        name: encoding
+        if slot.blueprint.module_class == "Linear" and slot.role not in _FLOATS
+        else DENSE
+        for name, slot in identify(config, StoredNames()).matrices.items()
+        if slot.role != "embedding"
+    }
+    return config | {"quantization_config": METHODS[method].describe(linears, None)}
+
+
+def write_headers(config: Json, folder: Path) -> Path:
+    """Every tensor that `config` declares, in a sparse file. A folder that is there is kept."""
+    if folder.exists():
+        return folder
+    architecture, model = identify(config, StoredNames()), read_config(config)
+    entries = {n: Entry("BF16", s.blueprint.shape or ()) for n, s in architecture.vectors.items()}
+    for name, slot in architecture.matrices.items():
+        if slot.role == "head" and architecture.tied:
+            continue
+        encoding = model.method.encoding_of(
+            model.naming.spellings(name), slot.blueprint.module_class
+        )
+        scale_dtype = "F32" if model.method.name == "fp8" and encoding.weights else "BF16"
+        scale_dtype = getattr(FORMATS[encoding.format], "scale_dtype", scale_dtype)
+        layout = full_layout(WeightSpec(slot.blueprint.matrix, encoding, scale_dtype))
+        entries |= {f"{name}.{end}": Entry(p.dtype, p.shape or ()) for end, p in layout.items()}
+    folder.mkdir(parents=True)
+    create_shards(folder, [entries])
+    (folder / CONFIG).write_bytes(dump_json(config))
+    return folder

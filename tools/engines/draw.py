@@ -1,0 +1,90 @@
+"""Random models and targets, in every family and format, for one seed."""
+
+from collections.abc import Sequence
+from random import Random
+
+import msgspec
+
+from repack.engines.chips import Chip
+from tests.support.synthetic import SCHEMES
+from tools.agreement import Json
+from tools.cases import draw_cases
+from tools.engines.checkpoints import quantized
+from tools.engines.families import MODEL_TYPES, VENDOR_KEYS, small_config
+from tools.engines.schemes import CT, usual_schemes, variants
+
+OTHER_FORMATS = 0.25
+"""The share of models in the formats that `tools.cases` does not draw."""
+
+OTHER_FAMILIES = 0.25
+"""The same for its families."""
+
+WITH_VENDOR_KEYS = 0.9
+_USUAL_SCHEMES = (
+    *("dense", "w4a16", "w4a16-g64", "w8a16", "w8a8", "gptq", "awq"),
+    *("ct-fp8", "ct-fp8-block", "fp8", "fp8-block", "nvfp4"),
+)
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_FEWER = {60: 6, 64: 8}  # loading takes time for each expert, and shows nothing more
+
+
+class Case(msgspec.Struct, frozen=True, omit_defaults=True):
+    config: Json
+    chip: str
+    tp: int = 1
+    dtype: str = "auto"
+    quantization: str | None = None
+    expert_parallel: bool = False
+    cuda_toolkit: bool = False
+    has_tensors: bool = True
+
+
+def draw(seed: int, count: int, chips: Sequence[Chip], cuda_toolkit: bool = False) -> list[Case]:
+    """In the order of `chips`. Half of the models are of real sizes."""
+    random = Random(seed)
+    drawn = [*draw_cases(seed, count // 2), *draw_cases(seed + 1, count - count // 2, small=True)]
+    cases = [_case(random, each, random.choice(chips)) for each in drawn]
+    cases = [msgspec.structs.replace(case, cuda_toolkit=cuda_toolkit) for case in cases]
+    return sorted(cases, key=lambda case: [chip.name for chip in chips].index(case.chip))
+
+
+def _case(random: Random, drawn: Json, chip: Chip) -> Case:
+    config, at_load = drawn["config"], drawn["quantization"]
+    if random.random() < OTHER_FAMILIES:
+        return _of_any_family(random, chip)
+    config |= {key: _FEWER[config[key]] for key in _EXPERT_COUNTS if config.get(key) in _FEWER}
+    is_wrapper = "vision_config" in config
+    if random.random() < OTHER_FORMATS and not (is_wrapper or at_load):
+        config = _in_another_format(random, config)
+    has_cache_scales = bool(config.get("quantization_config", {}).get("kv_cache_scheme"))
+    if random.random() < WITH_VENDOR_KEYS:
+        config = config | VENDOR_KEYS.get(config["model_type"], {})
+    options = {key: drawn[key] for key in ("tp", "dtype", "quantization", "expert_parallel")}
+    return Case(
+        config, chip.name, **options, has_tensors=not (is_wrapper or at_load or has_cache_scales)
+    )
+
+
+def _of_any_family(random: Random, chip: Chip) -> Case:
+    heads, kv_heads = random.choice(((4, 2), (4, 4), (8, 2), (8, 4), (6, 2), (4, 1)))
+    width = random.choice((512, 512, 512, 384, 768, 320))
+    config = small_config(random.choice(MODEL_TYPES), heads, kv_heads, width)
+    if random.random() < OTHER_FORMATS:
+        config = _in_another_format(random, config)
+    else:
+        config = quantized(config, SCHEMES[random.choice(_USUAL_SCHEMES)])
+    return Case(config, chip.name, random.choice((1, 1, 2, 2, 4)))
+
+
+def _in_another_format(random: Random, config: Json) -> Json:
+    by_method: dict[str, list] = {}
+    for method, encoding in usual_schemes():
+        if method not in ("gptq", "awq", "fp8") and (method != CT or "mx" in encoding.format):
+            by_method.setdefault(method, []).append((method, encoding))
+    choice = random.choice(random.choice(list(by_method.values())))
+    if choice[0] == "auto-round":
+        usable = [each for each in by_method["auto-round"] if each[1].weights.bits == 4]
+        choice = random.choice([choice, *usable[:2] * 2])
+    choice = random.choice([choice] * 8 + list(variants(*choice)))
+    plain = {key: value for key, value in config.items() if key != "quantization_config"}
+    return quantized(plain, choice)
