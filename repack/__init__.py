@@ -1,4 +1,4 @@
-"""Check a quantized checkpoint against vLLM and your GPUs, and repack it exactly."""
+"""Check a quantized checkpoint against its engine and your GPUs, and repack it exactly."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -82,7 +82,9 @@ def test_the_commands_run(page, desk):
             result = CliRunner().invoke(cli.repack, [name, *words], echoed, catch_exceptions=False)
             may_fail = name in ("check", "upload")  # the stand-ins have random weights
             is_unrecorded = "unknown-release" in result.output and "vllm==0.5" in line
-            assert result.exit_code in (0, int(may_fail), 2 * is_unrecorded), f"{line}\n{result.output}"
+            assert result.exit_code in (0, int(may_fail), 2 * is_unrecorded), (
+                f"{line}\n{result.output}"
+            )
 
 
 @pytest.mark.parametrize(

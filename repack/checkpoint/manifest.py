@@ -101,7 +101,7 @@ class Manifest:
         return sorted(name for name in wanted if name not in self.names)
 
     @cached_property
-    def vllm_weights(self) -> list[str]:
+    def engine_weights(self) -> list[str]:
         """The safetensors files that vLLM's default loader takes."""
         if self.consolidated:
             return [name for name in self.consolidated if "/" not in name]

@@ -31,7 +31,7 @@ def model_files(checkpoint: Checkpoint) -> list[str]:
     """All that some loader reads to run the model."""
     manifest = checkpoint.manifest
     weights = {*manifest.shards, *checkpoint.shards}
-    weights.update(filter(manifest.consolidated.__contains__, manifest.vllm_weights))
+    weights.update(filter(manifest.consolidated.__contains__, manifest.engine_weights))
     weights = weights or {*checkpoint.unread_weight_files, PICKLE_INDEX, ADAPTER_CONFIG}
     names = {*weights, *side_files(checkpoint), *_pipeline_files(checkpoint.store)}
     return sorted(names & checkpoint.store.tree.keys())

@@ -66,7 +66,7 @@ class UploadPlan:
             ("left behind", _names(self.left_behind)),
         ]
         if self.new_index:
-            rows.append(("note", f"{INDEX} is added, so that vLLM loads no other weight file."))
+            rows.append(("note", f"{INDEX} is added, so that engines load no other weight file."))
         if self.left_behind:
             rows.append(("note", "To send a file that is left behind, add --include GLOB."))
         return [
@@ -92,7 +92,7 @@ def plan_upload(
     homes: dict[str, Store] = dict.fromkeys(kept, remote) | dict.fromkeys(sent, local.store)
     new_index = None
     if local.shards and INDEX not in homes:
-        loaded = Manifest([name for name in homes if not is_consolidated(name)]).vllm_weights
+        loaded = Manifest([name for name in homes if not is_consolidated(name)]).engine_weights
         if set(loaded) - set(local.manifest.shards):
             new_index = index_of(local)
             homes[INDEX] = MemoryStore(INDEX, {INDEX: new_index})

@@ -53,7 +53,7 @@ class CarriedFiles:
     @property
     def needs_index(self) -> bool:
         """Without one, vLLM would load these files together with the model."""
-        return bool(Manifest(self.contents).vllm_weights)
+        return bool(Manifest(self.contents).engine_weights)
 
     def write(self, folder: Path) -> None:
         for name, content in self.contents.items():

@@ -54,7 +54,9 @@ def _common(section: Section) -> Iterator[Misfit]:
         yield from misfits(stated.get("head_dim"), _SIZE, (*section.path, "head_dim"))
     window = accepted.get("sliding_window")
     if stated.get("sliding_window") == 0 and window and not window.takes(None):
-        yield Misfit((*section.path, "sliding_window"), "must not be 0, which vLLM reads as null")
+        yield Misfit(
+            (*section.path, "sliding_window"), "must not be 0, which the engine reads as null"
+        )
     code = stated.get("auto_map")
     if isinstance(code, dict) and not isinstance(code.get("AutoConfig", ""), str):
         yield Misfit((*section.path, "auto_map", "AutoConfig"), "must name a class")

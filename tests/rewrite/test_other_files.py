@@ -25,7 +25,7 @@ def test_other_weights_are_kept_and_vllm_loads_only_the_model(case, kept, tmp_pa
     result = repack.fix(source, out)
     assert fingerprint(out)[kept] == fingerprint(source)[kept]
     assert kept in " ".join(result.outcome.notes)
-    assert repack.load(out).checkpoint.manifest.vllm_weights == ["model.safetensors"]
+    assert repack.load(out).checkpoint.manifest.engine_weights == ["model.safetensors"]
 
 
 @pytest.mark.parametrize("is_copy", [True, False])

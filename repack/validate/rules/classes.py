@@ -57,6 +57,6 @@ def architectures_missing(subject: Subject) -> Iterator[Problem]:
     if generating := [name for name in classes if name.endswith(_GENERATING)]:
         yield Problem(
             REFUSED,
-            f"{CONFIG} names no architectures, so vLLM does not build it as {generating[0]}.",
+            f"{CONFIG} names no architectures, so the engine does not build it as {generating[0]}.",
             needs=(EditJson(CONFIG, ("architectures",), generating[:1]),),
         )

@@ -54,7 +54,9 @@ def unreadable_file(subject: Subject) -> Iterator[Problem]:
         spare.update(SIDE_CONFIGS)
     for name, message in damage.items():
         if name in spare:
-            yield Problem(REFUSED, f"{message}. vLLM does not read it.", readers=(OTHER_LOADERS,))
+            yield Problem(
+                REFUSED, f"{message}. The engine does not read it.", readers=(OTHER_LOADERS,)
+            )
             continue
         cause = message.removeprefix(f"{name}: ")
         by_cause["truncated" if cause.startswith("truncated") else cause].append(name)

@@ -37,14 +37,14 @@ def stray_weight_file(subject: Subject) -> Iterator[Problem]:
         yield _mistral_copy(subject)
     elif not manifest.indexed and (loaded := [name for name in others if not is_hidden(name)]):
         yield _refusal(
-            f"There is no {INDEX}, so vLLM loads {wording.listing(loaded)} with the model, and "
-            "stops at the first tensor that it has no place for."
+            f"There is no {INDEX}, so the engine loads {wording.listing(loaded)} with the model, "
+            "and stops at the first tensor that it has no place for."
         )
     parsed = others if _parses_every_header(subject) else []
     if junk := [name for name in parsed if not has_header(checkpoint.store, name)]:
         yield _refusal(
-            f"vLLM parses the header of every safetensors file, and {wording.listing(junk)} has "
-            "none. It stops with a MemoryError or a JSON error."
+            f"The engine parses the header of every safetensors file, and {wording.listing(junk)} "
+            "has none. It stops with a MemoryError or a JSON error."
         )
 
 
@@ -55,16 +55,18 @@ def _refusal(message: str) -> Problem:
 def _mistral_copy(subject: Subject) -> Problem:
     model = subject.model
     manifest = model.checkpoint.manifest
-    if not manifest.vllm_weights:
+    if not manifest.engine_weights:
         return _refusal(
-            f"{manifest.consolidated[0]} makes vLLM look for Mistral's layout at the top of the "
+            f"{manifest.consolidated[0]} makes the engine look for Mistral's layout at the top of "
+            "the "
             'folder, and it stops with "Cannot find any model weights".'
         )
     params = model.side_files.json(MISTRAL_CONFIG)
     is_unquantized = model.method.raw and not any(key.startswith("quantization") for key in params)
     return Problem(
         WRONG_NUMBERS if is_unquantized else NOT_KNOWN,
-        f"vLLM loads {wording.listing(manifest.vllm_weights)}{' by params.json' if params else ''}"
+        "The engine loads "
+        f"{wording.listing(manifest.engine_weights)}{' by params.json' if params else ''}"
         f", and not {wording.listing(model.checkpoint.shards, most=2)}, which repack checked.",
         needs=(Resave(),),
         readers=(ENGINE,),
@@ -113,7 +115,7 @@ def weight_file_names(subject: Subject) -> Iterator[Problem]:
     elif SINGLE_FILE in checkpoint.unread_weight_files:
         yield Problem(
             REFUSED,
-            f"transformers loads {SINGLE_FILE}, while vLLM and repack follow {INDEX}.",
+            f"transformers loads {SINGLE_FILE}, while the engine and repack follow {INDEX}.",
             readers=(TRANSFORMERS,),
         )
 
@@ -135,8 +137,8 @@ def _out_of_sight(subject: Subject) -> Iterator[Problem]:
         }
         if (missed := sorted(packed - top)) and packed & top:  # finding none, it takes all
             yield _refusal(
-                "vLLM looks for quantized modules only in the files at the top of the folder, "
-                f"and builds those of {wording.listing(missed)} as floats."
+                "The engine looks for quantized modules only in the files at the top of the "
+                f"folder, and builds those of {wording.listing(missed)} as floats."
             )
 
 

@@ -29,7 +29,9 @@ from repack.validate.modules import (
 )
 from repack.validate.subject import Subject, header_rule
 
-UNCHECKED = "vLLM does not check that a quantized model is complete, and leaves the memory unset."
+UNCHECKED = (
+    "The engine does not check that a quantized model is complete, and leaves the memory unset."
+)
 _KV_SCALES = ("k_scale", "v_scale")
 
 
@@ -58,7 +60,8 @@ def missing_tensor(subject: Subject) -> Iterator[Problem]:
         if suffixes == ("weight_shape",):
             yield Problem(
                 REFUSED,
-                f"{fault}. vLLM does without it, but compressed-tensors cannot unpack the weight.",
+                f"{fault}. The engine does without it, but compressed-tensors cannot unpack the "
+                "weight.",
                 names,
                 (Resave(),) * all(model.modules[name].slot for name in names),
                 remedy="Write the shape that the codes have.",
@@ -117,7 +120,9 @@ def missing_module(subject: Subject) -> Iterator[Problem]:
             by_need[slot.blueprint.spec.fate in ("loaded", "unseen")].append(name)
     for is_needed, names in by_need.items():
         verb = "is" if len(names) == 1 else "are"
-        outcome = UNCHECKED if is_needed else "vLLM does without, and transformers makes it up."
+        outcome = (
+            UNCHECKED if is_needed else "The engine does without, and transformers makes it up."
+        )
         yield Problem(
             WRONG_NUMBERS,
             f"{wording.listing(wording.module_patterns(names))} {verb} not in any file."

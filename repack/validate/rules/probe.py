@@ -237,7 +237,7 @@ def float16_overflow(probed: Probed) -> Iterator[Problem]:
     elif probed.may_run_in_float16:
         yield Problem(
             SUSPICIOUS,
-            f"{reach} On a GPU without bfloat16, such as a {LACKS_BFLOAT16}, vLLM changes to "
+            f"{reach} On a GPU without bfloat16, such as a {LACKS_BFLOAT16}, the engine changes to "
             "float16 and the output is garbage. Name the GPU with --gpu.",
             list(over),
         )

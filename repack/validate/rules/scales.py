@@ -106,7 +106,7 @@ def fused_global_scales(survey: Survey) -> Iterator[Problem]:
         yield Problem(
             WRONG_NUMBERS,
             f"The global scale of {low} multiplies by {worst[low]:.6g}, and that of {high} by "
-            f"{worst[high]:.6g}. vLLM fuses them under one, so "
+            f"{worst[high]:.6g}. The engine fuses them under one, so "
             f"some weights are off by {_spread(worst):.2f}x.",
             names,
             (Densify(names),),

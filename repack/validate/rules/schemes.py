@@ -111,7 +111,7 @@ def invalid_scheme(subject: Subject) -> Iterator[Problem]:
     for path, group in _groups(model):
         if group["targets"] and not group.get("weights") and not _is_attention(group):
             yield Problem(
-                REFUSED, f"{origin}: {'.'.join(path)} has no weights, and vLLM needs them."
+                REFUSED, f"{origin}: {'.'.join(path)} has no weights, and the engine needs them."
             )
         elif (weights := group.get("weights")) and weights.get("dynamic") in _DYNAMIC:
             is_refused = weights.get("num_bits") == 8 and group.get("input_activations")
@@ -121,8 +121,8 @@ def invalid_scheme(subject: Subject) -> Iterator[Problem]:
         elif weights and _is_needlessly_two_level(weights):
             yield Problem(
                 REFUSED,
-                f"{origin}: {'.'.join(path)} has the strategy tensor_group, which vLLM takes only "
-                "for NVFP4.",
+                f"{origin}: {'.'.join(path)} has the strategy tensor_group, which the engine "
+                "takes only for NVFP4.",
                 needs=edit_quantization(model, (*path, "weights", "strategy"), "group"),
             )
     if not mistyped and (pinned := _pinned(subject)):
@@ -190,8 +190,8 @@ def config_key_too_new(subject: Subject) -> Iterator[Problem]:
     if extra:
         yield Problem(
             REFUSED,
-            f"vLLM ignores {wording.listing(map('.'.join, sorted(extra)))}, but transformers stops "
-            "with `Extra inputs are not permitted`.",
+            f"The engine ignores {wording.listing(map('.'.join, sorted(extra)))}, but "
+            "transformers stops with `Extra inputs are not permitted`.",
             needs=_deleting(model, sorted(path for path, value in extra.items() if value is None)),
             readers=(TRANSFORMERS,),
         )

@@ -83,7 +83,8 @@ def vision_tower_names(subject: Subject) -> Iterator[Problem]:
     if names := [name for name, right in model.renamed.items() if flat_spelling(right) == name]:
         yield Problem(
             REFUSED,
-            f"vLLM looks for {model.renamed[names[0]]}, and refuses {names[0]}{others(names)}.",
+            f"The engine looks for {model.renamed[names[0]]}, and refuses "
+            f"{names[0]}{others(names)}.",
             needs=(Resave(), Relabel()) if model.method.raw else (Resave(),),
         )
 
@@ -110,7 +111,7 @@ def unexpected_tensor(subject: Subject) -> Iterator[Problem]:
         yield Problem(
             REFUSED,
             f"{names[0]} has {wording.listing(suffixes)}{others(names)}, which its scheme "
-            f"({model.modules[names[0]].declared}) does not use. vLLM refuses it.",
+            f"({model.modules[names[0]].declared}) does not use. The engine refuses it.",
             names,
             (DropTensors(tuple(strays)),) * is_idle,
             readers=readers_of(model, names),
@@ -125,11 +126,13 @@ def unexpected_tensor(subject: Subject) -> Iterator[Problem]:
             f"{wording.listing(wording.module_patterns(names))}."
         )
         if is_doubtful:
-            yield Problem(NOT_KNOWN, f"{fact} repack does not know what vLLM does with it.", names)
+            yield Problem(
+                NOT_KNOWN, f"{fact} repack does not know what the engine does with it.", names
+            )
         elif model.architecture.model_class.strays.get("other") == "skipped":
-            yield Problem(SUSPICIOUS, f"{fact} vLLM skips it without an error.", names)
+            yield Problem(SUSPICIOUS, f"{fact} The engine skips it without an error.", names)
         else:
-            yield Problem(REFUSED, f"{fact} vLLM refuses unknown tensors.", names)
+            yield Problem(REFUSED, f"{fact} The engine refuses unknown tensors.", names)
 
 
 def _may_have_a_place(model: Model, name: str) -> bool:

@@ -46,7 +46,7 @@ def tokenizer_missing(subject: Subject) -> Iterator[Problem]:
     model = subject.model
     is_reported = subject.base is not None and subject.base.side_files.has_vocabulary
     if model.config and not model.side_files.has_vocabulary and not is_reported:
-        message = f"There is no {TOKENIZER} or tokenizer.model, so vLLM needs --tokenizer."
+        message = f"There is no {TOKENIZER} or tokenizer.model, so the engine needs --tokenizer."
         yield Problem(NOT_KNOWN, message)
     elif model.side_files.tokenizer and not model.side_files.json(TOKENIZER_CONFIG):
         message = (

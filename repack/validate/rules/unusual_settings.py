@@ -69,7 +69,7 @@ def unusual_setting(subject: Subject) -> Iterator[Problem]:
             yield Problem(
                 REFUSED,
                 f"{CONFIG} leaves out {key}, which transformers takes to be {value!r:.40} and "
-                "vLLM's own config class does not.",
+                "the engine's own config class does not.",
                 needs=edit_text_settings(model, {key: value}),
                 code="missing-setting",
             )
@@ -78,8 +78,8 @@ def unusual_setting(subject: Subject) -> Iterator[Problem]:
 def _doubt(key: str, value: object) -> Problem:
     return Problem(
         NOT_KNOWN,
-        f"{CONFIG}: {key} is {json.dumps(value):.40}, and repack does not know whether vLLM's "
-        "class for this model takes that.",
+        f"{CONFIG}: {key} is {json.dumps(value):.40}, and repack does not know whether the "
+        "engine's class for this model takes that.",
     )
 
 

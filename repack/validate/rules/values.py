@@ -161,7 +161,7 @@ def tied_head_differs(survey: Survey) -> Iterator[Problem]:
         yield Problem(
             WRONG_NUMBERS,
             f"tie_word_embeddings is true, but {head.name} differs from the embedding by "
-            f"{difference:.0%}. vLLM ignores the stored head.",
+            f"{difference:.0%}. The engine ignores the stored head.",
             [head.name],
             readers=(ENGINE,),
         )

@@ -37,7 +37,7 @@ def quark_settings_differ(subject: Subject) -> Iterator[Problem]:
             continue
         names = [module.name for module in layer.members[0]]
         if keys := _differing([_less_outputs(method.settings_of(name)) for name in names]):
-            message = f"vLLM fuses {wording.listing(names)}, whose settings differ in {keys}."
+            message = f"The engine fuses {wording.listing(names)}, whose settings differ in {keys}."
             yield Problem(REFUSED, message, layer.names)
 
 
@@ -61,15 +61,15 @@ def modelopt_file_misread(subject: Subject) -> Iterator[Problem]:
     model = subject.model
     if model.method.origin != _MODELOPT_FILE:
         if model.config.get(KEY) is None and model.method.origin != KEY and _has_file(model):
-            message = f"vLLM reads {_MODELOPT_FILE} in place of {model.method.origin}."
+            message = f"The engine reads {_MODELOPT_FILE} in place of {model.method.origin}."
             yield Problem(REFUSED, message, remedy=f"Delete {_MODELOPT_FILE}.")
         return
     producer = model.method.raw.get("producer")
     if model.config.get(KEY) is not None:
-        message = f"{CONFIG} has an empty {KEY}, so vLLM does not read {_MODELOPT_FILE}."
+        message = f"{CONFIG} has an empty {KEY}, so the engine does not read {_MODELOPT_FILE}."
         yield Problem(REFUSED, message, needs=(EditJson(CONFIG, (KEY,), delete=True),))
     elif not isinstance(producer, dict) or producer.get("name") != "modelopt":
-        message = f"vLLM reads {_MODELOPT_FILE} only if its producer.name is modelopt."
+        message = f"The engine reads {_MODELOPT_FILE} only if its producer.name is modelopt."
         edit = EditJson(_MODELOPT_FILE, ("producer",), {"name": "modelopt"})
         yield Problem(REFUSED, message, needs=(edit,))
 

@@ -125,7 +125,7 @@ BAD_GROUP_INDEX = Problem(
 )
 UNDECLARED_ORDER = Problem(
     WRONG_NUMBERS,
-    "The config has desc_act: false, so vLLM drops g_idx without an error.",
+    "The config has desc_act: false, so the engine drops g_idx without an error.",
     code="act-order-label",
 )
 UNUSED_ORDER = Problem(
