@@ -8,7 +8,7 @@ GPU_RELEASE ?= 0.36.0
 BUNDLE := build/gpu/vllm-$(GPU_RELEASE).tar.xz
 TORCH := torch==2.13.0
 
-.PHONY: record gpu gpu-bundle gpu-offline
+.PHONY: architectures sweep record gpu gpu-bundle gpu-offline
 .PHONY: demo test lint docs bench conformance fuzz readers differential lowest
 
 demo: $(VENV)/.installed
@@ -32,6 +32,7 @@ lint: $(VENV)/.installed-dev
 
 docs: $(VENV)/.installed
 	$(BIN)/python -m tools.rule_reference > docs/rules.md
+	$(BIN)/python -m tools.architectures.coverage > docs/coverage.md
 
 bench: $(VENV)/.installed-dev $(VLLM_VENV)/.installed
 	$(BIN)/python -m benchmarks.speed --vllm $(VLLM_VENV)/bin/python $(ARGS)
@@ -70,6 +71,13 @@ readers: $(VLLM_VENV)/.installed
 	$(VLLM_VENV)/bin/python -m tools.readers.config_classes
 	$(VLLM_VENV)/bin/python -m tools.readers.shapes
 	$(VLLM_VENV)/bin/python -m tools.readers.releases $(WHEELS)
+
+architectures: $(VENV)/.installed-dev $(VLLM_VENV)/.installed
+	$(BIN)/python -m tools.architectures $(VLLM_VENV)/bin/python $(ARGS)
+	$(MAKE) docs
+
+sweep: $(VENV)/.installed-dev $(VLLM_VENV)/.installed
+	$(BIN)/python -m tools.architectures.sweep $(VLLM_VENV)/bin/python $(ARGS)
 
 differential: $(VENV)/.installed-dev $(VLLM_VENV)/.installed
 	$(BIN)/python -m tools.differential $(VLLM_VENV)/bin/python $(ARGS)

@@ -115,7 +115,7 @@ def test_with_no_gpu_it_fails_exactly_if_it_fails_on_each():
         (plan(HALF_LLAMA, gptq(bits=3)), "0.21.0", "0.22.0", "unsupported-scheme"),
         (plan(LLAMA_8B, gptq(desc_act=True)), "0.29.0", "0.30.0", "act-order"),
         (plan(LLAMA_8B, packed(sparsity_config=SPARSITY)), "0.21.0", "0.22.0", "sparsity-refused"),
-        (plan(LLAMA_8B, packed(8, 0), intermediate_size=96), "0.24.0", "0.21.0", "kernel-shape"),
+        (plan(LLAMA_8B, packed(4, 0), intermediate_size=96), "0.24.0", "0.21.0", "kernel-shape"),
         (plan(LLAMA_8B, ONLY_DOWN), "0.21.0", "0.19.1", "misread-config"),
         (plan(QWEN_EXPERTS, gptq()), "0.6.1", "0.5.4", "unsupported-scheme"),
         (QWEN3_30B, "0.8.5", "0.7.3", "unsupported-architecture"),

@@ -62,7 +62,7 @@ def test_a_release_leads_back_to_itself():
 
 
 def test_sglang_has_its_own_serve_line_and_name(tmp_path):
-    source = CHECKPOINTS / "ct-w4a16-moe"
+    source = write_checkpoint(tmp_path / "moe", family_config("qwen3_moe"))
     report = check(source, engine="sglang", gpu="h100", tp=2, expert_parallel=True).to_dict()
     assert report["serve"] == f"sglang serve --model-path {source} --tp-size 2 --ep-size 2"
     assert report["target"]["engine"] == "sglang"

@@ -170,7 +170,7 @@ def test_it_passes_the_folders_that_real_vllm_loads_and_fix_cures_the_rest(case,
     ("case", "engine", "verdict"),
     [
         ("one-shard-below", "vllm==0.34.0", "fail"),
-        ("one-shard-below", "vllm==0.35.0", "pass"),
+        ("one-shard-below", "vllm==0.36.0", "pass"),
         ("consolidated-below", "vllm==0.11.2", "pass"),
     ],
 )
