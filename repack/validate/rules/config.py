@@ -15,6 +15,7 @@ from repack.engines.problem import (
     WRONG_NUMBERS,
     Problem,
 )
+from repack.engines.readers.registry import lacking_method
 from repack.engines.readers.tables import registry_of
 from repack.formats.methods.detect import SIDE_CONFIGS
 from repack.model.architecture import Architecture
@@ -99,14 +100,17 @@ def unknown_format(subject: Subject) -> Iterator[Problem]:
     """The weights are in a format, or use a setting, that repack does not model.
 
     Nothing is known to be wrong, but nothing can be vouched for, so the verdict is `incomplete`.
-    repack reads compressed-tensors, GPTQ, AWQ's gemm layout, FP8 and plain floats, in safetensors.
+    repack reads floats, compressed-tensors, GPTQ, AWQ's gemm layout, FP8, ModelOpt, auto-round,
+    Quark and gpt-oss's MXFP4, in safetensors.
     """
     if unknown := subject.model.unknown_format:
-        yield Problem(
-            NOT_KNOWN,
+        message = (
             f"repack does not model {unknown}. It checked the files, the config and the "
-            "tokenizer, but no tensor.",
+            "tokenizer, but no tensor."
         )
+        if unknown.startswith("GGUF") and (lack := lacking_method("gguf", subject.target.release)):
+            message += f" {lack} It refuses this file unless a plugin adds that."
+        yield Problem(NOT_KNOWN, message)
 
 
 @config_rule("warning", remedy="Try the model on the engine itself.")

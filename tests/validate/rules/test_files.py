@@ -119,6 +119,7 @@ def test_half_a_checkpoint(name, copy):
     [
         (["pytorch_model.bin"], "pytorch_model.bin"),
         (["model-q4.gguf"], "GGUF"),
+        (["model.gguf"], "does not support the quantization method 'gguf'"),
         (["adapter_model.safetensors", "adapter_config.json"], "LoRA"),
     ],
 )
