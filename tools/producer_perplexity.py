@@ -1,6 +1,6 @@
 """Quantize a real model with ModelOpt or auto-round, and compare its perplexity with the probe's.
 
-    python -m tools.producer_perplexity OUT [RECIPE ...] [--repack COMMAND]
+    python -m tools.producer_perplexity OUT [RECIPE ...] [--text FILE] [--repack COMMAND]
 
 Run it in an environment that has the producers. Their own figure is that of the model which they
 hold in memory after quantizing it. The exit status is 1 if the probe's is over 0.5% away.
@@ -91,10 +91,12 @@ def main() -> int:
     parser.add_argument("out", type=Path)
     parser.add_argument("recipes", nargs="*", default=list(RECIPES))
     parser.add_argument("--repack", default="repack", help="the command, if not on the PATH")
+    parser.add_argument("--text", type=Path, help="a file, in place of the probe's passages")
     arguments = parser.parse_args()
     arguments.out.mkdir(exist_ok=True)
     source, text = download(MODEL), arguments.out / "text.txt"
-    text.write_text("\n".join(path.read_text() for path in sorted(PASSAGES.glob("*.txt"))))
+    parts = [arguments.text] if arguments.text else sorted(PASSAGES.glob("*.txt"))
+    text.write_text("\n".join(path.read_text() for path in parts))
     tokenizer = AutoTokenizer.from_pretrained(source)
     ids = tokenizer(text.read_text(), return_tensors="pt").input_ids[0]
 
