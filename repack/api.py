@@ -15,7 +15,7 @@ from repack.errors import UsageError
 from repack.model.model import Model
 from repack.model.opening import name_base, open_decodable, open_model, open_sound
 from repack.report.check import Report
-from repack.validate.check import Outcome, check_forward_pass, check_headers, check_weights
+from repack.validate.check import check_forward_pass, check_headers, check_weights
 from repack.validate.finding import STAGES, Stage
 from repack.validate.fleet import Outcomes
 from repack.validate.probe.imports import import_probe
@@ -104,12 +104,7 @@ def check(
     if wants_samples:
         from repack.validate.samples.stage import check_against_base
 
-        def sample(subject: Subject, outcome: Outcome) -> Outcome:
-            nonlocal comparison
-            outcome, comparison = check_against_base(subject, outcome, progress)
-            return outcome
-
-        outcomes = outcomes.after(sample)
+        outcomes, comparison = check_against_base(outcomes, progress)
     if any(f.needs or f.severity == "error" for f in outcomes.merged().findings):
         from repack.rewrite.offer import with_offers
 
@@ -123,7 +118,7 @@ def check(
             before_probe(report, estimate)
 
     probe = partial(check_forward_pass, options=options, progress=progress, announce=announce)
-    outcomes = outcomes.after(probe)
+    outcomes = outcomes.after(probe, runs_model=True)
     if endpoint:
         from repack.validate.probe.served import check_endpoint
 

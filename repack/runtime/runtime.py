@@ -32,14 +32,20 @@ class _DecoderFinishedError(Exception):
 
 
 class Runtime:
-    def __init__(self, model: Model, compute: Compute, may_keep: bool = True) -> None:
+    def __init__(
+        self,
+        model: Model,
+        compute: Compute,
+        may_keep: bool = True,
+        unrounded: frozenset[str] = frozenset(),
+    ) -> None:
         self.model, self.compute = model, compute
         self.config = read_config(model)
         is_latent = bool(getattr(self.config.get_text_config(), "kv_lora_rank", None))
         rounds_kv = model.method.kv_scheme is not None and not is_latent
         self.network = build_skeleton(self.config, compute.dtype, rounds_kv)
 
-        self._supply = Supply(compute)
+        self._supply = Supply(compute, unrounded)
         self.peaks = self._supply.peaks
         self.layers: list[str] = []
         self.on_layer: Callable[[str, torch.Tensor], None] | None = None
@@ -157,14 +163,17 @@ class Runtime:
 
 @contextmanager
 def open_runtime(
-    model: Model, device: torch.device, served_in: str | None = None
+    model: Model,
+    device: torch.device,
+    served_in: str | None = None,
+    unrounded: frozenset[str] = frozenset(),
 ) -> Iterator[Runtime]:
     """`served_in` is the dtype that the model is meant to run in, by default its config's."""
     require_runnable(model)
     weights = sum(prod(module.spec.shape) for module in model.modules.values() if module.spec)
     served_in = served_in or ("bfloat16" if model.dtype == "BF16" else None)
     compute = describe_compute(device, choose_dtype(device, served_in, weights))
-    with quiet_library(), closing(Runtime(model, compute)) as runtime:
+    with quiet_library(), closing(Runtime(model, compute, unrounded=unrounded)) as runtime:
         yield runtime
 
 

@@ -25,6 +25,9 @@ class Supply:
     """What the matrices of one model share."""
 
     compute: Compute
+    unrounded: frozenset[str] = frozenset()
+    """The modules whose activations are left as they are."""
+
     peaks: Peaks = field(default_factory=Peaks)
     keeps_weights: bool = False
     kept: dict[str, list[Strip]] = field(default_factory=dict)
@@ -86,9 +89,9 @@ class Matrix(Source):
 
     @cached_property
     def _rounding(self) -> Rounding | None:
-        if (scheme := self._spec.encoding.activations) is None:
+        name, scheme = self.module.name, self._spec.encoding.activations
+        if scheme is None or name in self._supply.unrounded:
             return None
-        name = self.module.name
         tensors = {f"{name}.{role}": part for role, part in self.module.weight().companions.items()}
         return make_rounding(scheme, tensors, f"{name}.input", self._supply.compute.device)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from repack.engines.fleet import short_names
+from repack.engines.kernels.placement import unrounded_modules
 from repack.engines.target import Target
 from repack.validate.check import Outcome, check_headers
 from repack.validate.finding import STAGES, Finding
@@ -27,11 +28,14 @@ class Outcomes:
             [(each, with_installed_engine(each, seen)) for each, seen in self.by_target]
         )
 
-    def after(self, stage: Callable[[Subject, Outcome], Outcome]) -> "Outcomes":
+    def after(
+        self, stage: Callable[[Subject, Outcome], Outcome], *, runs_model: bool = False
+    ) -> "Outcomes":
         done: dict[Hashable, tuple[Outcome, Outcome]] = {}
         by_target = []
         for subject, outcome in self.by_target:
-            if (key := _way_of_computing(subject)) not in done:
+            unrounded = runs_model and unrounded_modules(subject.prediction.problems)
+            if (key := (_way_of_computing(subject), unrounded)) not in done:
                 done[key] = outcome, stage(subject, outcome)
             by_target.append((subject, _changed_alike(outcome, *done[key])))
         return Outcomes(by_target)

@@ -1,5 +1,6 @@
 """One fused layer on one kind of GPU, and the problems that it meets on its way to a kernel."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import gcd
 from typing import NamedTuple
@@ -21,6 +22,8 @@ DATACENTER_BLACKWELL = range(100, 110)
 DESKTOP_BLACKWELL = range(120, 130)
 MARLIN_GROUPS = (0, 32, 64, 128)
 """The group sizes that Marlin takes. 0 is one group for each channel."""
+
+_WEIGHT_ONLY = "so activations stay in 16 bits, on a weight-only kernel."
 
 TO_COMPRESSED_TENSORS = Convert("compressed-tensors")
 TO_DENSE = Convert("dense")
@@ -140,8 +143,7 @@ class Placement:
     def weight_only(self, kernel: str, reason: str) -> str:
         """A kernel that leaves activations in 16 bits: slower, if they were meant not to be."""
         if self.encoding.activations:
-            message = f"{reason}, so activations stay in 16 bits, on a weight-only kernel."
-            self.report(SLOW, "slow-kernel", message)
+            self.report(SLOW, "slow-kernel", f"{reason}, {_WEIGHT_ONLY}")
         return kernel
 
     def fall_back(self, kernel: str, best: str, reason: str, *cures: Need) -> None:
@@ -232,3 +234,9 @@ class Placement:
         step = outputs // gcd(outputs, len(shard.outputs)) if has_equal_parts else outputs
         stray = next(cut for cut in shard.outputs if cut.size % step)
         return f"{words}, not a multiple of {outputs}", stray.padding(step)
+
+
+def unrounded_modules(problems: Iterable[Problem]) -> frozenset[str]:
+    """Those whose activations the target keeps in 16 bits, whatever their scheme says."""
+    weight_only = (problem for problem in problems if problem.message.endswith(_WEIGHT_ONLY))
+    return frozenset(name for problem in weight_only for name in problem.modules)

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 import numpy as np
 
 from repack import wording
+from repack.engines.kernels.placement import unrounded_modules
 from repack.errors import CheckpointError, UnsupportedError, UsageError
 from repack.model.model import Model
 from repack.runtime.device import find_device
@@ -43,8 +44,11 @@ def measure(
     announce: Callable[[str], None],
 ) -> ProbeResult:
     model, device = subject.model, find_device(options.device)
+    unrounded = unrounded_modules(subject.prediction.problems)
     with ExitStack() as stack:
-        runtime = stack.enter_context(open_runtime(model, device, subject.prediction.dtype))
+        runtime = stack.enter_context(
+            open_runtime(model, device, subject.prediction.dtype, unrounded)
+        )
         tokenizer, base = Tokenizer(model, runtime.config), None
         if subject.base and subject.base.checkpoint.store.folder:
             require_runnable(subject.base)

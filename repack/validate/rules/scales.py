@@ -59,7 +59,7 @@ value_rule.describe(
     outliers of real models trail off into the rest, and are not reported.
     """,
     "warning",
-    remedy="Run the probe. If it fails, quantize the model again.",
+    remedy="Compare with --base, which settles it. If the module differs, quantize again.",
 )
 
 value_rule.describe(

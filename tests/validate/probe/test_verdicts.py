@@ -168,6 +168,16 @@ def test_a_gate_that_cannot_be_applied_is_refused(coder, options, cause):
         repack.check(coder, **options)
 
 
+def test_activations_are_rounded_only_if_the_target_rounds_them(tmp_path):
+    source = CHECKPOINTS / "ct-nvfp4"
+    base = repack.fix(source, tmp_path / "floats", format="dense").out
+    h100, b200 = (
+        probed(source, base=base, gpu=gpu, tokens=256)[0]["probe"]["base"]["kl_mean"]
+        for gpu in ("h100", "b200")
+    )
+    assert b200 > 10 * h100
+
+
 def test_a_base_with_another_tokenizer_is_refused(coder, coder_copy):
     with edit_json(coder_copy / "tokenizer.json") as tokenizer:
         vocabulary = tokenizer["model"]["vocab"]
