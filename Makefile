@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 VLLM_VENV ?= .venv-vllm
 LOWEST_VENV ?= .venv-lowest
+COMPRESSOR_VENV ?= .venv-compressor
 BIN := $(VENV)/bin
 WHEELS ?= build/wheels
 GPU_RELEASE ?= 0.36.0
@@ -9,7 +10,7 @@ BUNDLE := build/gpu/vllm-$(GPU_RELEASE).tar.xz
 TORCH := torch==2.13.0
 
 .PHONY: architectures sweep record gpu gpu-bundle gpu-offline
-.PHONY: demo test lint docs bench conformance fuzz readers differential lowest
+.PHONY: demo test lint docs bench conformance fuzz readers differential lowest caches plan-example
 
 demo: $(VENV)/.installed
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m tools.demo
@@ -79,6 +80,12 @@ architectures: $(VENV)/.installed-dev $(VLLM_VENV)/.installed
 sweep: $(VENV)/.installed-dev $(VLLM_VENV)/.installed
 	$(BIN)/python -m tools.architectures.sweep $(VLLM_VENV)/bin/python $(ARGS)
 
+caches: $(VLLM_VENV)/.installed
+	$(VLLM_VENV)/bin/python -m tools.caches
+
+plan-example: $(VENV)/.installed-dev $(VLLM_VENV)/.installed $(COMPRESSOR_VENV)/.installed
+	$(BIN)/python -m tools.plan_example $(COMPRESSOR_VENV)/bin/python $(VLLM_VENV)/bin/python
+
 differential: $(VENV)/.installed-dev $(VLLM_VENV)/.installed
 	$(BIN)/python -m tools.differential $(VLLM_VENV)/bin/python $(ARGS)
 
@@ -98,4 +105,10 @@ $(VLLM_VENV)/.installed: tools/oracle-requirements.txt
 	$(VLLM_VENV)/bin/pip install --quiet $(TORCH)
 	$(VLLM_VENV)/bin/pip install --quiet --requirement $<
 	$(VLLM_VENV)/bin/pip install --quiet --no-deps vllm==0.36.0 humming-kernels==0.1.20 xgrammar==0.2.9
+	touch $@
+
+$(COMPRESSOR_VENV)/.installed:
+	$(PYTHON) -m venv $(COMPRESSOR_VENV)
+	$(COMPRESSOR_VENV)/bin/pip install --quiet $(TORCH)
+	$(COMPRESSOR_VENV)/bin/pip install --quiet llmcompressor==0.15.0
 	touch $@

@@ -18,7 +18,7 @@ from repack.errors import (
 from repack.version import __version__
 
 if TYPE_CHECKING:
-    from repack.api import check, diff, evaluate, fix, inspect, load
+    from repack.api import check, diff, evaluate, fix, inspect, load, plan
     from repack.hub.upload import upload
 
 __all__ = [
@@ -39,6 +39,7 @@ __all__ = [
     "fix",
     "inspect",
     "load",
+    "plan",
     "upload",
 ]
 

@@ -28,6 +28,7 @@ if TYPE_CHECKING:  # a passing check is the commonest call, and it imports none 
     from repack.report.evaluation import Evaluation
     from repack.report.fix import FixResult
     from repack.report.inspection import Inspection
+    from repack.report.plan import Advice
 
 Method = Literal["compressed-tensors", "gptq", "awq", "dense"]
 
@@ -40,6 +41,9 @@ class EngineOptions(TypedDict, total=False):
     expert_parallel: bool
     cuda_toolkit: bool
     trust_remote_code: bool
+    max_model_len: int | None
+    kv_cache_dtype: str
+    gpu_memory_utilization: float | None
 
 
 def load(source: Source, *, revision: str | None = None) -> Model:
@@ -163,6 +167,33 @@ def fix(
         progress=progress,
     )
     return FixResult(plan, expand_home(out), written, doubts)
+
+
+def plan(
+    base: Source,
+    *,
+    tp: int = 1,
+    gpu: str | None = None,
+    target: Fleet = (),
+    recipe: Source | None = None,
+    revision: str | None = None,
+    **engine: Unpack[EngineOptions],
+) -> "Advice":
+    """Say how to quantize `base` so that it runs on every target, from its config alone.
+
+    `recipe` names a new file, for the best option as a recipe of llm-compressor's.
+    """
+    from repack.planning.options import weigh_options
+    from repack.planning.recipe import write_recipe
+    from repack.report.plan import Advice
+
+    targets = parse_fleet(target, {"tp": tp, "gpu": gpu, **engine})
+    model = open_model(base, revision, download=False)
+    advice = Advice(model.label, targets, weigh_options(model, targets))
+    if recipe is None or not advice.options:
+        return advice
+    write_recipe(advice.options[0], expand_home(recipe))
+    return replace(advice, recipe=expand_home(recipe))
 
 
 def inspect(

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from repack.report.console import Console
 
 HUB_COMMANDS = ("upload", "serve")
-WITH_DEFAULTS = ("check", "fix", "upload")
+WITH_DEFAULTS = ("check", "fix", "plan", "upload")
 INTERRUPTED = 130
 NEEDLESS_PACKAGES = {"accelerate", "kernels", "librosa", "scipy", "sklearn", "torchaudio"}
 """Numba and transformers take seconds to import these, if they find them. Only lm-eval uses any."""
@@ -163,6 +163,28 @@ def fix(console: "Console", source: str, out: str, **choices: Any) -> None:
     except FixRefusedError as error:
         console.show(Refusal(source, str(error)))
         sys.exit(1)
+
+
+@repack.command()
+@click.argument("model", metavar="BASE")
+@options.target
+@click.option("--recipe", metavar="FILE", help="Write the best as a recipe for llm-compressor.")
+@options.revision
+@options.output
+def plan(console: "Console", model: str, **choices: Any) -> None:
+    """Say how to quantize a model so that it runs on the target.
+
+    BASE is a folder, a Hub id or a lone config.json. The exit status is 1 if no scheme runs there.
+
+    \b
+    Example:
+      repack plan org/model --target gpu=l4 --target tp=2,gpu=h100 --recipe recipe.yaml
+    """
+    from repack import api
+
+    advice = api.plan(model, **choices)
+    console.show(advice)
+    sys.exit(options.EXIT_STATUS[advice.verdict])
 
 
 @repack.command()

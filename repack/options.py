@@ -63,6 +63,16 @@ engine = _together(
     click.option(
         "--trust-remote-code", is_flag=True, help="The engine may run the checkpoint's code."
     ),
+    click.option("--max-model-len", type=int, metavar="N", help="The context that must fit."),
+    click.option(
+        "--kv-cache-dtype",
+        type=click.Choice(["auto", "fp8"]),
+        default="auto",
+        help="As passed to the engine.",
+    ),
+    click.option(
+        "--gpu-memory-utilization", type=float, metavar="F", help="As passed to the engine."
+    ),
 )
 gpu = click.option("--gpu", help="A name such as a100, 4090 or mi300x, sm_80, or auto.")
 

@@ -96,3 +96,11 @@ def test_a_bad_repack_toml_exits_2(text, team):
 def test_a_checkpoint_cannot_bring_its_own_defaults(team):
     (team / "config.json").write_text("{}")
     assert targets_of("--depth", "headers") == [(1, None)]
+
+
+def test_fix_names_the_flag_and_warns_of_adapters(tmp_path):
+    check_plan(tmp_path, plan(QWEN3_30B, packed()))
+    result = repack.fix(tmp_path / "config.json", tmp_path / "out", tp=8, gpu="h100", dry_run=True)
+    notes = " ".join(result.to_dict()["notes"])
+    assert "With --expert-parallel" in notes
+    assert "moe_intermediate_size, so LoRA adapters" in notes

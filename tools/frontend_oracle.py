@@ -80,6 +80,7 @@ def start() -> None:
 
 def main() -> None:
     verdicts = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # the libraries print
     start()
     for line in sys.stdin:
         print(json.dumps(answer(json.loads(line))), file=verdicts, flush=True)

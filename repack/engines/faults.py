@@ -48,7 +48,8 @@ def gpu_faults(
         )
 
     architecture = model.architecture
-    if architecture and model.method.kv_scheme and release.has(features.FP8_CACHE_NEEDS_HARDWARE):
+    has_fp8_cache = model.method.kv_scheme or target.kv_cache_dtype == "fp8"
+    if architecture and has_fp8_cache and release.has(features.FP8_CACHE_NEEDS_HARDWARE):
         yield from _fp8_cache(architecture, capability)
     if (
         architecture

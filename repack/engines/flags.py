@@ -1,5 +1,6 @@
 """Flags of the engine that get a model past a target, with nothing rewritten."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +15,10 @@ _FLAGS: dict[str, dict[str, Any]] = {
 }
 
 
-def cure_by_flag(model: Model, target: Target) -> tuple[str, Target] | None:
-    """The first flag with which the model passes, and the target with that flag."""
-    for flag, changes in _FLAGS.items():
-        other = replace(target, **changes)
-        if other != target and predict(model, other).verdict == "pass":
-            return flag, other
+def cure_by_flag(model: Model, targets: Sequence[Target]) -> str | None:
+    """The first flag with which every target that refuses the model takes it."""
+    failing = [target for target in targets if not predict(model, target).runs]
+    for flag, changes in _FLAGS.items() if failing else ():
+        if all(predict(model, replace(target, **changes)).verdict == "pass" for target in failing):
+            return flag
     return None

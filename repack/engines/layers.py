@@ -77,6 +77,12 @@ class Layer:
         return not all(are_alike(self.encoding, other) for _, other in self.parts)
 
     @property
+    def short_name(self) -> str:
+        """What the engine calls it, such as `down_proj`."""
+        placements = (each.spec.placement for each in self.blueprints)
+        return next((p.layer.rpartition(".")[2] for p in placements if p), "A module")
+
+    @property
     def modules(self) -> list[Module]:
         return [module for fused in self.members for module in fused]
 

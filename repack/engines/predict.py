@@ -32,7 +32,7 @@ from repack.engines.problem import (
     worst,
 )
 from repack.engines.recording import caveats, profile_problems
-from repack.engines.sharding import Shard, shard_of
+from repack.engines.sharding import ANY_MODULE, Shard, shard_of
 from repack.engines.splitting import uneven_cuts
 from repack.engines.support import config_problems
 from repack.engines.target import Target
@@ -133,7 +133,8 @@ def _on_gpu(
         if kernel and layer.role != UNPLACED:
             kernels.setdefault(layer.role, set()).add(kernel)
         for problem in placement.problems:
-            problems.append(replace(problem, modules=layer.names))
+            message = problem.message.replace(ANY_MODULE, layer.short_name)
+            problems.append(replace(problem, message=message, modules=layer.names))
             if problem.consequence is SLOW:
                 slow.add(layer.role)
     names = {role: "+".join(sorted(each)) for role, each in kernels.items()}

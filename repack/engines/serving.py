@@ -1,22 +1,20 @@
-"""How to serve a model that passes, and what its weights take on each GPU."""
+"""How to serve a model that passes."""
 
 import shlex
-from math import prod
 
-from repack.checkpoint.tensor import DTYPE_BITS
 from repack.engines.catalog import engine_of
-from repack.engines.layers import NOT_LINEAR, quantizes_at_load
-from repack.engines.sharding import cut_matrix
+from repack.engines.features import Span
+from repack.engines.memory.budget import Memory
+from repack.engines.releases import VLLM
 from repack.engines.target import Target
-from repack.formats.reading import FORMATS, full_layout
-from repack.formats.spec import Encoding, Matrix, WeightSpec, ceil_div
 from repack.model.model import Model
 
-_HALF_BYTES = 2
-_DENSE_BYTES = {"float32": 4}
+_FITS_ITS_LENGTH = SERVES_TEXT_ALONE = Span(first=(0, 17, 0))
 
 
-def serve_command(source_label: str, model: Model, target: Target) -> str:
+def serve_command(
+    source_label: str, model: Model, target: Target, memory: Memory | None = None
+) -> str:
     """The line that serves the model on the target, quoted for a POSIX shell."""
     source = f"./{source_label}" if source_label.startswith("-") else source_label
     options = {
@@ -26,7 +24,9 @@ def serve_command(source_label: str, model: Model, target: Target) -> str:
         "--quantization": target.quantization,
         "--expert-parallel": target.expert_parallel,
         "--trust-remote-code": target.trust_remote_code,
-        "--max-model-len": target.max_model_len,
+        "--max-model-len": _length(target, memory),
+        "--max-num-seqs": target.release.engine == VLLM and memory and memory.most_sequences,
+        "--language-model-only": model.lacks_processor and target.release.has(SERVES_TEXT_ALONE),
         "--kv-cache-dtype": target.kv_cache_dtype != "auto" and target.kv_cache_dtype,
         "--gpu-memory-utilization": target.gpu_memory_utilization,
     }
@@ -38,34 +38,10 @@ def serve_command(source_label: str, model: Model, target: Target) -> str:
     return shlex.join(words)
 
 
-def weight_bytes_per_gpu(model: Model, target: Target) -> int:
-    """The weights on the fullest rank, before a kernel pads them. The KV cache comes on top."""
-    dense_bytes = _DENSE_BYTES.get(target.dtype, _HALF_BYTES)
-    total = sum(prod(tensor.shape) * dense_bytes for tensor in model.tensors.values())
-    for kind in model.kinds:
-        module, slot = kind[0], kind[0].slot
-        if slot is None or model.architecture is None:
-            total += sum(each.nbytes for each in kind) // target.tp
-            continue
-        if slot.role == "head" and model.architecture.tied:
-            continue
-        count = sum(each.copies for each in kind if each.slot and not each.slot.is_draft)
-        if (experts := slot.blueprint.experts) and target.expert_parallel:
-            count = count * ceil_div(experts, target.tp) // experts
-        shard = cut_matrix(slot.blueprint, model.architecture, target)
-        shape = shard.width, shard.inputs.size
-        encoding = module.spec.encoding if module.spec else module.declared
-        if encoding.weights and encoding.format in FORMATS and all(shape):
-            total += count * _packed_bytes(shape, encoding)
-        else:
-            is_fp8 = quantizes_at_load(model, target) and slot.role not in NOT_LINEAR
-            total += count * prod(shape) * (1 if is_fp8 else dense_bytes)
-    return total
-
-
-def _packed_bytes(shape: Matrix, encoding: Encoding) -> int:
-    assert encoding.weights
-    parts = full_layout(WeightSpec(shape, encoding, "F16")).values()
-    if any(part.shape is None for part in parts):  # a bitmask's values, taken as dense
-        return prod(shape) * encoding.weights.bits // 8
-    return sum(prod(part.shape or ()) * DTYPE_BITS[part.dtype] for part in parts) // 8
+def _length(target: Target, memory: Memory | None) -> int | str | None:
+    """None if the model's own length will do, or if it is not known what fits."""
+    if target.max_model_len or memory is None:
+        return target.max_model_len
+    if memory.pool is None:
+        return "auto" if target.release.has(_FITS_ITS_LENGTH) else None
+    return memory.context if memory.context < memory.default_length else None

@@ -15,6 +15,9 @@ from repack.model.inventory import Blueprint
 from repack.model.needs import Align, Need
 from repack.model.settings import keys_of
 
+ANY_MODULE = "A module"
+"""It stands in a message until the layer is known."""
+
 VOCABULARY_STEP = 64
 
 
@@ -36,7 +39,7 @@ class Cut(NamedTuple):
 
     def share(self, noun: str) -> str:
         if self.ranks == 1:
-            return f"A module has {self.whole} {noun}"
+            return f"{ANY_MODULE} has {self.whole} {noun}"
         may_be_copied = self.axis.kind == "kv heads"
         each = "Each" if may_be_copied else f"At TP {self.ranks} each"
         return f"{each} rank gets {self.size} of {self.whole} {noun}"

@@ -11,6 +11,7 @@ from repack.model import meta_device
 from repack.model.architecture import Architecture
 from repack.model.catalog import ModelClass
 from repack.model.classes import UnlistedError, find_model_class, generates
+from repack.model.fused_on_disk import as_stored
 from repack.model.inventory import Inventory
 from repack.model.names import Naming, StoredNames
 from repack.model.settings import Settings, UntracedError
@@ -44,7 +45,7 @@ def _unusual(config: Json) -> str:
 
 
 def _build(model_class: ModelClass, settings: Settings, stored: StoredNames) -> Architecture:
-    config = settings.raw
+    config, model_class = settings.raw, as_stored(model_class, settings, stored)
     if not generates(config):
         model_class = _without_own_head(model_class)
     prefix = _text_prefix(model_class, stored)

@@ -22,7 +22,7 @@ from repack.model.inventory import Slot
 from repack.model.module import Module, doubt_lone_relabellings, sort_tensors
 from repack.model.names import KV_SUFFIXES, Naming, StoredNames
 from repack.model.settings import with_settings
-from repack.model.side_files import SideFiles
+from repack.model.side_files import PROCESSOR_CONFIGS, SideFiles
 from repack.model.stacks import Stack, find_stacks, stack_of, unstacked_names
 
 _BUILT_AS_FLOATS = ("gate", "router", "shared_expert_gate", "eh_proj")
@@ -73,6 +73,13 @@ class Model:
     @property
     def naming(self) -> Naming:
         return self.architecture.naming if self.architecture else Naming()
+
+    @property
+    def lacks_processor(self) -> bool:
+        """Whether it takes images, and its folder does not say how to prepare them."""
+        has_processor = not self.checkpoint.store.files.keys().isdisjoint(PROCESSOR_CONFIGS)
+        is_whole = not self.checkpoint.config_only
+        return bool(self.config.get("vision_config")) and is_whole and not has_processor
 
     @cached_property
     def kinds(self) -> list[list[Module]]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from repack import wording
 from repack.checkpoint.json_file import Json
+from repack.engines.memory.budget import Memory
 from repack.engines.problem import Verdict
 from repack.engines.serving import serve_command
 from repack.engines.target import Target
@@ -52,7 +53,7 @@ class Report(Result):
 
     @property
     def serve_command(self) -> str:
-        return serve_command(self.source, self.subject.model, self.target)
+        return serve_command(self.source, self.subject.model, self.target, self.subject.memory)
 
     @property
     def source(self) -> str:
@@ -91,6 +92,7 @@ class Report(Result):
             "findings": [finding.to_dict() for finding in self.findings],
             "probe": self.probe.to_dict() if self.probe else None,
             "kernels": dict(self.subject.prediction.kernels),
+            "memory": self.subject.memory and self.subject.memory.to_dict(),
             "sparsity": self._sparsity(),
             "notes": self._notes(),
             "serve": self.serve_command if self.verdict == "pass" else None,
@@ -103,6 +105,7 @@ class Report(Result):
             "verdict": self.verdict,
             "codes": list(dict.fromkeys(finding.code for finding in self.findings)),
             "kernels": dict(self.subject.prediction.kernels),
+            "memory": self.subject.memory and self.subject.memory.to_dict(),
             "serve": self.serve_command if self.verdict == "pass" else None,
         }
 
@@ -119,6 +122,8 @@ class Report(Result):
             facts.append(("against the base", self.comparison.summary()))
         if self.subject.prediction.kernels and not self.by_target:
             facts.append(("kernels", describe_kernels(self.subject.prediction.kernels)))
+        if self.subject.memory and not self.by_target:
+            facts += _memory_facts(self.subject.memory)
         if (sparsity := self._sparsity()) is not None:
             facts.append(("zeros", f"{sparsity:.1%} of the weights declared sparse"))
         blocks: list[Block] = [Facts(facts), *self._fleet_table(), *self.findings]
@@ -149,12 +154,13 @@ class Report(Result):
             (
                 Toned(str(each.target)),
                 Toned(each.verdict, _TONES[each.verdict]),
+                Toned(_context(each.subject.memory)),
                 Toned(describe_kernels(each.subject.prediction.kernels)),
             )
             for each in self.by_target
         ]
         if rows:
-            yield Table("Targets", ("target", "verdict", "kernels"), rows)
+            yield Table("Targets", ("target", "verdict", "context", "kernels"), rows)
 
     def _base_dict(self) -> Json | None:
         if (base := self.subject.base) is None:
@@ -223,6 +229,23 @@ class Report(Result):
                 {"hidden state": dict(enumerate(probe.divergence))},
                 is_share=True,
             )
+
+
+def _memory_facts(memory: Memory) -> Iterator[tuple[str, str]]:
+    shares = f"{wording.size(memory.weight_bytes)} of weights"
+    if memory.cache_bytes > 0:
+        shares += f", {wording.size(memory.cache_bytes)} of cache"
+    yield "each GPU", shares
+    if context := _context(memory):
+        yield "context", context
+
+
+def _context(memory: Memory | None) -> str:
+    if not (memory and memory.requests and memory.verdict == "pass"):
+        return ""
+    requests = wording.count(int(memory.requests), "such request")
+    longer = f"; up to {memory.longest_context:,} fit" * (memory.longest_context > memory.context)
+    return f"{memory.context:,} tokens, {requests} at once{longer}"
 
 
 def describe_kernels(kernels: Mapping[str, str]) -> str:

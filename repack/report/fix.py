@@ -1,12 +1,16 @@
 """The result of `fix`."""
 
 import shlex
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from repack import wording
 from repack.checkpoint.json_file import Json
+from repack.engines.flags import cure_by_flag
+from repack.engines.fleet import fleet_flags
 from repack.engines.predict import predict
+from repack.engines.target import Target
 from repack.report.check import describe_kernels
 from repack.report.diff import error_plot, error_table
 from repack.report.document import Block, Bullets, Command, Document, Facts, Paragraphs, Toned
@@ -63,11 +67,9 @@ class FixResult(Result):
 
     def document(self) -> Document:
         draft, outcome = self.plan.draft, self.outcome
-        target = draft.targets[-1]
-        tp_sizes = wording.listing(target.tp for target in draft.targets)
         sizes = f"{wording.size(draft.survey.nbytes)} to {wording.size(draft.nbytes)}"
         facts = [
-            ("target", str(target).replace(f"TP {target.tp}", f"TP {tp_sizes}")),
+            *(("target", line) for line in _target_lines(draft.targets)),
             ("size", f"{sizes} ({draft.growth:+.1%})"),
             ("KV cache", f"{draft.kv_growth:+.0%}" if draft.kv_growth else "unchanged"),
         ]
@@ -80,7 +82,7 @@ class FixResult(Result):
         command = None
         if outcome:
             blocks += [error_table(outcome.proof, "Measured error"), *outcome.warnings]
-            line = shlex.join(["repack", "check", str(self.out), *target.flags()])
+            line = shlex.join(["repack", "check", str(self.out), *fleet_flags(draft.targets)])
             command = Command("fix does not run the model. To probe it", line)
         blocks.append(Bullets("Notes", self._notes()))
         return Document(f"repack fix {draft.survey.model.label}", self._verdict(), blocks, command)
@@ -131,6 +133,13 @@ class FixResult(Result):
                 "transformers looks for these experts as w1, w2 and w3, and leaves them random. "
                 "The source's names are kept, and vLLM reads them."
             )
+        if flag := cure_by_flag(draft.survey.model, draft.targets):
+            notes.append(f"With {flag} the source runs there as it is.")
+        if grown := sorted(key for key, _ in draft.choices.sizes):
+            notes.append(
+                f"It changes {wording.listing(grown)}, so LoRA adapters that were trained on the "
+                "source's resized modules do not fit the copy."
+            )
         kernels = set(draft.predictions[-1].kernels.values())
         if self.plan.request.channel_scales and (not kernels or "Humming" in kernels):
             notes.append(
@@ -140,6 +149,15 @@ class FixResult(Result):
         if self.outcome:
             notes += self.outcome.notes
         return notes
+
+
+def _target_lines(targets: Sequence[Target]) -> Iterator[str]:
+    """Those that differ only in their TP size share a line."""
+    sizes: dict[Target, list[int]] = {}
+    for target in targets:
+        sizes.setdefault(replace(target, tp=1), []).append(target.tp)
+    for target, alike in sizes.items():
+        yield str(target).replace("TP 1", f"TP {wording.listing(alike)}")
 
 
 @dataclass(frozen=True, repr=False)

@@ -11,7 +11,7 @@ from repack.checkpoint.model_files import model_files
 from repack.checkpoint.source import Source, is_hub_id, open_checkpoint, with_every_file
 from repack.checkpoint.staging import refuse_unsafe_output
 from repack.checkpoint.store import JoinedStore
-from repack.errors import UsageError
+from repack.errors import FixRefusedError, UsageError
 from repack.model.model import Model
 from repack.model.opening import open_model, open_sound
 from repack.rewrite.confirm import doubts_about
@@ -23,6 +23,7 @@ from repack.rewrite.run import Written, carry_out
 from repack.validate.check import check_weights
 from repack.validate.finding import Finding
 from repack.validate.fleet import Outcomes
+from repack.validate.rules.memory import OUT_OF_MEMORY, shortage
 from repack.validate.subject import Subject
 from repack.workers import Progress, start_workers
 
@@ -55,6 +56,7 @@ def run_fix(
     if dry_run:
         findings = Outcomes.of_headers(subject, request.targets).merged().findings
         plan = make_plan(repair_from_headers(subject, findings, request.targets), request)
+        _require_room(plan)
         require_consent(plan, allow_lossy)
         return plan, None, doubts_about(plan)
     with start_workers(scheduler, progress) as workers:
@@ -65,11 +67,19 @@ def run_fix(
 
         repaired = repair(subject.model, findings_of(subject.model), base_model, findings_of)
         plan = make_plan(repaired, request)
+        _require_room(plan)
         require_consent(plan, allow_lossy)
         doubts_about(plan)  # a refusal is cheaper now than after the writing
         written = carry_out(plan, out, shard_bytes, workers)
         doubts = tuple(each for each in written.warnings if each.verdict == "incomplete")
         return plan, replace(written, notes=[*written.notes, *notes]), doubts
+
+
+def _require_room(plan: Plan) -> None:
+    for target in plan.request.targets:
+        memory = Subject(plan.source.model, target).memory
+        if memory and (grown := memory.grown(plan.draft.growth)).verdict == "fail":
+            raise FixRefusedError(f"{OUT_OF_MEMORY}: The copy would not fit. {shortage(grown)}")
 
 
 def _open_base(base: Source, *, download: bool) -> tuple[Model, list[str]]:

@@ -15,6 +15,7 @@ from repack.rewrite.repair import Repaired, repair
 from repack.rewrite.request import parse_request
 from repack.validate.finding import Finding
 from repack.validate.fleet import Outcomes
+from repack.validate.rules.memory import OUT_OF_MEMORY
 from repack.validate.subject import Subject
 
 
@@ -35,13 +36,13 @@ def with_offers(outcomes: Outcomes) -> Outcomes:
     """A flag comes first, if one will do. Otherwise one `fix` serves all the targets."""
     subjects = [subject for subject, _ in outcomes.by_target]
     failing = (subject for subject in subjects if not subject.prediction.runs)
-    flags = {each.target: cure_by_flag(each.model, each.target) for each in failing}
+    flags = {each.target: cure_by_flag(each.model, [each.target]) for each in failing}
     offer = _rewrite_offer(subjects[0], outcomes.merged().findings, [s.target for s in subjects])
 
     def with_offer(subject: Subject, finding: Finding) -> Finding:
         remedy = offer(finding)
         if _stops_the_engine(finding) and (cure := flags.get(subject.target)):
-            remedy = f"With {cure[0]} it needs no rewriting. {remedy}"
+            remedy = f"With {cure} it needs no rewriting. {remedy}"
         return replace(finding, remedy=remedy)
 
     return outcomes.with_findings(with_offer)
@@ -67,7 +68,7 @@ def _rewrite_offer(
 
 
 def _stops_the_engine(finding: Finding) -> bool:
-    return finding.predicted and finding.severity == "error"
+    return finding.predicted and finding.severity == "error" and finding.code != OUT_OF_MEMORY
 
 
 def _cost(plan: Plan) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from repack import wording
+from repack.engines.flags import cure_by_flag
 from repack.errors import CheckpointError, FixRefusedError, UnsupportedError
 from repack.formats.methods.compressed_tensors import CompressedTensors
 from repack.formats.methods.detect import METHODS
@@ -123,6 +124,8 @@ def _ways_out(source: Repaired, survey: Survey, request: Request) -> Iterator[st
         draft = Search(survey, other.targets, other.format is not None).run(start)
         return draft is not None and not lossy_steps(draft)
 
+    if flag := cure_by_flag(survey.model, request.targets):
+        yield f"With {flag} it runs as it is."
     if request.format and is_exact(replace(request, format=None)):
         yield "Without --format there is an exact plan."
         return

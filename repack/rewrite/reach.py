@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from repack.engines.gpus import Gpu, find_gpu
+from repack.engines.memory.budget import float_bytes, plan_memory
+from repack.engines.memory.weights import weight_bytes
 from repack.engines.predict import predict
-from repack.engines.serving import weight_bytes_per_gpu
 from repack.errors import CheckpointError, FixRefusedError
 from repack.rewrite.offer import repair_from_headers
 from repack.rewrite.plan import make_plan, survey_of
@@ -18,7 +19,6 @@ from repack.validate.subject import Subject
 
 TP_SIZES = (1, 2, 4, 8)
 GPUS = ("T4", "A10", "A100", "4090", "L40S", "H100", "B200")
-USABLE_MEMORY = 0.9  # vLLM's default share of a GPU
 
 Status = Literal["runs", "runs slowly", "fixable", "no", "unknown"]
 
@@ -32,12 +32,8 @@ class Cell:
     """After the fix, if it takes one."""
 
     weight_bytes: int
+    fits: bool | None
     is_lossy: bool = False
-
-    @property
-    def fits(self) -> bool | None:
-        memory = self.gpu.memory
-        return None if memory is None else self.weight_bytes < USABLE_MEMORY * memory
 
 
 def usual_gpus() -> list[Gpu]:
@@ -62,20 +58,25 @@ def reach(
     def cell(gpu: Gpu, tp: int, nbytes: int) -> Cell:
         target = replace(subject.target, gpu=gpu, tp=tp)
         prediction = predict(sample, target)
+
+        def with_memory(status: Status, kernels: dict[str, str], growth: float = 0) -> Cell:
+            weights = int(nbytes * (1 + growth))
+            memory = plan_memory(model, target, prediction.dtype, weights)
+            return Cell(
+                gpu, tp, status, kernels, weights, memory.verdict != "fail" if memory else None
+            )
+
         if not is_damaged and prediction.runs:
             if is_doubtful or prediction.verdict == "incomplete":
-                return Cell(gpu, tp, "unknown", {}, nbytes)
-            status: Status = "runs slowly" if prediction.slow else "runs"
-            return Cell(gpu, tp, status, prediction.kernels, nbytes)
+                return with_memory("unknown", {})
+            return with_memory("runs slowly" if prediction.slow else "runs", prediction.kernels)
         with suppress(FixRefusedError, CheckpointError):
             if source and survey:
                 plan = make_plan(source, Request([target]), survey)
-                kernels, nbytes = (
-                    plan.draft.predictions[0].kernels,
-                    int(nbytes * (1 + plan.draft.growth)),
-                )
-                return Cell(gpu, tp, "fixable", kernels, nbytes, plan.needs_consent)
-        return Cell(gpu, tp, "no", {}, nbytes)
+                fixed = with_memory("fixable", plan.draft.predictions[0].kernels, plan.draft.growth)
+                return replace(fixed, is_lossy=plan.needs_consent)
+        return with_memory("no", {})
 
-    sizes = {tp: weight_bytes_per_gpu(model, replace(subject.target, tp=tp)) for tp in tp_sizes}
+    width = float_bytes(subject.target.dtype)
+    sizes = {tp: weight_bytes(model, replace(subject.target, tp=tp), width) for tp in tp_sizes}
     return [cell(gpu, tp, sizes[tp]) for gpu in gpus for tp in tp_sizes]

@@ -15,6 +15,7 @@ from repack.validate.finding import STAGES, Finding, Stage
 from repack.validate.probe.options import ProbeOptions
 from repack.validate.probe.result import ProbeResult
 from repack.validate.rule import judge
+from repack.validate.rules.memory import memory_problems
 from repack.validate.scan.run import ModuleStatistics, scan_weights
 from repack.validate.subject import Subject, config_rule, header_rule
 from repack.workers import Progress, Workers
@@ -67,6 +68,7 @@ def check_headers(subject: Subject) -> Outcome:
         p for rules in rule_sets for p in rules.problems(subject, has_geometry=has_geometry)
     )
     findings = judge(problems, subject.target, "headers") + _predicted_findings(subject)
+    findings += judge(memory_problems(subject), subject.target, "headers", predicted=True)
     unknown = model.unknown_format or model.unknown_architecture
     gap = f"repack does not model {unknown}" if unknown else None
     return Outcome((), "headers").extended("headers", findings, gap)

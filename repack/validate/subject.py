@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from repack.engines.memory.budget import Memory, plan_memory
 from repack.engines.predict import Prediction, predict
 from repack.engines.target import Target
 from repack.model.model import Model
@@ -19,6 +20,10 @@ class Subject:
     @cached_property
     def prediction(self) -> Prediction:
         return predict(self.model, self.target)
+
+    @cached_property
+    def memory(self) -> Memory | None:
+        return plan_memory(self.model, self.target, self.prediction.dtype)
 
 
 config_rule = RuleSet[Subject]("headers")

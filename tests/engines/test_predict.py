@@ -4,9 +4,10 @@ from random import Random
 import pytest
 
 import repack
+from repack.engines.memory.weights import weight_bytes
 from repack.engines.predict import predict, working_sizes
 from repack.engines.releases import Release, newest, parse_release, reads_head_dim
-from repack.engines.serving import serve_command, weight_bytes_per_gpu
+from repack.engines.serving import serve_command
 from repack.engines.target import parse_target
 from repack.formats.spec import round_up
 from repack.model.needs import Align, Convert, Regroup, SplitHeads
@@ -197,14 +198,14 @@ def test_the_serve_line_is_safe_to_paste():
 def test_one_gpu_holds_what_the_files_hold(name):
     model = repack.load(CHECKPOINTS / name)
     stored = sum(tensor.nbytes for tensor in model.checkpoint.tensors.values())
-    assert weight_bytes_per_gpu(model, parse_target()) == pytest.approx(stored, rel=0.001)
+    assert weight_bytes(model, parse_target(), 2) == pytest.approx(stored, rel=0.001)
 
 
 def test_weights_share_out_among_ranks_but_for_copied_kv_heads():
     model = read_config(plan(LLAMA_8B, num_hidden_layers=32))
-    sizes = {tp: weight_bytes_per_gpu(model, parse_target(tp=tp)) for tp in (1, 8, 16)}
+    sizes = {tp: weight_bytes(model, parse_target(tp=tp), 2) for tp in (1, 8, 16)}
     assert sizes[1] == pytest.approx(16.06e9, rel=0.001)
-    assert sizes[8] == sizes[1] // 8
+    assert sizes[8] == pytest.approx(sizes[1] / 8, rel=0.001)
     assert sizes[16] > sizes[1] // 16
 
 

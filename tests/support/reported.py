@@ -148,7 +148,7 @@ def static_actorder_on_split_experts(folder):
 
 
 @reported(
-    "vllm-project/llm-compressor#1489", "kernel-shape", "320 inputs", exact=True,
+    "vllm-project/llm-compressor#1489", "kernel-shape", "down_proj has 320", exact=True,
     engine="vllm==0.9.0", gpu="h100",
 )  # fmt: skip
 def no_kernel_for_groups_of_64(folder):
@@ -270,3 +270,22 @@ def mxfp4_beside_mxfp8_healthy(folder):
             "input_activations": group["weights"] | {"dynamic": True},
         }
         quantization["format"] = "mixed-precision"
+
+
+@reported("sgl-project/sglang#13214")
+def gate_and_up_fused_on_disk(folder):
+    write_checkpoint(folder, llama())
+    with edit_tensors(folder) as tensors:
+        for part in ("weight_packed", "weight_scale", "weight_shape"):
+            halves = [tensors.pop(f"{MLP}.{name}_proj.{part}") for name in ("gate", "up")]
+            tensors[f"{MLP}.gate_up_proj.{part}"] = np.concatenate(halves)
+        tensors[f"{MLP}.gate_up_proj.weight_shape"] = np.array([1024, 256])
+
+
+@reported(
+    "vllm-project/llm-compressor#2842", "unsupported-architecture", "qwen3_5_text",
+    engine="vllm==0.23.0",
+)  # fmt: skip
+def qwen35_text_config_alone(folder):
+    config = qwen35("Qwen3_5ForCausalLM", "qwen3_5_text")
+    partly_quantized(folder, config, r"layers\..*(_proj|_qkv|_z)", ["re:.*in_proj_[ab]$"])

@@ -17,7 +17,7 @@ from pathlib import Path
 from repack.checkpoint.json_file import Json
 from tools.gpu.run import FORK, PRELOADED, share_one_gpu
 
-SECONDS_FOR_A_MODEL = 100
+SECONDS_FOR_A_MODEL = 120
 ENGINE = {
     "load_format": "dummy",
     "enforce_eager": True,
@@ -64,7 +64,25 @@ MODELS = {
         {"gpu_memory_utilization": 0.9},
     ),
     "sliding window": (model("Gemma3", "gemma3_text", (48, 3840, 15360, 16, 8, 256, 262208)), {}),
+    "held out: dense": (
+        model("Mistral", "mistral", (40, 5120, 32768, 32, 8, 128, 131072), sliding_window=None),
+        {},
+    ),
+    "held out: experts": (
+        model("Mixtral", "mixtral", (16, 4096, 14336, 32, 8, 128, 32000), num_local_experts=8),
+        {},
+    ),
+    "held out: hybrid": (
+        model(
+            "Qwen3_5",
+            "qwen3_5_text",
+            (32, 4096, 12288, 16, 4, 256, 248320),
+            mamba_ssm_dtype="float32",
+        ),
+        {},
+    ),
 }
+"""The constants of `repack.engines.memory.overhead` were not fitted to those that are held out."""
 
 
 def measure(config: Json, options: Json) -> Json:

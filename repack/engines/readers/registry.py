@@ -17,6 +17,8 @@ from repack.engines.releases import Release, newest
 from repack.engines.target import Target
 from repack.model.config_classes import CONFIG_CLASSES, ConfigClass, text_settings
 
+_WRAPPER = "ForConditionalGeneration"
+
 
 def architecture_problems(config: Json, target: Target, *, was_built: bool) -> Iterator[Problem]:
     """`was_built` says that the release was seen to build the model, with whichever class."""
@@ -72,7 +74,9 @@ def _has_own_config_class(model_type: str, release: Release) -> bool:
 def _class_for(name: str, registry: Registry) -> str | None:
     """vLLM serves a base model or a classifier with the class of the same stem."""
     ending = next((suffix for suffix in registry.suffixes if name.endswith(suffix)), None)
-    others = (name.replace(ending, suffix) for suffix in registry.suffixes) if ending else ()
+    others = [name.replace(ending, suffix) for suffix in registry.suffixes] if ending else []
+    if ending == "ForCausalLM":
+        others = [other for other in others if not other.endswith(_WRAPPER)]
     return next((each for each in (name, *others) if each in registry.architectures), None)
 
 
@@ -102,6 +106,10 @@ def _unregistered(
     release, registry = target.release, registry_of(target.release)
     names = wording.listing(f"{name:.80}" for name in stated_architectures(config))
     what = f"{config['model_type']:.60}" + (f" ({names})" if names else "")
+    wrappers = {n.replace("ForCausalLM", _WRAPPER) for n in stated_architectures(config)}
+    if registry.suffixes and not wrappers.isdisjoint(registry.architectures):
+        message = f"{release} takes {what} for its vision-language class, and stops on the config."
+        return Problem(REFUSED, message, code="unsupported-architecture")
     has_code = target.trust_remote_code and has_remote_code(config, "AutoModel")
     is_in_transformers = config_class is not None and config_class.suits_vllm_backend
     # A class that vLLM gained later is also newer than the transformers of an old release.

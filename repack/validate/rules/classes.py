@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from repack.checkpoint.checkpoint import CONFIG
 from repack.engines.problem import EVERY_READER, REFUSED, TRANSFORMERS, WRONG_NUMBERS, Problem
+from repack.engines.releases import VLLM
 from repack.model.fused_on_disk import is_joined
 from repack.model.needs import EditJson
 from repack.validate.modules import others
@@ -26,8 +27,8 @@ def fused_on_disk(subject: Subject) -> Iterator[Problem]:
     kinds = (k for k in subject.model.kinds if k[0].slot and is_joined(k[0].slot.blueprint.spec))
     modules = [module for kind in kinds for module in kind]
     if modules:
-        names, engine = [module.name for module in modules], subject.target.to_dict()["engine"]
-        is_refused = engine != "vllm" or "g_idx" in modules[0].parts
+        names, engine = [module.name for module in modules], subject.target.release.engine
+        is_refused = engine != VLLM or "g_idx" in modules[0].parts
         who = f"{subject.target.release} stops on it" if is_refused else "transformers ignores it"
         yield Problem(
             REFUSED if is_refused else WRONG_NUMBERS,
@@ -46,17 +47,21 @@ def fused_on_disk(subject: Subject) -> Iterator[Problem]:
     needs_geometry=True,
 )
 def architectures_missing(subject: Subject) -> Iterator[Problem]:
-    """config.json has no `architectures`, so vLLM builds the model without its head.
+    """`architectures` names no class that generates, so vLLM builds the model without its head.
 
     It stops on a stored head. With a tied one it starts, and serves only embeddings.
     """
     model = subject.model
-    if model.config.get("architectures") or "modules.json" in model.checkpoint.store.files:
+    if model.architecture is None:
         return
-    classes = model.architecture.model_class.classes if model.architecture else []
-    if generating := [name for name in classes if name.endswith(_GENERATING)]:
+    model_class, stated = model.architecture.model_class, model.config.get("architectures")
+    generating = [name for name in model_class.classes if name.endswith(_GENERATING)]
+    has_head = "lm_head" in model.modules and bool(model.modules["lm_head"].parts)
+    if not stated and generating and "modules.json" not in model.checkpoint.store.files:
         yield Problem(
             REFUSED,
             f"{CONFIG} names no architectures, so the engine does not build it as {generating[0]}.",
             needs=(EditJson(CONFIG, ("architectures",), generating[:1]),),
         )
+    elif has_head and not (model.architecture.generates or model_class.is_native):
+        yield Problem(REFUSED, f"{CONFIG} names a class that has no head, and lm_head is stored.")

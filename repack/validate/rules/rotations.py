@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from repack.engines.problem import OTHER_LOADERS, TRANSFORMERS, WRONG_NUMBERS, Problem
+from repack.engines.problem import OTHER_LOADERS, REFUSED, TRANSFORMERS, WRONG_NUMBERS, Problem
 from repack.model.rotations import find_rotations
 from repack.validate.modules import comparable_kinds, is_partial, others
 from repack.validate.scan.survey import Survey, value_rule
@@ -37,6 +37,22 @@ def rotation_missing(subject: Subject) -> Iterator[Problem]:
             list(dict.fromkeys(names)),
         )
         yield problem if random else replace(problem, readers=(TRANSFORMERS, OTHER_LOADERS))
+
+
+@header_rule(remedy="Restore the transform_config that the model was quantized with.")
+def rotation_undeclared(subject: Subject) -> Iterator[Problem]:
+    """A module has a rotation matrix, and the config does not rotate that module.
+
+    Its weights were rotated to match. vLLM has no place for the matrix, and stops.
+    """
+    model = subject.model
+    if not (model.method.rotations and comparable_kinds(model)):
+        return
+    declared = {f"{each.module}.{each.rotation.suffix}" for each in find_rotations(model)}
+    stored = filter(model.method.is_rotation_matrix, model.tensors)
+    if names := [name for name in stored if name not in declared]:
+        message = f"{names[0]} is stored{others(names)}, and no rotation of the config uses it."
+        yield Problem(REFUSED, message, names)
 
 
 @value_rule(remedy=REMEDY)

@@ -33,6 +33,7 @@ _FP4_DTYPES = ("torch.float8_e4m3fn", "torch.uint8")
 """A reader that has no key for the dtypes of FP4's scales takes them to be these."""
 
 _WORDS = {"activation_scheme": Accepted((), words=("static", "dynamic"))}
+_FLOAT_BITS = (4, 6, 8, 16, "4", "8")
 _DYNAMIC = (True, "true", "local")
 _NVFP4 = {"type": "float", "num_bits": 4, "group_size": 16}
 
@@ -125,6 +126,10 @@ def invalid_scheme(subject: Subject) -> Iterator[Problem]:
                 "takes only for NVFP4.",
                 needs=edit_quantization(model, (*path, "weights", "strategy"), "group"),
             )
+    for path, scheme in _schemes(model):
+        if scheme.get("type") == "float" and scheme.get("num_bits", 8) not in _FLOAT_BITS:
+            bits = f"{scheme['num_bits']!r:.20}"
+            yield Problem(REFUSED, f"{origin}: {'.'.join(path)} has floats of {bits} bits.")
     if not mistyped and (pinned := _pinned(subject)):
         for path, scheme in _schemes(model):
             if clash := _clash(scheme | {"actorder": None}, pinned[1]):

@@ -14,6 +14,7 @@ from repack.engines.problem import (
     Problem,
 )
 from repack.engines.readers.tables import registry_of
+from repack.engines.serving import SERVES_TEXT_ALONE
 from repack.model.config_classes import VOCABULARIES
 from repack.model.identify import text_config
 from repack.model.model import Model
@@ -109,7 +110,7 @@ def tokenizer_class(subject: Subject) -> Iterator[Problem]:
             yield Problem(REFUSED, message, code="remote-code")
     code = stated.get("auto_map")
     code = code.get("AutoTokenizer") if isinstance(code, dict) else code
-    if isinstance(code, list) and (len(code) != 2 or not any(isinstance(c, str) for c in code)):
+    if isinstance(code, list) and (len(code) < 2 or not any(isinstance(c, str) for c in code)):
         message = f"{TOKENIZER_CONFIG}: auto_map must name a slow class and a fast one, or null."
         yield Problem(REFUSED, message, code="invalid-side-file")
     if version < 5 and isinstance(extra := stated.get("extra_special_tokens"), list):
@@ -237,8 +238,11 @@ def processor_missing(subject: Subject) -> Iterator[Problem]:
     only with `--language-model-only`: text works, and images do not.
     """
     model = subject.model
-    found = {*model.checkpoint.store.files, *lost_side_files(model, subject.base)}
-    if model.config.get("vision_config") and found.isdisjoint(PROCESSOR_CONFIGS):
-        yield Problem(
-            SUSPICIOUS, f"The config has a vision_config, but there is no {PROCESSOR_CONFIGS[0]}."
-        )
+    if model.lacks_processor and {*lost_side_files(model, subject.base)}.isdisjoint(
+        PROCESSOR_CONFIGS
+    ):
+        message = f"The config has a vision_config, but there is no {PROCESSOR_CONFIGS[0]}."
+        if subject.target.release.has(SERVES_TEXT_ALONE):
+            yield Problem(SUSPICIOUS, f"{message} The serve line turns images off.")
+        else:
+            yield Problem(NOT_KNOWN, f"{message} It starts only if images are turned off.")

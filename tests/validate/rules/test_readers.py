@@ -166,3 +166,23 @@ def test_a_leftover_modelopt_file_wins_over_a_legacy_config(copy):
     folder = copy("ct2024-w4a16-g64")
     (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
     sole_fault(folder, "modelopt-file-misread", "error", "compression_config")
+
+
+def test_a_stored_head_under_a_class_that_has_none(copy):
+    folder = copy("autogptq-w4-g64")
+    put(folder / "config.json", "architectures", ["LlamaModel"])
+    sole_fault(
+        folder,
+        "architectures-missing",
+        "error",
+        "lm_head",
+        skip=["undeclared-bias", "weight-file-names"],
+    )
+
+
+def test_a_rotation_that_the_config_has_lost(copy):
+    folder = copy("ct-quip")
+    with edit_json(folder / "config.json") as config:
+        rotations = config["quantization_config"]["transform_config"]["config_groups"]
+        rotations["v"]["apply"][0]["targets"] = []
+    sole_fault(folder, "rotation-undeclared", "error", "v_input")

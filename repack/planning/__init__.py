@@ -1,0 +1,1 @@
+"""How to quantize a model so that it runs on some targets."""
