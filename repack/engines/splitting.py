@@ -11,7 +11,7 @@ from repack.model.architecture import Architecture
 from repack.model.axes import COUNT
 from repack.model.inventory import TOWER
 from repack.model.model import Model
-from repack.model.needs import SplitHeads
+from repack.model.needs import Align, SplitHeads
 
 _WIDTHS = {
     "experts": "Each expert's width",
@@ -109,7 +109,8 @@ def _uneven_count(count: Count, modules: list[str], tp: int) -> Problem:
         "ranks. The engine stops while building the model."
     )
     code = "tower-split" if _is_tower(count.key) else "head-split"
-    return Problem(REFUSED, message, modules, code=code)
+    cures = (Align(count.key, tp),) if count.key else ()
+    return Problem(REFUSED, message, modules, code=code, cures=cures)
 
 
 def _not_divisible(cut: Cut) -> str:

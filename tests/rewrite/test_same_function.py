@@ -113,6 +113,15 @@ def test_todays_families_keep_their_logits_with_new_heads(model_type, tmp_path):
     assert_keeps_logits(network_class, tmp_path / "source", result.out)
 
 
+@pytest.mark.parametrize("model_type", ["qwen3_next", "qwen3_5"])
+def test_a_delta_net_keeps_its_logits_with_new_heads(model_type, tmp_path):
+    heads = {"linear_num_key_heads": 3, "linear_num_value_heads": 9}
+    network_class = save_with_odd_widths(tmp_path / "source", model_type, **heads)
+    result = repack.fix(tmp_path / "source", tmp_path / "out", tp=2, gpu="h100", dtype="bfloat16")
+    assert any("from 9 to 12 value heads" in step.text for step in result.steps)
+    assert_keeps_logits(network_class, tmp_path / "source", result.out)
+
+
 def test_copied_kv_heads_and_biases_keep_the_logits(tmp_path):
     sizes = {"hidden_size": 384, "num_attention_heads": 6, "num_key_value_heads": 1, "head_dim": 64}
     config = family_config("llama", attention_bias=True, mlp_bias=True, **sizes)

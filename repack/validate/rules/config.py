@@ -66,6 +66,8 @@ def _unusable_values(architecture: Architecture) -> Iterator[str]:
     heads, kv_heads = architecture.axes.heads()
     if not kv_heads or (heads % kv_heads and not architecture.has_latent_attention):
         yield f"num_attention_heads ({heads}) is not a multiple of num_key_value_heads ({kv_heads})"
+    else:
+        yield from _uneven_groups(architecture)
     layer_types = text.raw.get("layer_types")
     if isinstance(layer_types, list) and len(layer_types) != layers:
         yield f"layer_types has {len(layer_types)} entries, and num_hidden_layers is {layers}"
@@ -82,6 +84,14 @@ def _unusable_values(architecture: Architecture) -> Iterator[str]:
     chosen = text.raw.get("num_experts_per_tok", 1)
     if experts and not isinstance(chosen, str | float) and chosen not in range(1, experts + 1):
         yield f"num_experts_per_tok must be from 1 to {experts:,}, not {chosen!r:.40}"
+
+
+def _uneven_groups(architecture: Architecture) -> Iterator[str]:
+    """Some layers have KV heads of their own, which the query heads must share out among too."""
+    fused = [b for b in architecture.inventory.blueprints if b.spec.kind and b.fused_role == "qkv"]
+    queries, keys = ({b.matrix[0] for b in fused if b.role == role} for role in "qk")
+    if len(queries) == 1 and (uneven := [rows for rows in keys if rows and min(queries) % rows]):
+        yield f"some layers have {uneven[0]} rows of keys, which do not divide {min(queries)} of queries"
 
 
 def _refused_by_transformers(architecture: Architecture) -> Iterator[Problem]:
