@@ -91,7 +91,7 @@ def _uneven_groups(architecture: Architecture) -> Iterator[str]:
     fused = [b for b in architecture.inventory.blueprints if b.spec.kind and b.fused_role == "qkv"]
     queries, keys = ({b.matrix[0] for b in fused if b.role == role} for role in "qk")
     if len(queries) == 1 and (uneven := [rows for rows in keys if rows and min(queries) % rows]):
-        yield f"some layers have {uneven[0]} rows of keys, which do not divide {min(queries)} of queries"
+        yield f"some layers have {uneven[0]} rows of keys to {min(queries)} of queries"
 
 
 def _refused_by_transformers(architecture: Architecture) -> Iterator[Problem]:
