@@ -110,15 +110,19 @@ def invalid_scheme(subject: Subject) -> Iterator[Problem]:
         edits = (edit for right in meant for edit in edit_quantization(model, path, right))
         yield Problem(REFUSED, f"{origin}: {must_be(path, value, accepted)}.", needs=tuple(edits))
     for path, group in _groups(model):
+        inputs = group.get("input_activations")
         if group["targets"] and not group.get("weights") and not _is_attention(group):
             yield Problem(
                 REFUSED, f"{origin}: {'.'.join(path)} has no weights, and the engine needs them."
             )
         elif (weights := group.get("weights")) and weights.get("dynamic") in _DYNAMIC:
-            is_refused = weights.get("num_bits") == 8 and group.get("input_activations")
+            is_refused = weights.get("num_bits") == 8 and inputs
             message = f"{origin}: {'.'.join(path)} calls its stored weights dynamic."
             static = edit_quantization(model, (*path, "weights", "dynamic"), False)
             yield Problem(REFUSED if is_refused else NOT_KNOWN, message, needs=static)
+        elif weights and _is_nvfp4(weights) and not _is_nvfp4(inputs or weights):
+            message = f"{origin}: {'.'.join(path)} has NVFP4 weights, and other activations."
+            yield Problem(REFUSED, message)
         elif weights and _is_needlessly_two_level(weights):
             yield Problem(
                 REFUSED,
@@ -137,9 +141,12 @@ def invalid_scheme(subject: Subject) -> Iterator[Problem]:
                 yield Problem(REFUSED, message)
 
 
+def _is_nvfp4(scheme: Json) -> bool:
+    return all(str(scheme.get(key)).lower() == str(_NVFP4[key]) for key in _NVFP4)
+
+
 def _is_needlessly_two_level(weights: Json) -> bool:
-    is_nvfp4 = all(str(weights.get(key)).lower() == str(_NVFP4[key]) for key in _NVFP4)
-    return str(weights.get("strategy")).lower() == "tensor_group" and not is_nvfp4
+    return str(weights.get("strategy")).lower() == "tensor_group" and not _is_nvfp4(weights)
 
 
 def _typed_values(subject: Subject) -> Iterator[tuple[Path, object, Accepted]]:

@@ -1,4 +1,4 @@
-"""What vLLM asks of the configs that Quark and ModelOpt write, beyond the types of their values."""
+"""What vLLM asks of the configs of other vendors, beyond the types of their values."""
 
 import json
 from collections.abc import Iterator
@@ -7,13 +7,16 @@ from repack import wording
 from repack.checkpoint.checkpoint import CONFIG
 from repack.checkpoint.json_file import Json
 from repack.engines.layers import UNPLACED, fuse
-from repack.engines.problem import REFUSED, Problem
+from repack.engines.problem import REFUSED, WRONG_NUMBERS, Problem
 from repack.formats.methods.method import KEY
 from repack.formats.methods.quark import QuarkMethod
 from repack.model.model import Model
 from repack.model.needs import EditJson
+from repack.validate.settings import set_quantization
 from repack.validate.subject import Subject, config_rule
 
+_QUARK_KEYS: Json = {"exclude": [], "layer_type_quant_config": {}}
+_AUTO_ROUND_TYPES = ("int", "fp", "mx_fp")
 _MODELOPT_FILE = "hf_quant_config.json"
 
 
@@ -36,13 +39,16 @@ def quark_settings_differ(subject: Subject) -> Iterator[Problem]:
         if layer.role in (UNPLACED, "experts") or layer.is_mixed or not layer.encoding.weights:
             continue
         names = [module.name for module in layer.members[0]]
-        if keys := _differing([_less_outputs(method.settings_of(name)) for name in names]):
+        if keys := _differing([_as_compared(method, name) for name in names]):
             message = f"The engine fuses {wording.listing(names)}, whose settings differ in {keys}."
             yield Problem(REFUSED, message, layer.names)
 
 
-def _less_outputs(settings: Json) -> Json:
-    return {key: None if key == "output_tensors" else settings[key] for key in settings}
+def _as_compared(method: QuarkMethod, name: str) -> Json:
+    """vLLM takes the outputs' settings out of the queries and of what fills the cache."""
+    settings = method.settings_of(name)
+    is_cached = any(settings is each for each in method.cache_settings) or name.endswith("q_proj")
+    return {k: None if is_cached and k == "output_tensors" else settings[k] for k in settings}
 
 
 def _differing(entries: list[Json]) -> str:
@@ -50,6 +56,35 @@ def _differing(entries: list[Json]) -> str:
         return {json.dumps(entry.get(key, "absent"), sort_keys=True) for entry in entries}
 
     return wording.listing(sorted(key for key in set().union(*entries) if len(values(key)) > 1))
+
+
+@config_rule(remedy="Restore the config from the quantizer's output.")
+def vendor_setting(subject: Subject) -> Iterator[Problem]:
+    """A config of Quark's, ModelOpt's or auto-round's lacks what vLLM counts on.
+
+    Those quantizers always write it, so the config has been edited.
+    """
+    model, method = subject.model, subject.model.method
+    if method.name == "quark" and (absent := [k for k in _QUARK_KEYS if k not in method.raw]):
+        needs = set_quantization(model, {key: _QUARK_KEYS[key] for key in absent})
+        yield Problem(REFUSED, f"Quark's config has no {wording.listing(absent)}.", needs=needs)
+    data_type = method.raw.get("data_type", "int")
+    if (
+        method.name == "auto-round"
+        and not method.unsupported
+        and data_type not in _AUTO_ROUND_TYPES
+    ):
+        yield Problem(REFUSED, f"vLLM does not take auto-round's data_type {data_type!r:.40}.")
+    head = model.naming.head
+    is_tied = model.architecture and model.architecture.tied and head not in model.modules
+    if method.name == "modelopt" and is_tied and method.encoding_of([head], "Head").weights:
+        message = (
+            f"The head is tied, and ModelOpt's config does not exclude {head}. vLLM builds it "
+            "quantized, and leaves its scales unset."
+        )
+        yield Problem(
+            WRONG_NUMBERS, message, needs=set_quantization(model, method.ignoring([head]))
+        )
 
 
 @config_rule(remedy=f"Keep {_MODELOPT_FILE} as ModelOpt wrote it, and {KEY} out of {CONFIG}.")

@@ -186,3 +186,18 @@ def test_a_rotation_that_the_config_has_lost(copy):
         rotations = config["quantization_config"]["transform_config"]["config_groups"]
         rotations["v"]["apply"][0]["targets"] = []
     sole_fault(folder, "rotation-undeclared", "error", "v_input")
+
+
+@pytest.mark.parametrize(
+    ("fixture", "place", "value", "code"),
+    [
+        ("modelopt-mxfp8", "ignore", ["model.embed_tokens"], "vendor-setting"),
+        ("autoround-w4-g128-asym", "data_type", "int2", "vendor-setting"),
+        ("quark-fp8-kv-fp8", "export.kv_cache_group", ["*k_proj"], "quark-settings-differ"),
+        ("ct-nvfp4", "config_groups.group_0.input_activations.type", "int", "invalid-scheme"),
+    ],
+)
+def test_settings_that_are_sound_alone_and_not_together(fixture, place, value, code, copy):
+    folder = copy(fixture)
+    put(folder / "config.json", f"quantization_config.{place}", value)
+    sole_fault(folder, code, "error")
