@@ -20,7 +20,7 @@ Form = tuple[TensorSpec, ...]
 Indices = tuple[int, ...]
 
 TOWER = "tower"
-MANY_MODULES = 10_000
+MANY_MODULES = 40_000
 _EXPERT_ROLES = {"w1": "gate", "w3": "up", "w2": "down", "input_linear": "gate_up"}
 _EXPERT_ROLES["output_linear"] = "down"
 _FATES = ("loaded", "unseen", "skipped", "refused")
