@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import click
 import nbformat
@@ -39,6 +40,15 @@ LONE_CONFIGS = {
 }
 # These need a data set, a server or a GPU, or never end. Their options are still checked.
 ONLY_PARSED = re.compile(r"wikitext|--endpoint|--device cuda|--engine-python|^repack serve")
+STATUSES = {
+    "--target tp=2,gpu=a100": 1,
+    "SmolLM2-135M-Instruct --tp 3": 1,
+    "marlin24 --engine": 1,
+    "--quantization fp8": 1,
+    "w8a16 --engine": 1,
+    "vllm==0.5.1": 2,
+}
+"""A part of each command that does not exit 0, other than by the probe."""
 
 
 def blocks(page, *languages):
@@ -49,6 +59,12 @@ def blocks(page, *languages):
 def commands(page):
     lines = "\n".join(blocks(page, "sh", "")).replace("\\\n", "").splitlines()
     return [line.strip() for line in lines if re.match(r"\s*(echo .*\| )?repack ", line)]
+
+
+def expected_status(name, words, line):
+    is_probed = name in ("check", "upload") and "--depth" not in words and Path(words[0]).is_dir()
+    listed = (status for part, status in STATUSES.items() if part in line)
+    return 1 if is_probed else next(listed, 0)  # the stand-ins have random weights
 
 
 @pytest.fixture
@@ -80,9 +96,7 @@ def test_the_commands_run(page, desk):
             subprocess.run([sys.executable, "-m", "repack", name, *words], check=True)
         else:
             result = CliRunner().invoke(cli.repack, [name, *words], echoed, catch_exceptions=False)
-            may_fail = name in ("check", "upload")  # the stand-ins have random weights
-            is_unrecorded = "unknown-release" in result.output and "vllm==0.5" in line
-            assert result.exit_code in (0, int(may_fail), 2 * is_unrecorded), (
+            assert result.exit_code == expected_status(name, words, line), (
                 f"{line}\n{result.output}"
             )
 
