@@ -1,5 +1,6 @@
 """The matrix of what is timed: each job, the checkpoint that it is given, and its peers."""
 
+import json
 import shlex
 import sys
 from dataclasses import dataclass, field
@@ -22,6 +23,14 @@ class Source:
         )
 
 
+class LoneConfig(Source):
+    def write(self, folder: Path, share: float = 1) -> Path:
+        folder.mkdir(parents=True)
+        layers = {"num_hidden_layers": max(2, round(self.layers * share))}
+        (folder / "config.json").write_text(json.dumps(GEOMETRIES[self.geometry] | layers))
+        return folder
+
+
 @dataclass(frozen=True)
 class Job:
     source: Source
@@ -36,6 +45,8 @@ class Job:
         return f"`{command}`, {self.source.geometry} {self.source.scheme}"
 
     def through(self, interface: str, source: Path, out: Path) -> list[object]:
+        if isinstance(self.source, LoneConfig):
+            source /= "config.json"
         second = {"fix": [out], "diff": [source]}.get(self.command, [])
         paths = [str(path) for path in (source, *second)]
         options = {k: paths[0] if v == "SOURCE" else v for k, v in self.options.items()}
@@ -63,8 +74,12 @@ def wide(scheme: str, layers: int) -> Source:
 
 
 def header_jobs() -> list[Job]:
-    sources = Source("70B", "w4a16", 80, values=False), Source("MoE", "w4a16", 94, values=False)
-    return [Job(s, "check", {"depth": "headers", "gpu": "a100"}, ("vLLM",)) for s in sources]
+    sources = [
+        Source("70B", "w4a16", 80, values=False),
+        Source("MoE", "w4a16", 94, values=False),
+        LoneConfig("1T", "config", 61, values=False),
+    ]
+    return [Job(s, "check", {"depth": "headers", "gpu": "sm_80"}, ("vLLM",)) for s in sources]
 
 
 def scan_jobs() -> list[Job]:

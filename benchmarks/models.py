@@ -47,6 +47,10 @@ GEOMETRIES = {
     "MoE": geometry(
         "qwen3_moe", 4096, 12288, 64, 4, 151936, num_experts=128, moe_intermediate_size=1536
     ),
+    "1T": geometry("deepseek_v3", 7168, 18432, 64, 64, 163840)
+    | {"n_routed_experts": 384, "num_experts_per_tok": 8, "moe_intermediate_size": 2048}
+    | {"q_lora_rank": 1536, "kv_lora_rank": 512, "v_head_dim": 128, "n_group": 1, "topk_group": 1}
+    | {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64},
     # These keep a small vocabulary, so that a few layers are most of the bytes.
     "8B-wide": geometry("llama", 4096, 14336, 32, 8, 4096),
     "7B-wide": geometry("qwen2", 3584, 18944, 28, 4, 4096),

@@ -60,8 +60,7 @@ def main() -> None:
                 )
                 print(f"  lm_eval  {peer}")
                 print(
-                    f"  {peer.seconds / ours.seconds:.1f}x as fast (target 2x), "
-                    f"{peer.cpu_seconds / ours.cpu_seconds:.1f}x by CPU time, in "
+                    f"  {peer.seconds / ours.seconds:.1f}x as fast (target 2x), in "
                     f"{ours.anonymous / peer.anonymous:.0%} of its memory (target 25% from 3B up)",
                     flush=True,
                 )

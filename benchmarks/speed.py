@@ -11,7 +11,6 @@ import sys
 import tempfile
 from itertools import groupby
 from pathlib import Path
-from statistics import median
 
 from benchmarks.jobs import GROUPS, Job
 from benchmarks.process import Run, run_process
@@ -66,14 +65,14 @@ def row(job: Job, large: Desk, small: Desk, arguments: argparse.Namespace) -> st
         for name in peers:
             if max(times[name], default=0) < SLOW_PEER_SECONDS or name == "cp":
                 times[name].append(large.peer(job, name).seconds)
-    api, ours = large.ours(job, "API"), median(times["CLI"])
+    api, ours = large.ours(job, "API"), min(times["CLI"])
     folder = large.out if job.command == "fix" else large.source
     cells = [
         str(job),
         wording.size(sum(path.stat().st_size for path in folder.iterdir())),
         *(f"{seconds:.2f} s" for seconds in (ours, api.seconds, little)),
         wording.size(api.anonymous),
-        "; ".join(against(name, median(times[name]), ours) for name in peers),
+        "; ".join(against(name, min(times[name]), ours) for name in peers),
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -87,7 +86,7 @@ def against(peer: str, theirs: float, ours: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", default=[""], help="words of a group or a job")
-    parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--repeat", type=int, default=2, help="the best run counts")
     parser.add_argument("--share", type=float, default=1, help="of the usual number of layers")
     parser.add_argument("--vllm", help="the Python of the environment that has vLLM")
     arguments = parser.parse_args()
