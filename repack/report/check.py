@@ -184,10 +184,11 @@ class Report(Result):
         return f"{model.config.get('model_type', 'unknown type')}, {schemes}"
 
     def _gaps(self) -> Iterator[str]:
-        """Each reason once."""
+        """Each reason once, unless a finding gives it."""
         stages: dict[str, list[Stage]] = {}
         for stage, why in self.outcome.gaps.items():
-            stages.setdefault(why.rstrip("."), []).append(stage)
+            if not any(why in finding.message for finding in self.findings):
+                stages.setdefault(why.rstrip("."), []).append(stage)
         for why, names in stages.items():
             noun = "stage" if len(names) == 1 else "stages"
             yield f"The {wording.listing(names)} {noun} could not run in full: {why}."

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from repack import wording
+from repack.checkpoint.card import WRITE_A_CARD
 from repack.checkpoint.json_file import Json
+from repack.checkpoint.manifest import CARD
 from repack.engines.flags import cure_by_flag
 from repack.engines.fleet import fleet_flags
 from repack.engines.predict import predict
@@ -14,7 +16,7 @@ from repack.engines.target import Target
 from repack.report.check import describe_kernels
 from repack.report.diff import error_plot, error_table
 from repack.report.document import Block, Bullets, Command, Document, Facts, Paragraphs, Toned
-from repack.report.result import SCHEMA, Result
+from repack.report.result import STAMP, Result
 from repack.rewrite.plan import Plan
 from repack.rewrite.receipt import proof_summary
 from repack.rewrite.run import Written
@@ -48,7 +50,7 @@ class FixResult(Result):
         draft, outcome = self.plan.draft, self.outcome
         before, after = self._kernels()
         return {
-            "schema": SCHEMA,
+            **STAMP,
             "source": draft.survey.model.label,
             "out": str(self.out),
             "written": self.written,
@@ -148,6 +150,13 @@ class FixResult(Result):
             )
         if self.outcome:
             notes += self.outcome.notes
+            if CARD not in draft.survey.model.checkpoint.store.files:
+                notes.append(f"There is no model card ({CARD}). {WRITE_A_CARD}")
+            elif self.steps:
+                notes.append(
+                    f"The model card is now stale: {CARD} was copied, and says nothing of these "
+                    f"steps. {WRITE_A_CARD}"
+                )
         return notes
 
 
@@ -168,7 +177,7 @@ class Refusal(Result):
     reason: str
 
     def to_dict(self) -> Json:
-        return {"schema": SCHEMA, "source": self.source, "written": False, "refused": self.reason}
+        return {**STAMP, "source": self.source, "written": False, "refused": self.reason}
 
     def document(self) -> Document:
         reasons = Paragraphs("", self.reason.split("\n"))

@@ -70,3 +70,11 @@ def test_the_safetensors_library_has_the_last_word(tmp_path, monkeypatch):
     monkeypatch.setattr(run, "read_model", damaged_after_our_reading)
     with pytest.raises(repack.FixRefusedError, match="safetensors library cannot read"):
         repack.fix(copy_checkpoint(SINGLE, tmp_path / "source"), tmp_path / "out")
+
+
+def test_fix_says_when_the_card_is_missing_or_has_gone_stale(tmp_path):
+    source = copy_checkpoint("ct-w4a16-g128-sym", tmp_path / "source")
+    assert "no model card" in repr(repack.fix(source, tmp_path / "bare"))
+    (source / "README.md").write_text("Groups of 128.\n")
+    assert "model card" not in repr(repack.fix(source, tmp_path / "same"))
+    assert "now stale" in repr(repack.fix(source, tmp_path / "split", tp=2))

@@ -16,9 +16,8 @@ from repack.formats.weight import Weight
 
 SEED = 0
 ROWS = 32
-FEWEST_REMOTE_ROWS = 16
+REMOTE_ROWS = 16
 VOCABULARY_BANDS = 8
-REMOTE_SHARE = 1 / 512
 REMOTE_COLUMNS = 16
 WHOLE_BYTES = 4 << 10
 
@@ -38,8 +37,7 @@ class Bands:
 
     def rows(self, length: int, *, inner: bool = False) -> Array:
         """`inner` leaves out both ends, where a vocabulary has its added tokens."""
-        share = max(FEWEST_REMOTE_ROWS, int(length * REMOTE_SHARE))
-        rows = min(share, ROWS) if self.is_remote else ROWS
+        rows = REMOTE_ROWS if self.is_remote else ROWS
         count = max(self.count, VOCABULARY_BANDS) if inner else self.count
         return _positions(length, count, ceil_div(rows, count), inner)
 
