@@ -150,7 +150,10 @@ class FixResult(Result):
             )
         if self.outcome:
             notes += self.outcome.notes
-            if CARD not in draft.survey.model.checkpoint.store.files:
+            if (
+                CARD not in draft.survey.model.checkpoint.store.files
+                or CARD in self.outcome.left_behind
+            ):
                 notes.append(f"There is no model card ({CARD}). {WRITE_A_CARD}")
             elif self.steps:
                 notes.append(

@@ -3,8 +3,9 @@
 from contextlib import suppress
 
 from repack.checkpoint.card import card_digest, card_text
+from repack.checkpoint.folder import is_own_file
 from repack.checkpoint.json_file import Json, read_json
-from repack.checkpoint.manifest import RECEIPT
+from repack.checkpoint.manifest import CARD, RECEIPT
 from repack.errors import CheckpointError
 from repack.rewrite.plan import Plan
 from repack.rewrite.proof.comparison import ONLY_IN_FIRST, Comparison
@@ -17,7 +18,8 @@ def make_receipt(plan: Plan, proof: Comparison) -> Json:
     earlier = _earlier_receipts(plan)
     if earlier and not plan.steps:
         return earlier[-1] | {"earlier": earlier[:-1]}
-    card = card_text(plan.source.model.checkpoint.store)
+    store = plan.source.model.checkpoint.store
+    card = card_text(store) if store.folder and is_own_file(store.folder, CARD) else None
     return {
         "schema": RECEIPT_SCHEMA,
         "repack": __version__,

@@ -12,6 +12,7 @@ import transformers
 import repack
 from tests.support.files import config_of
 from tests.support.paths import CHECKPOINT_NAMES, CHECKPOINTS
+from tests.support.versions import from_compressed_tensors
 
 LOST_ZERO_POINTS = "autogptq-w4-zero-wrap"
 ACT_ORDER = ["ct-w4a16-actorder-group", "gptq-v1-w4-desc-act"]
@@ -99,8 +100,8 @@ def test_a_refusal_says_why_and_writes_nothing(name, options, reason, tmp_path):
         "ct2024-marlin24-w4-g128",
         "ct2024-sparse-bitmask",
         "ct2024-w4a16-g64-asym",
-        "ct-w3a16-g64-legacy",
-        "gptq-v1-w3",
+        from_compressed_tensors("0.18", "ct-w3a16-g64-legacy"),
+        from_compressed_tensors("0.18", "gptq-v1-w3"),
         RECIPROCALS,
     ],
 )

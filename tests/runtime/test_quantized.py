@@ -22,6 +22,7 @@ from tests.support.files import config_of
 from tests.support.networks import CPU, TEXT, load, save_network, some_ids, streamed_logits
 from tests.support.paths import CHECKPOINTS, EXPORTS
 from tests.support.synthetic import write_checkpoint
+from tests.support.versions import from_compressed_tensors
 
 LOADED_BY_TRANSFORMERS = [
     "ct-w4a16-g128-asym",
@@ -33,7 +34,7 @@ LOADED_BY_TRANSFORMERS = [
     "ct-fp8-block",
     "ct-fp8-kv-cache",
     "ct-nvfp4",
-    "ct-mxfp4",
+    from_compressed_tensors("0.16", "ct-mxfp4"),
 ]
 
 
