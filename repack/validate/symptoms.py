@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 _NO_PLACE = re.compile(
-    r"no (?:module or )?parameter named '([\w.]+)'"
+    r"no (?:module or )?parameter (?:named )?'([\w.]+)'"
     r"|KeyError: '([\w.]*\.[\w.]+)'"
     r"|Parameter ([\w.]+) not found in params_dict"
 )
@@ -22,7 +22,7 @@ _BY_TENSOR = {
     r"^vision_tower\.(embeddings|encoder)": "vision-tower-names",
     r"e_score_correction_bias$": "routing-settings",
     r"language_model\.language_model|_orig_mod|^(model\.model|module)\b": "misnamed-tensor",
-    r"^(embed_tokens|layers|norm)$|\.act_scale$": "misnamed-tensor unexpected-tensor",
+    r"^(embed_tokens|layers|norm|language_model)$|\.act_scale$": "misnamed-tensor unexpected-tensor",
     r"^lm_head$": "architectures-missing unexpected-tensor",
     r"^lm_head\.weight$": "unexpected-tensor float-module-targeted",
     r"^lm_head\.(input_scale|weight_scale_2)$": "quantized-module-ignored unquantizable-module",
@@ -49,6 +49,14 @@ _BY_ERROR = {
     rf"in load_merged_column_weight{_SHAPES_DIFFER}": "mixed-fusion old-layout scheme-mismatch",
     rf"in load_qkv_weight{_SHAPES_DIFFER}": "mixed-fusion misread-config scheme-mismatch",
     rf"in load_row_parallel_weight{_SHAPES_DIFFER}": "scheme-mismatch group-split scale-layout",
+    r"Found different quantization schemes for": "mixed-fusion misread-config",
+    r"is not a valid JSON file": "unreadable-file byte-order-mark",
+    r"references \d+ shard file\(s\) missing": "missing-shard stale-index",
+    r"index\.json lists files outside": "index-leaves-folder",
+    r"Class validation error for validator": "invalid-config unsupported-architecture",
+    r"'VocabParallelEmbedding' object has no attribute 'weight'": "unquantizable-module",
+    r"Attempted to load nested weight .{0,200}bitmask": "sparsity-refused",
+    r"Unknown quantization method: \.": "missing-setting",
     r"Failed to find a kernel that can implement": "kernel-shape unsupported-scheme gpu-too-old",
     r"Invalid thread config: .{0,200}MKN": "kernel-limit kernel-shape",
     r"only per-tensor scales for weights and activations": "unsupported-scheme",

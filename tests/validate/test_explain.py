@@ -6,6 +6,7 @@ from repack.validate import symptoms
 from repack.validate.catalog import all_rules
 from repack.validate.explain import match_log
 from tests.test_cli import run
+from tools.log_lines import RECORDED
 
 TRACEBACK = """\
 \x1b[1;36m(VllmWorker rank=1 pid=7)\x1b[0;0m ERROR Traceback (most recent call last):
@@ -60,3 +61,10 @@ def test_the_command_reads_a_file_and_puts_the_error_before_a_warning(tmp_path):
     rules = json.loads(run("explain", log, "--json").stdout)["rules"]
     assert [rule["code"] for rule in rules] == ["flag-conflict", "slow-kernel"]
     assert run("explain", tmp_path).exit_code == 2
+
+
+def test_what_engines_print_for_damaged_checkpoints_leads_to_what_check_finds():
+    lines = json.loads(RECORDED.read_text())
+    ranked = [[rule.code in line["codes"] for rule in match_log(line["log"])] for line in lines]
+    assert sum(any(rights[:1]) for rights in ranked) >= 0.8 * len(lines)
+    assert sum(any(rights[:3]) for rights in ranked) >= 0.9 * len(lines)
