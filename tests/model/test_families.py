@@ -134,7 +134,7 @@ def test_any_architecture_has_the_tensors_that_transformers_saves(model_type, tm
     assert "missing-module" in {finding.code for finding in faults(tmp_path)}
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5_moe", "gemma4_text", "nemotron_h", "laguna"])
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe", "gemma4_text", "nemotron_h", "glm4_moe"])
 @pytest.mark.parametrize("tp", [1, 3, 8])
 def test_a_lone_config_gets_its_folders_answer(model_type, tp, tmp_path):
     save_network(tmp_path, model_type, **CASES[model_type])

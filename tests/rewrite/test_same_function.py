@@ -97,7 +97,9 @@ def assert_keeps_logits(network_class, source, out):
 @pytest.mark.parametrize("model_type", TODAYS)
 def test_todays_families_keep_their_logits_when_padded(model_type, tmp_path):
     network_class = save_with_odd_widths(tmp_path / "source", model_type)
-    result = repack.fix(tmp_path / "source", tmp_path / "out", tp=2, gpu="h100", dtype="bfloat16")
+    engine = "sglang" if model_type == "laguna" else "vllm"  # which refuses it unquantized
+    target = {"tp": 2, "gpu": "h100", "dtype": "bfloat16", "engine": engine}
+    result = repack.fix(tmp_path / "source", tmp_path / "out", **target)
     assert any(step.text.startswith("Pad") for step in result.steps)
     assert_keeps_logits(network_class, tmp_path / "source", result.out)
 
