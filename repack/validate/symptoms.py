@@ -22,7 +22,9 @@ _BY_TENSOR = {
     r"^vision_tower\.(embeddings|encoder)": "vision-tower-names",
     r"e_score_correction_bias$": "routing-settings",
     r"language_model\.language_model|_orig_mod|^(model\.model|module)\b": "misnamed-tensor",
-    r"^(embed_tokens|layers|norm|language_model)$|\.act_scale$": "misnamed-tensor unexpected-tensor",
+    r"^(embed_tokens|layers|norm|language_model)$|\.act_scale$": (
+        "misnamed-tensor unexpected-tensor"
+    ),
     r"^lm_head$": "architectures-missing unexpected-tensor",
     r"^lm_head\.weight$": "unexpected-tensor float-module-targeted",
     r"^lm_head\.(input_scale|weight_scale_2)$": "quantized-module-ignored unquantizable-module",

@@ -15,7 +15,7 @@ from repack.model.needs import EditJson
 from repack.validate.settings import set_quantization
 from repack.validate.subject import Subject, config_rule
 
-_QUARK_KEYS: Json = {"exclude": [], "layer_type_quant_config": {}}
+_QUARK_KEYS: Json = {"exclude": [], "layer_quant_config": {}, "layer_type_quant_config": {}}
 _AUTO_ROUND_TYPES = ("int", "fp", "mx_fp")
 _MODELOPT_FILE = "hf_quant_config.json"
 
