@@ -33,8 +33,6 @@ def gpu_faults(
     if capability > HOPPER and release.has(features.HOPPER_AND_OLDER_ONLY):
         message = f"{release} has kernels up to sm_90 (H100) only. Blackwell needs 0.8.0 or later."
         yield Problem(REFUSED, message, code="gpu-too-new")
-    if model.method.rotations:
-        yield from _online_rotations(model, target)
 
     uses_marlin = 80 <= capability < FP8_CAPABILITY
     crashes = uses_marlin and release.has(features.ONLINE_FP8_MARLIN_CRASH)
@@ -66,7 +64,9 @@ def gpu_faults(
         yield Problem(SUSPICIOUS, message, code="flashinfer-head-size")
 
 
-def _online_rotations(model: Model, target: Target) -> Iterator[Problem]:
+def online_rotations(model: Model, target: Target) -> Iterator[Problem]:
+    if not model.method.rotations:
+        return
     release = target.release
     rotated = [name for name in model.modules if model.method.rotations_of([name], "Linear")]
     if not release.has(features.ONLINE_ROTATIONS):

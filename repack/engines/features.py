@@ -115,7 +115,7 @@ MARLIN_24 = Span(first=(0, 5, 1), last=(0, 15, 1))
 SPARSE_CUTLASS = Span(first=(0, 6, 6), last=(0, 18, 1))
 SPARSE_CUTLASS_STUB = Span(first=(0, 19, 0), last=(0, 21, 0))
 BITMASK_24 = Span(first=(0, 7, 1), last=SPARSE_CUTLASS.last)
-REFUSES_SPARSITY_CONFIG = Span(first=(0, 22, 0))
+REFUSES_SPARSITY_CONFIG = Span(first=(0, 22, 0), in_sglang=True)
 
 # fp8
 FP8_MARLIN = Span(first=(0, 5, 1))

@@ -87,10 +87,12 @@ def _head_size(architecture: Architecture, release: Release) -> Iterator[Problem
     head_dim = architecture.axes.head_dim
     is_implied = architecture.has_latent_attention or not heads or head_dim == hidden // heads
     if not is_implied and not reads_head_dim(architecture, release):
+        is_sliced = head_dim > hidden // heads
+        outcome = "loads a part of each matrix in silence" if is_sliced else "fails while loading"
         yield Problem(
-            REFUSED,
+            WRONG_NUMBERS if is_sliced else REFUSED,
             f"{release} ignores head_dim ({head_dim}) for {architecture.model_type}, takes it to "
-            f"be {hidden // heads}, and fails while loading.",
+            f"be {hidden // heads}, and {outcome}.",
             code=_CODE,
         )
 

@@ -23,6 +23,9 @@ from repack.model.model import Model
 from repack.model.needs import Convert, EditJson
 
 CLASS_FAULT = "class-fault"
+_FEW_FORMATS = 3
+"""A class that fails on more of the formats that were tried may fail on any other."""
+
 _OTHER_FORMATS = TO_COMPRESSED_TENSORS, Convert("gptq"), Convert("awq"), TO_DENSE
 
 
@@ -72,12 +75,10 @@ def _class_faults(
             outcome = fault(row[LACKING + key], LACKING + key)
             yield Problem(*outcome, needs=needs, code="missing-setting", remedy=remedy)
     # Whether a tower loads turns on how the config spares it, and the profile tried one way only.
-    is_wrapper = "vision_config" in model.config
-    doubts = {
-        k: seen
-        for k, seen in row.items()
-        if is_wrapper and is_family_key(k) and not _is_of_text_model(seen)
-    }
+    texts = {key: seen.error + seen.unloaded for key, seen in row.items() if is_family_key(key)}
+    has_tower_faults = any(map(TOWERS.search, texts.values()))
+    doubts = {key for key in texts if has_tower_faults and not _is_of_text_model(row[key])}
+    is_fragile = len(texts) > _FEW_FORMATS and release != newest()
     for layer in (each for each in layers if each.encoding.weights):
         key = family_key(model.method.name, layer.encoding)
         if key in row and key not in doubts:
@@ -85,10 +86,10 @@ def _class_faults(
             yield Problem(
                 *fault(row[key], what), layer.names, code=CLASS_FAULT, cures=_OTHER_FORMATS
             )
-        elif doubts:
+        elif doubts or is_fragile:
             message = (
-                f"{release} fails on some quantized models of {family}, by how their config spares "
-                "the vision tower. repack cannot tell whether this is one."
+                f"{release} fails on some quantized models of {family}, by their format or by "
+                "what their config leaves out. repack cannot tell whether this is one."
             )
             yield Problem(NOT_KNOWN, message, code=CLASS_FAULT)
 

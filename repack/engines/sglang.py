@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from repack.engines.chips import GENERATIONS, Chip, Feature, cuda_chip
 from repack.engines.dtypes import HALVES
 from repack.engines.engine import Engine, Host
-from repack.engines.faults import TURING
+from repack.engines.faults import TURING, online_rotations
 from repack.engines.kernels import sglang
 from repack.engines.kernels.placement import Placement
 from repack.engines.model_class import config_class_problems, gpu_refusals, required_keys
@@ -39,6 +39,7 @@ class Sglang(Engine):
         return HALVES.get(model.dtype or "", "bfloat16" if is_gemma else "float16")
 
     def model_problems(self, model: Model, target: Target) -> Iterator[Problem]:
+        yield from online_rotations(model, target)
         if architecture := model.architecture:
             yield from config_class_problems(architecture, target.release)
             yield from required_keys(architecture, target.release)

@@ -158,7 +158,11 @@ def _compressed_tensors(model: Model, target: Target) -> Iterator[Problem]:
             yield Problem(
                 REFUSED,
                 f"{target.release} refuses any sparsity_config that has targets, though the "
-                'weights are stored dense: "Sparsity support has been removed".',
+                "weights are stored dense. "
+                + target.release.stops_with(
+                    vllm="Sparsity support has been removed",
+                    sglang="CompressedTensors24 is not supported now",
+                ),
                 code="sparsity-refused",
                 cures=(Relabel(),),
             )

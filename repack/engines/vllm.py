@@ -6,7 +6,7 @@ from repack.engines import features
 from repack.engines.chips import GENERATIONS, Chip
 from repack.engines.dtypes import dtype_problems, resolve_dtype
 from repack.engines.engine import Engine, Host
-from repack.engines.faults import TURING, gpu_faults
+from repack.engines.faults import TURING, gpu_faults, online_rotations
 from repack.engines.kernels import choose, rocm
 from repack.engines.kernels.placement import HOPPER, Placement
 from repack.engines.model_class import class_problems, gpu_refusals
@@ -33,7 +33,8 @@ class Vllm(Engine):
         return resolve_dtype(model, target, chip)
 
     def model_problems(self, model: Model, target: Target) -> Iterator[Problem]:
-        return class_problems(model, target)
+        yield from class_problems(model, target)
+        yield from online_rotations(model, target)
 
     def host_problems(self, model: Model, target: Target, host: Host) -> Iterator[Problem]:
         chip, dtype, is_quantized = host

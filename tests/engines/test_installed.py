@@ -164,4 +164,4 @@ def test_real_vllm_judges_an_architecture_that_repack_does_not_know(tmp_path):
     sizes |= dict.fromkeys(("encoder_layers", "decoder_layers"), 1)
     save_with_transformers(tmp_path, {"architectures": ["WhisperForConditionalGeneration"]} | sizes)
     assert repack.check(tmp_path, depth="headers").verdict == "incomplete"
-    assert check(tmp_path, REAL_VLLM, tp=2) == ("pass", [])
+    assert check(tmp_path, REAL_VLLM, tp=2)[1] == ["tokenizer-missing"]

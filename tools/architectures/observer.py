@@ -11,12 +11,14 @@ import multiprocessing
 import os
 import sys
 import tempfile
-from collections import Counter, defaultdict
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from itertools import groupby
 from pathlib import Path
 
-from tools import vllm_oracle as oracle
+from repack.engines.oracle import vllm_host
+from repack.engines.oracle.child import describe_error
+from repack.engines.oracle.tensors import Redirect
 
 # Under this config vLLM asks how to quantize each layer that it could, and is told not to.
 _FP8 = {"num_bits": 8, "type": "float", "strategy": "channel"}
@@ -68,30 +70,19 @@ def zeros_off_meta():
 def build(folder, tp):
     import torch
     from vllm.config import set_current_vllm_config
-    from vllm.engine.arg_utils import EngineArgs
-    from vllm.model_executor.layers import rotary_embedding
-    from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.utils.torch_utils import set_default_torch_dtype
 
-    config = EngineArgs(
-        model=folder,
-        tensor_parallel_size=tp,
-        distributed_executor_backend="mp",
-        skip_tokenizer_init=True,
-        enforce_eager=True,
-    ).create_engine_config()
-    oracle.pretend_rank(tp, 0)
-    rotary_embedding._ROPE_DICT.clear()
-    if fuser := sys.modules.get("vllm.model_executor.models.transformers.fuser"):
-        fuser.get_fusers.cache_clear()
+    from repack.engines.oracle.vllm_steps import configure, construct
+
+    flags = {"dtype": "auto", "quantization": None, "expert_parallel": False}
+    config = configure({"path": folder, "tp": tp} | flags)
     with (
         set_current_vllm_config(config),
         set_default_torch_dtype(config.model_config.dtype),
-        oracle.watch_tensors("meta", Counter()),
-        torch.device("meta"),
+        Redirect("meta"),
         zeros_off_meta(),
     ):
-        return initialize_model(vllm_config=config, model_config=config.model_config), config
+        return construct(config, 0, torch.device("meta")), config
 
 
 def describe_layer(layer):
@@ -148,19 +139,20 @@ def load_each(model, tensors):
         tensor = torch.empty(shape, dtype=torch.bfloat16, device="meta")
         tensor = torch.ones_like(tensor, device="cpu") if tensor.numel() <= 2 else tensor
         try:
-            with oracle.watch_tensors("meta", Counter()), zeros_off_meta(), Watch():
+            with Redirect("meta"), zeros_off_meta(), Watch():
                 reported = model.load_weights(iter([(name, tensor)]))
             found = [write for write in writes if write[0]]
             outcomes[name] = found or [[each, 0] for each in reported or () if each in dict(named)]
         except Exception as error:
-            outcomes[name] = [write for write in writes if write[0]] or oracle.explain(error)[
-                "error"
-            ][:200]
+            text = describe_error(error, "MODEL")["error"][:200]
+            outcomes[name] = [write for write in writes if write[0]] or text
     return outcomes
 
 
 def answer(request):
     from vllm.config import set_current_vllm_config
+
+    from repack.engines.oracle.vllm_steps import NEEDS_NO_TENSOR
 
     ASKED.clear()
     labels = {"quantization_config": QUANTIZATION}
@@ -169,9 +161,9 @@ def answer(request):
         try:
             model, config = build(folder, request["tp"])
         except Exception as error:
-            text = oracle.explain(error)["error"].replace(folder, "MODEL")
-            is_ours = isinstance(error, ImportError) or oracle.STAND_IN_ERRORS.search(str(error))
-            return {"error": text[:600], "is_ours": bool(is_ours)}
+            found = describe_error(error, folder)
+            is_ours = found["fell_short"] or isinstance(error, ImportError)
+            return {"error": found["error"][:600], "is_ours": is_ours}
     if not request["tensors"]:
         return {"weights": sum(parameter.numel() for parameter in model.parameters())}
     with set_current_vllm_config(config):
@@ -185,7 +177,7 @@ def answer(request):
         "outcomes": outcomes,
         "layers": {name: describe_layer(modules[name]) for name in sorted(owners)},
         "fused": fused,
-        "parameters": [n for n, _ in model.named_parameters() if not oracle.HAS_DEFAULT.search(n)],
+        "parameters": [n for n, _ in model.named_parameters() if not NEEDS_NO_TENSOR.search(n)],
         "is_native": not any(
             ".models.transformers" in type(m).__module__ for m in modules.values()
         ),
@@ -197,10 +189,7 @@ def main():
     import torch
 
     answers = os.fdopen(os.dup(1), "w")
-    oracle.pretend_cuda(int(sys.argv[1]), toolkit=False)
-    from vllm.v1.worker.workspace import init_workspace_manager
-
-    init_workspace_manager(torch.device("meta"))
+    vllm_host.pretend(f"sm_{sys.argv[1]}", int(sys.argv[1]), has_toolkit=False)
     torch.accelerator.empty_cache = lambda: None
     watch_quantization()
     answer(WARM_UP)

@@ -11,24 +11,27 @@ import copy
 import io
 import json
 import random
-import subprocess
 import sys
 import tempfile
 import warnings
 from collections import Counter, defaultdict
 from contextlib import redirect_stderr
+from itertools import product
 from pathlib import Path
 
 import torch
 import transformers
 from compressed_tensors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from loguru import logger
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import repack
-from tools.agreement import SILENT_FAULTS, UNSEEN
+from repack.engines.chips import CHIPS
+from repack.engines.installed import AFTER_LOADING
+from repack.engines.oracle.client import Oracle, Request
+from repack.engines.releases import VLLM
 from tools.architectures.vendors import REAL_SETTINGS, vendor_keys
-from tools.conformance import ORACLE
 
 TP_SIZES = (1, 2, 4)
 SCHEMES = ("FP8_DYNAMIC", "FP8_BLOCK", "W4A16", "W8A8", "NVFP4A16")
@@ -118,22 +121,23 @@ def _save_quantized(model, scheme, folder):
     return folder
 
 
-def outcome(answer):
+def outcome(folder, tp, answer):
     """How `check` stands to vLLM's answer, and why."""
-    report = repack.check(answer["path"], tp=answer["tp"], gpu="h100", depth="headers")
+    if answer.fell_short:
+        return "no answer", ""
+    report = repack.check(folder, tp=tp, gpu="h100", depth="headers")
     findings = [
         f for f in report.findings if f.verdict != "pass" and f.code not in ABOUT_SIDE_FILES
     ]
     errors = [finding for finding in findings if finding.verdict == "fail"]
     reason = "".join(f"{f.code}: {f.message:.200}" for f in (errors or findings)[:1])
-    faults = {key: answer[key] for key in SILENT_FAULTS if answer.get(key)}
-    loads = answer["ok"] and not faults
+    loads = answer.is_sound
     if findings and not errors:
         return "incomplete, loads" if loads else "incomplete, refused", reason
     if loads:
-        is_false = any(error.code not in UNSEEN for error in errors)
+        is_false = any(error.code not in AFTER_LOADING for error in errors)
         return ("false error" if is_false else "loads"), reason
-    return ("refused" if errors else "false pass"), f"{answer.get('error') or faults!s:.250}"
+    return ("refused" if errors else "false pass"), answer.fault[:250]
 
 
 def main():
@@ -146,26 +150,23 @@ def main():
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     print(f"seed {options.seed}", flush=True)
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    logger.remove()
     outcomes = defaultdict(list)
-    with tempfile.TemporaryDirectory() as scratch:
-        requests = []
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Oracle(options.python, VLLM, CHIPS["sm_90"]) as oracle,
+    ):
         for model_type in options.model_types:
             cls = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type], None)
             rng = random.Random(f"{options.seed} {model_type}")
             with redirect_stderr(io.StringIO()):  # progress bars
                 folders = save_small(cls, rng, Path(scratch, model_type))
-            for folder in folders:
-                common = {"path": str(folder), "capability": 90, "headers": True}
-                requests += [common | {"tp": tp, "type": model_type} for tp in TP_SIZES]
-        oracle = subprocess.Popen([options.python, ORACLE, "--batch"], text=True, **pipes)
-        lines = oracle.communicate("".join(json.dumps(each) + "\n" for each in requests))[0]
-        for answer in map(json.loads, lines.splitlines()):
-            name, reason = outcome(answer) if answer["ok"] is not None else ("no answer", "")
-            outcomes[answer["type"]].append(name)
-            if name.startswith(("false", "incomplete, loads")):
-                case = f"{answer['type']}, {Path(answer['path']).name}, TP {answer['tp']}"
-                print(f"{case}: {name}. {reason}")
+            for folder, tp in product(folders, TP_SIZES):
+                answer = oracle.ask(Request(str(folder), tp))
+                name, reason = outcome(folder, tp, answer)
+                outcomes[model_type].append(name)
+                if name.startswith(("false", "incomplete, loads")):
+                    print(f"{model_type}, {folder.name}, TP {tp}: {name}. {reason}")
     tally = Counter(name for names in outcomes.values() for name in names)
     loaded = [names for names in outcomes.values() if any("loads" in name for name in names)]
     judged = sum("incomplete, loads" not in names for names in loaded)

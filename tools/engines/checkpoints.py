@@ -2,19 +2,25 @@
 
 from pathlib import Path
 
-from repack.checkpoint.checkpoint import CONFIG
-from repack.checkpoint.json_file import dump_json
+from repack.checkpoint.checkpoint import CONFIG, read_checkpoint
+from repack.checkpoint.json_file import Json, dump_json
+from repack.checkpoint.store import MemoryStore
 from repack.checkpoint.writer import Entry, create_shards
 from repack.engines.layers import NOT_LINEAR
 from repack.formats.methods.detect import METHODS
 from repack.formats.reading import FORMATS, full_layout
 from repack.formats.spec import DENSE, WeightSpec
 from repack.model.identify import identify
+from repack.model.model import Model, read_model
 from repack.model.names import StoredNames
-from tools.agreement import Json, read_config
 from tools.engines.schemes import Choice
 
 _FLOATS = (*NOT_LINEAR, "wk", "weights_proj")  # the last two belong to an indexer
+
+
+def read_config(config: Json) -> Model:
+    store = MemoryStore(CONFIG, {CONFIG: dump_json(config)})
+    return read_model(read_checkpoint(store, config_only=True))
 
 
 def quantized(config: Json, choice: Choice) -> Json:

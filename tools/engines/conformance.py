@@ -62,11 +62,20 @@ def conforms(release: Release, python: str, options: argparse.Namespace, scratch
         trials = ask(
             release, python, draw(options.seed, options.count, chips, options.cuda_toolkit), scratch
         )
+        trials = [_confirmed(trial, release, python, scratch) for trial in trials]
         if options.record:
             answered = [trial for trial in trials if not trial.answer.fell_short]
             evidence.write_trials(evidence.evidence_path(release, platform), answered)
         results.append(report(f"{release} on {platform}", release, trials, scratch))
     return all(results)
+
+
+def _confirmed(trial: Trial, release: Release, python: str, scratch: Path) -> Trial:
+    """One model can leave settings behind that break a later one, so ask again in a new process."""
+    if trial.answer.is_sound or trial.answer.fell_short:
+        return trial
+    is_false = evidence.compare(trial, release, scratch).outcome == "false pass"
+    return ask(release, python, [trial.case], scratch)[0] if is_false else trial
 
 
 def _platforms(release: Release, wanted: Sequence[str]) -> dict[str, list[Chip]]:

@@ -5,9 +5,9 @@ from random import Random
 
 import msgspec
 
+from repack.checkpoint.json_file import Json
 from repack.engines.chips import Chip
 from tests.support.synthetic import SCHEMES
-from tools.agreement import Json
 from tools.cases import draw_cases
 from tools.engines.checkpoints import quantized
 from tools.engines.families import MODEL_TYPES, VENDOR_KEYS, small_config

@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,9 @@ from repack.checkpoint.checkpoint import CONFIG
 from repack.engines.installed import AFTER_LOADING, WHILE_LOADING
 from repack.engines.kernels.names import METHOD_NAMES, short_name
 from repack.engines.oracle.client import Answer, Request
+from repack.engines.problem import WRONG_NUMBERS
 from repack.engines.releases import Release
+from repack.report.check import Report
 from tests.support.paths import ROOT
 from tools.engines.checkpoints import write_headers
 from tools.engines.draw import Case
@@ -59,11 +62,16 @@ def target_options(case: Case, release: Release) -> dict[str, object]:
     }
 
 
+@lru_cache(maxsize=1024)
+def _report(source: Path, **target: object) -> Report:
+    return repack.check(source, depth="headers", **target)
+
+
 def compare(trial: Trial, release: Release, scratch: Path) -> Comparison:
     case, answer = trial.case, trial.answer
     folder = write_case(case, scratch)
     source = folder if case.has_tensors else folder / CONFIG
-    report = repack.check(source, depth="headers", **target_options(case, release))
+    report = _report(source, **target_options(case, release))
     fault = answer.fault
     findings = [f for f in report.findings if f.verdict != "pass" and f.code not in _SIDE_FILES]
     errors = [finding for finding in findings if finding.severity == "error"]
@@ -73,8 +81,8 @@ def compare(trial: Trial, release: Release, scratch: Path) -> Comparison:
         return Comparison("both fail" if errors else "false pass", f"{fault} {answer.where}")
     if errors:
         unseen = AFTER_LOADING if case.has_tensors else AFTER_LOADING | WHILE_LOADING
-        first = min(errors, key=lambda error: error.code in unseen)
-        return Comparison("fails later" if first.code in unseen else "false error", first.message)
+        seen = [e for e in errors if e.code not in unseen and e.consequence is not WRONG_NUMBERS]
+        return Comparison("false error" if seen else "fails later", (seen or errors)[0].message)
     theirs = {
         _ROLES.get(role, role): {*map(short_name, each)} for role, each in answer.kernels.items()
     }

@@ -4,7 +4,7 @@ import json
 from functools import cache
 from random import Random
 
-from tools.agreement import Json
+from repack.checkpoint.json_file import Json
 
 MODEL_TYPES = """
     cohere2 deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 exaone4 gemma gemma2 gemma3

@@ -2,7 +2,7 @@
 
     python -m tools.engines.fixes BASE_PYTHON RELEASE ... [--chips sm_80,sm_90] [--tp 1,2,4,8]
 
-The exit status is 1 if the engine refuses an output, cuts a group or leaves a tensor unloaded.
+The exit status is 1 if the engine refuses a confirmed output, cuts a group or skips a tensor.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from tools.engines.environment import python_of
 
 def try_fix(oracle: Oracle, source: Path, out: Path, tp: int, **options: object) -> str:
     try:
-        repack.fix(source, out, tp=tp, allow_lossy=True, **options)
+        result = repack.fix(source, out, tp=tp, allow_lossy=True, **options)
     except repack.FixRefusedError as refusal:
         print(f"no fix for {source.name} at TP {tp}: {str(refusal).splitlines()[0]:.160}")
         return "no fix"
@@ -33,6 +33,8 @@ def try_fix(oracle: Oracle, source: Path, out: Path, tp: int, **options: object)
     if answer.is_sound:
         return "loaded"
     print(f"{source.name} at TP {tp} on {options['gpu']}: {answer.fault:.300}")
+    if result.doubts:
+        return "failed, and was called unconfirmed"
     return "oracle fell short" if answer.fell_short else "failed"
 
 
@@ -46,7 +48,8 @@ def fixes_load(release: Release, options: argparse.Namespace) -> bool:
             tempfile.TemporaryDirectory() as scratch,
         ):
             for source, tp in product(sources, options.tp):
-                tally[try_fix(oracle, source, Path(scratch, "out"), tp, **target)] += 1
+                out = Path(scratch, f"{source.name}-{tp}")  # SGLang keeps configs by their path
+                tally[try_fix(oracle, source, out, tp, **target)] += 1
     print(f"{release}: {dict(sorted(tally.items()))}", flush=True)
     return not tally["failed"]
 

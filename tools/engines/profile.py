@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from repack.checkpoint.json_file import Json
 from repack.engines.chips import Chip, Feature
 from repack.engines.gpus import Gpu
 from repack.engines.oracle.client import Answer, Oracle, Request
@@ -33,8 +34,7 @@ from repack.formats.methods.modelopt import ALGORITHMS
 from repack.model.model import Model
 from tests.support.families import family_config
 from tests.support.synthetic import SCHEMES
-from tools.agreement import Json, read_config
-from tools.engines.checkpoints import quantized, write_headers
+from tools.engines.checkpoints import quantized, read_config, write_headers
 from tools.engines.families import (
     MODEL_TYPES,
     small_config,

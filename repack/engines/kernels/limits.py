@@ -104,8 +104,8 @@ def _require_whole_words(layer: Placement, kernel: str) -> None:
             outcome = "Marlin repacks each row as 32-bit words, and stops on a part of one."
             layer.require_tile("kernel-limit", outcome, inputs=per_word)
         else:
-            outcome = "Humming pads a layer only in steps of 8, and stops on any other."
-            layer.require_tile("kernel-limit", outcome, inputs=lcm(per_word, 8), outputs=8)
+            outcome = "Humming pads the inputs only in steps of 8, and stops on any other."
+            layer.require_tile("kernel-limit", outcome, inputs=lcm(per_word, 8))
 
 
 def _check_marlin_act_order(layer: Placement) -> None:

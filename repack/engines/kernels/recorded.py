@@ -4,6 +4,8 @@ from repack.engines.kernels.names import UNQUANTIZED
 from repack.engines.kernels.placement import TO_COMPRESSED_TENSORS, TO_DENSE, Placement
 from repack.engines.problem import REFUSED, WRONG_NUMBERS
 from repack.engines.profiles.profile import Observation
+from repack.formats.methods.compressed_tensors import BITMASK_FORMATS
+from repack.formats.spec import Quirk
 from repack.model.needs import ChannelScales, Convert, Need, OrderColumns
 
 _OTHER_METHODS = TO_COMPRESSED_TENSORS, Convert("gptq"), Convert("awq")
@@ -21,14 +23,29 @@ def observed(layer: Placement) -> Observation | None:
 def recorded_class(layer: Placement) -> str | None:
     """The class that takes the scheme, for a shape that every kernel likes."""
     profile, observation = layer.target.release.profile, observed(layer)
-    if layer.encoding.format == "dense" and not layer.encoding.sparsity:
+    if layer.encoding.format == "dense":
         return UNQUANTIZED
+    if _refuses_layout(layer):
+        return None
     if observation is None:
         if profile and profile.covers(layer.chip):  # otherwise the target is in doubt as a whole
             layer.admit_unknown()
     elif not observation.is_sound:
         report_failure(layer, observation)
     return (observation and observation.kernel) or None
+
+
+def _refuses_layout(layer: Placement) -> bool:
+    """Layouts that are left out of profiles, as neither SGLang nor vLLM on ROCm reads them."""
+    release, encoding = layer.target.release, layer.encoding
+    cures = (TO_COMPRESSED_TENSORS, TO_DENSE) if encoding.weights else (TO_DENSE,)
+    if encoding.format in ("marlin-24", "uncompressed", *BITMASK_FORMATS):
+        code = "unsupported-scheme" if encoding.format == "uncompressed" else "sparsity-refused"
+        layer.refuse(code, f"{release} does not read the {encoding.format} format.", *cures)
+    elif Quirk.DIVIDING_SCALES in encoding.quirks:
+        message = f"These FP8 scales divide, and {release} multiplies by them."
+        layer.report(WRONG_NUMBERS, "unsupported-format", message, *cures)
+    return layer.is_refused
 
 
 def check_against_profile(layer: Placement) -> None:

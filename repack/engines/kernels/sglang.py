@@ -28,6 +28,8 @@ def choose_kernel(layer: Placement) -> str | None:
     if not layer.encoding.weights:
         _check_float_experts(layer)
         return kernel
+    if layer.context.is_mixed_precision:  # it has classes of its own, which no profile holds
+        layer.admit_unknown()
     _check_microscaled_names(layer)
     if kernel == "Marlin":
         _check_marlin_scheme(layer)

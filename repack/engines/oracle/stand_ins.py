@@ -19,8 +19,8 @@ _STAND_IN_ERRORS = re.compile(
     r"with CUDA enabled|Mock|StandIn|SimpleNamespace|_C::|_OpNamespace|NVML|the oracle stays"
     r"|Cannot access accelerator|'function' object|no NVIDIA driver|No (CUDA|HIP) GPUs|'_cuda_"
     r"|SymmetricMemory|group is not initialized|no overload name|CPUAllocator|expected device"
-    r"|meta tensor|from the '(CPU|Meta)' backend|torch\.meta|register_meta|incomplete metadata"
-    r"|Can't load (\w+ )?(processor|extractor|tokenizer)",
+    r"|meta tensor|from the '(CPU|Meta)' backend|torch\.meta|register_meta|WorkspaceManager"
+    r"|incomplete metadata|Can't load (\w+ )?(processor|extractor|tokenizer)",
     re.IGNORECASE,
 )
 _MODEL_FILES = re.compile(r"(config\.json|params\.json|\.(safetensors|bin|pt|pth|gguf))$")

@@ -11,8 +11,9 @@ from types import CodeType
 from typing import Any
 
 import torch
-from safetensors.torch import _getdtype
+from safetensors.torch import _TYPES
 
+_DTYPES = {"F8_E8M0": torch.float8_e8m0fnu, **_TYPES}
 _WRITES = frozenset(("copy_", "fill_", "zero_", "__setitem__"))
 _READS = frozenset(("item", "tolist", "cpu", "unique", "allclose", "equal"))
 
@@ -83,7 +84,7 @@ def header_tensors(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         header.pop("__metadata__", None)
         for name, entry in sorted(header.items()):
-            tensor = torch.empty(entry["shape"], dtype=_getdtype(entry["dtype"]), device="meta")
+            tensor = torch.empty(entry["shape"], dtype=_DTYPES[entry["dtype"]], device="meta")
             yield name, _with_values(tensor) if tensor.numel() <= 2 else tensor
 
 

@@ -184,6 +184,10 @@ def _replace_host_probes(has_toolkit: bool) -> None:
         from vllm.v1.attention.ops import shardq
 
         shardq.allocate_shardq_buffers = mla_attention.allocate_shardq_buffers = lambda *_: None
+    with suppress(ImportError):
+        from vllm.v1.worker.workspace import init_workspace_manager
+
+        init_workspace_manager(import_module("torch").device("meta"))
     # vLLM inspects a model class in a child process, which would lack the stand-ins.
     inspect = registry._ModelInfo.from_model_cls
     registry._try_inspect_model_cls = lambda _, entry: inspect(entry.load_model_cls())

@@ -85,6 +85,8 @@ def construct(config: Any, rank: int, device: torch.device) -> Any:
     fuser = sys.modules.get("vllm.model_executor.models.transformers.fuser")
     if clear := getattr(getattr(fuser, "get_fusers", None), "cache_clear", None):
         clear()  # it would keep the sizes of each class's first model
+    if labels := config.quant_config:  # or a model's fused names would go into a class's own dict
+        labels.packed_modules_mapping = dict(labels.packed_modules_mapping)
     with device:
         return initialize_model(vllm_config=config, model_config=config.model_config)
 
