@@ -12,7 +12,7 @@ from repack.engines.target import Target
 from repack.model.architecture import Architecture
 from repack.model.catalog import RECORDED_CAPABILITIES, Fate
 from repack.model.model import Model
-from repack.model.needs import EditJson
+from repack.model.needs import DropTensors, EditJson
 
 _CODE = "unsupported-architecture"
 _V3_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
@@ -30,6 +30,7 @@ def class_problems(model: Model, target: Target) -> Iterator[Problem]:
     yield from config_class_problems(architecture, release)
     yield from required_keys(architecture, release)
     yield from _unloaded(model, architecture)
+    yield from _idle_experts(architecture)
     if architecture.tied and architecture.generates and not model_class.ties:
         has_head = model.checkpoint.config_only or model.naming.head in model.modules
         if not has_head:
@@ -126,6 +127,15 @@ def required_keys(architecture: Architecture, release: Release) -> Iterator[Prob
         )
 
 
+def _idle_experts(architecture: Architecture) -> Iterator[Problem]:
+    """transformers gives Gemma 4 experts by a flag, and vLLM whenever they have a count."""
+    text = architecture.text
+    if text.get("enable_moe_block") is False and text.get("num_experts") is not None:
+        message = "num_experts is set without enable_moe_block, so vLLM looks for experts."
+        edit = EditJson(CONFIG, (*text.path.split(".")[:-1], "num_experts"), None)
+        yield Problem(REFUSED, message, needs=(edit,), code="missing-setting")
+
+
 def _unloaded(model: Model, architecture: Architecture) -> Iterator[Problem]:
     """Tensors that transformers' class has, and that vLLM's was not seen to load."""
     by_fate: dict[Fate, list[str]] = defaultdict(list)
@@ -140,10 +150,15 @@ def _unloaded(model: Model, architecture: Architecture) -> Iterator[Problem]:
     for fate, names in by_fate.items():
         what = f"{wording.listing(wording.module_patterns(names))} of {architecture.model_type}"
         if fate == "refused":
-            yield Problem(REFUSED, f"vLLM has no place for {what}.", names, code=_CODE)
+            is_spare_head = architecture.tied and names == [model.naming.head]
+            parts = model.modules[names[0]].parts.values() if is_spare_head else ()
+            needs = (DropTensors(tuple(part.name for part in parts)),) if parts else ()
+            yield Problem(REFUSED, f"vLLM has no place for {what}.", names, needs, code=_CODE)
         elif fate == "skipped":
             message = f"vLLM skips {what} without an error, and transformers computes with it."
-            has_default = all(name.endswith("e_score_correction_bias") for name in names)
+            # A router's bias starts as zeros, and vLLM misses it only in an unquantized model.
+            is_routers = all(name.endswith("e_score_correction_bias") for name in names)
+            has_default = is_routers and bool(model.method.raw)
             yield Problem(SUSPICIOUS if has_default else WRONG_NUMBERS, message, names, code=_CODE)
         else:
             message = f"repack has no record of what vLLM does with {what}."

@@ -36,6 +36,7 @@ def test_per_head_kv_scales_and_quantized_queries_survive_a_new_config(tmp_path)
 
 def test_fp8_keeps_its_scale_format(tmp_path):
     config = llama(hidden_size=896, num_attention_heads=14)
+    config |= {"model_type": "olmo2", "architectures": ["Olmo2ForCausalLM"]}  # takes no new heads
     source = write_checkpoint(tmp_path / "source", config, "fp8-block")
     with edit_quantization(source) as quantization:
         quantization["scale_fmt"] = "ue8m0"
