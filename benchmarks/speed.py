@@ -45,10 +45,10 @@ class Desk:
         return run_process(*command, watches_memory=interface == "API")
 
     def peer(self, job: Job, name: str) -> Run:
-        self._settle(job, self.out if name == "cp" else self.source)
-        run = run_process("sh", "-c", PEERS[name].format(**self._words), watches_memory=False)
+        # Removed only now, as ours is: a virtual machine writes to memory just freed much faster.
         shutil.rmtree(self.copy, ignore_errors=True)
-        return run
+        self._settle(job, self.out if name == "cp" else self.source)
+        return run_process("sh", "-c", PEERS[name].format(**self._words), watches_memory=False)
 
     def _settle(self, job: Job, folder: Path) -> None:
         os.sync()
@@ -62,7 +62,7 @@ def row(job: Job, large: Desk, small: Desk, arguments: argparse.Namespace) -> st
     times: dict[str, list[float]] = {name: [] for name in ("CLI", *peers)}
     for _ in range(arguments.repeat):
         times["CLI"].append(large.ours(job, "CLI").seconds)
-        for name in peers:
+        for name in reversed(peers):
             if max(times[name], default=0) < SLOW_PEER_SECONDS or name == "cp":
                 times[name].append(large.peer(job, name).seconds)
     api, ours = large.ours(job, "API"), min(times["CLI"])
