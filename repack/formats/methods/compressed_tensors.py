@@ -50,6 +50,10 @@ class _Arguments(msgspec.Struct):
     scale_dtype: str | None = None
 
 
+class _CacheArguments(_Arguments):
+    type: Literal["int", "float"] = "int"  # vLLM compares this one as it is written.
+
+
 class _Group(msgspec.Struct):
     targets: list[str]
     weights: _Arguments | None = None
@@ -87,7 +91,7 @@ class _Settings(msgspec.Struct):
     config_groups: dict[str, _Group] | None = None
     format: str | None = None
     ignore: list[str] | None = None
-    kv_cache_scheme: _Arguments | None = None
+    kv_cache_scheme: _CacheArguments | None = None
     sparsity_config: _Sparsity | None = None
     transform_config: _Transforms | None = None
     version: str | None = None

@@ -201,3 +201,11 @@ def test_settings_that_are_sound_alone_and_not_together(fixture, place, value, c
     folder = copy(fixture)
     put(folder / "config.json", f"quantization_config.{place}", value)
     sole_fault(folder, code, "error")
+
+
+def test_the_type_of_a_kv_cache_in_capitals(copy):
+    folder = copy("ct-fp8-kv-cache")
+    put(folder / "config.json", "quantization_config.kv_cache_scheme.type", "FLOAT")
+    report = repack.check(folder).to_dict()
+    assert report["verdict"] == "fail"
+    assert "kv_cache_scheme.type" in json.dumps(report["findings"])
