@@ -13,6 +13,7 @@ from repack.engines.fleet import Fleet, parse_fleet
 from repack.engines.target import parse_target
 from repack.errors import UsageError
 from repack.model.model import Model
+from repack.model.needs import OutputMethod
 from repack.model.opening import name_base, open_decodable, open_model, open_sound
 from repack.report.check import Report
 from repack.validate.check import check_forward_pass, check_headers, check_weights
@@ -29,8 +30,6 @@ if TYPE_CHECKING:  # a passing check is the commonest call, and it imports none 
     from repack.report.fix import FixResult
     from repack.report.inspection import Inspection
     from repack.report.plan import Advice
-
-Method = Literal["compressed-tensors", "gptq", "awq", "dense"]
 
 
 class EngineOptions(TypedDict, total=False):
@@ -137,7 +136,7 @@ def fix(
     tp: int | str | Sequence[int] = 1,
     gpu: str | None = None,
     target: Fleet = (),
-    format: Method | None = None,
+    format: OutputMethod | None = None,
     scales: Literal["channel"] | None = None,
     base: Source | None = None,
     allow_lossy: bool = False,
@@ -208,14 +207,14 @@ def inspect(
     from repack.engines.gpus import find_gpu
     from repack.report.inspection import Inspection
     from repack.report.summary import module_kinds
-    from repack.rewrite.reach import TP_SIZES, reach, usual_gpus
     from repack.rewrite.request import parse_tp_sizes
+    from repack.rewrite.support_matrix import TP_SIZES, support_matrix, usual_gpus
 
     gpus = [find_gpu(name) for name in (gpu.split(",") if isinstance(gpu, str) else gpu or ())]
     tp_sizes = TP_SIZES if tp is None else parse_tp_sizes(tp)
     subject = Subject(open_model(source, revision, download=False), parse_target(**engine))
     outcome = check_headers(subject)
-    cells = reach(subject, outcome.findings, gpus or usual_gpus(), tp_sizes)
+    cells = support_matrix(subject, outcome.findings, gpus or usual_gpus(), tp_sizes)
     damage = [finding for finding in outcome.errors if finding.blame == "checkpoint"]
     return Inspection(subject.model, subject.target, module_kinds(subject.model), cells, damage)
 

@@ -11,6 +11,7 @@ import click
 
 from repack import defaults, options
 from repack.errors import FixRefusedError, OutputError, RepackError
+from repack.model.needs import OUTPUT_METHODS
 from repack.signals import handle_signals
 from repack.version import __version__
 
@@ -131,7 +132,7 @@ def check(console: "Console", source: str, **choices: Any) -> None:
 @options.fleet
 @click.option(
     "--format",
-    type=click.Choice(["compressed-tensors", "gptq", "awq", "dense"]),
+    type=click.Choice(OUTPUT_METHODS),
     help="Convert to this.  [default: keep the format if the target reads it]",
 )
 @click.option("--scales", type=click.Choice(["channel"]), help="Spread per-tensor FP8 scales.")
@@ -155,13 +156,13 @@ def fix(console: "Console", source: str, out: str, **choices: Any) -> None:
     """
     from repack import api
     from repack.report.console import progress_bar
-    from repack.report.fix import Refusal
+    from repack.report.fix import FixRefusal
 
     try:
         with progress_bar() as progress:
             console.show(api.fix(source, out, progress=progress, **choices))
     except FixRefusedError as error:
-        console.show(Refusal(source, str(error)))
+        console.show(FixRefusal(source, str(error)))
         sys.exit(1)
 
 

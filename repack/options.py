@@ -8,6 +8,8 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from repack.runtime.device_names import DEVICES
+
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 EXIT_STATUS = {"pass": 0, "fail": 1, "incomplete": 2}
@@ -41,7 +43,7 @@ depth = click.option(
 )
 device = click.option(
     "--device",
-    type=click.Choice(["auto", "cpu", "cuda"]),
+    type=click.Choice(DEVICES),
     default="auto",
     help="Where the model runs.",
 )

@@ -15,8 +15,8 @@ from repack.checkpoint.manifest import SINGLE_FILE as SINGLE_FILE
 from repack.checkpoint.manifest import Manifest, is_weight_file
 from repack.checkpoint.store import Store
 from repack.checkpoint.tensor import Tensor
-from repack.collector import without_collection
 from repack.errors import CheckpointError, SourceError
+from repack.gc_pause import without_collection
 
 REMOTE_REQUESTS = 16
 

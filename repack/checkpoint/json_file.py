@@ -1,6 +1,7 @@
 """A checkpoint's JSON files, read within limits."""
 
 import json
+import math
 from typing import Any
 
 from repack import limits, wording
@@ -63,3 +64,12 @@ def _is_too_deep(value: Json) -> bool:
         children = (node.values() if type(node) is dict else node for node in level)
         level = [node for nodes in children for node in nodes if type(node) in (dict, list)]
     return bool(level)
+
+
+def with_nulls(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: with_nulls(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [with_nulls(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

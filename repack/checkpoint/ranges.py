@@ -38,13 +38,13 @@ class Allowance:
             return True
 
 
-class Span(NamedTuple):
+class ByteSpan(NamedTuple):
     file: str
     start: int
     stop: int
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Span":
+    def of(cls, tensor: Tensor) -> "ByteSpan":
         return cls(tensor.file.name, tensor.offset, tensor.offset + tensor.nbytes)
 
 
@@ -97,9 +97,9 @@ class SparseCopy:
         self.checkpoint = _with_files(remote, self._files)
         self.nbytes = 0
 
-    def fetch(self, spans: Iterable[Span]) -> None:
+    def fetch(self, spans: Iterable[ByteSpan]) -> None:
         """Spans that nearly touch share a request."""
-        joined: list[Span] = []
+        joined: list[ByteSpan] = []
         for span in sorted(spans):
             last = joined[-1] if joined else None
             if last and last.file == span.file and span.start <= last.stop + NEAR_BYTES:
@@ -140,7 +140,7 @@ def _with_files(checkpoint: Checkpoint, files: Mapping[str, SparseFile]) -> Chec
     return replace(checkpoint, shards=shards, tensors=tensors)
 
 
-def _fetch(files: Mapping[str, SparseFile], spans: Iterable[Span]) -> None:
+def _fetch(files: Mapping[str, SparseFile], spans: Iterable[ByteSpan]) -> None:
     with ThreadPoolExecutor(REMOTE_REQUESTS) as pool:
         list(pool.map(lambda span: files[span.file].fetch(span.start, span.stop), spans))
 
@@ -152,9 +152,9 @@ def _is_scale_or_vector(tensor: Tensor) -> bool:
     return len(tensor.shape) < 2 or any(word in suffix for word in ("scale", "zero", "shape"))
 
 
-def _ranges(tensors: Iterable[Tensor], allowance: Allowance) -> list[Span]:
+def _ranges(tensors: Iterable[Tensor], allowance: Allowance) -> list[ByteSpan]:
     """Ranges that cover the tensors. The smallest gaps are bridged, if there would be too many."""
-    spans = sorted(map(Span.of, tensors))
+    spans = sorted(map(ByteSpan.of, tensors))
     neighbours = enumerate(pairwise(spans), 1)
     gaps = sorted((b.start - a.stop, at) for at, (a, b) in neighbours if a.file == b.file)
     joined: set[int] = set()
@@ -162,7 +162,7 @@ def _ranges(tensors: Iterable[Tensor], allowance: Allowance) -> list[Span]:
         if gap and (len(spans) - len(joined) <= USUAL_REQUESTS or not allowance.spend(gap)):
             break
         joined.add(at)
-    ranges: list[Span] = []
+    ranges: list[ByteSpan] = []
     for at, span in enumerate(spans):
         ranges.append(ranges.pop()._replace(stop=span.stop) if at in joined else span)
     return ranges

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
 
 from repack.engines.chips import Chip
-from repack.engines.kernels.placement import Placement
+from repack.engines.kernels.sharded_layer import ShardedLayer
 from repack.engines.problem import Problem
 from repack.engines.releases import Release
 from repack.engines.target import Target
@@ -40,7 +40,7 @@ class Engine(ABC):
         """What stops the model on one kind of GPU, apart from its layers' kernels."""
 
     @abstractmethod
-    def choose_kernel(self, layer: Placement) -> str | None:
+    def choose_kernel(self, layer: ShardedLayer) -> str | None:
         """The kernel's short name, or None if there is none. Problems are recorded in `layer`."""
 
     @abstractmethod

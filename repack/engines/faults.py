@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from repack.engines import features
-from repack.engines.kernels.placement import FP8_CAPABILITY, HOPPER
+from repack.engines.kernels.sharded_layer import FP8_CAPABILITY, HOPPER
 from repack.engines.layers import quantizes_at_load
 from repack.engines.problem import (
     REFUSED,

@@ -8,8 +8,9 @@ from functools import cached_property
 from repack.engines import features
 from repack.engines.target import Target
 from repack.formats.methods.fp8 import Fp8Method
+from repack.formats.reading import Reading
 from repack.formats.spec import DENSE, Encoding
-from repack.model.inventory import TOWER, Blueprint
+from repack.model.inventory import TOWER, Blueprint, Slot
 from repack.model.model import Model
 from repack.model.module import Module
 
@@ -113,16 +114,16 @@ def are_alike(first: Encoding, second: Encoding) -> bool:
 
 def fuse(model: Model, target: Target) -> list[Layer]:
     """The model's layers, in forward order."""
-    kinds: dict[tuple[int, int], list[Module]] = defaultdict(list)
+    kinds: dict[tuple[Slot | None, Reading], list[Module]] = defaultdict(list)
     for module in model.modules.values():
-        kinds[id(module.slot), id(module.declared)].append(module)
+        kinds[module.slot, module.reading].append(module)
 
     is_factored = model.architecture is not None and model.architecture.size("q_lora_rank") > 0
     joins_latent = is_factored and target.release.has(features.FUSED_LATENT_INPUTS)
-    fused: dict[tuple[str, str | int], list[list[Module]]] = defaultdict(list)
-    for (_, encoding), modules in kinds.items():
-        if (slot := modules[0].slot) is None:
-            fused[UNPLACED, encoding].append(modules)
+    fused: dict[tuple[str, str | Reading], list[list[Module]]] = defaultdict(list)
+    for (slot, reading), modules in kinds.items():
+        if slot is None:
+            fused[UNPLACED, reading].append(modules)
         elif slot.blueprint.fused_role == "qkv_a" and not joins_latent:
             fused[slot.role, modules[0].name].append(modules)
         elif not slot.is_draft:
@@ -132,7 +133,7 @@ def fuse(model: Model, target: Target) -> list[Layer]:
     layers: dict[Hashable, Layer] = {}
     for (role, _), groups in fused.items():
         parts = [(m.slot and m.slot.blueprint, m.declared) for m in (each[0] for each in groups)]
-        key = role, *((blueprint, id(encoding)) for blueprint, encoding in parts)
+        key = role, *(modules[0].kind for modules in groups)
         if key not in layers:
             layer = Layer(role, tuple(parts))
             if at_load and layer.is_quantizable:

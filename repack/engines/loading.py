@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from repack import wording
 from repack.checkpoint.checkpoint import CONFIG
 from repack.engines import features
-from repack.engines.kernels.placement import TO_COMPRESSED_TENSORS, TO_DENSE
+from repack.engines.kernels.sharded_layer import TO_COMPRESSED_TENSORS, TO_DENSE
 from repack.engines.layers import ROUTERS, Layer
 from repack.engines.problem import (
     REFUSED,
@@ -14,6 +14,7 @@ from repack.engines.problem import (
 from repack.engines.readers.registry import embedding_match
 from repack.engines.releases import Release
 from repack.engines.target import Target
+from repack.formats.reading import Reading
 from repack.formats.spec import Quirk
 from repack.model.model import Model
 from repack.model.needs import Densify, EditJson, MatchFusedParts, Need, Reencode, Regroup
@@ -166,10 +167,10 @@ def _modelopt_stacks(model: Model) -> Iterator[Problem]:
 
 def _stored_layouts(model: Model) -> Iterator[Problem]:
     """Tensors that fit their config, but not the engine's loader."""
-    specs = {id(module.spec): module.spec for module in model.modules.values()}
+    specs = {module.reading: module.spec for module, *_ in model.kinds}
 
-    def stored_as(identities: set[int]) -> tuple[str, ...]:
-        return tuple(m.name for m in model.modules.values() if id(m.spec) in identities)
+    def stored_as(readings: set[Reading]) -> tuple[str, ...]:
+        return tuple(m.name for m in model.modules.values() if m.reading in readings)
 
     for quirk in sorted(_OLD_LAYOUTS):
         if old := {key for key, spec in specs.items() if spec and quirk in spec.encoding.quirks}:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import cached_property
 
 from repack.engines import features
-from repack.engines.kernels.placement import TO_COMPRESSED_TENSORS
+from repack.engines.kernels.sharded_layer import TO_COMPRESSED_TENSORS
 from repack.engines.layers import Layer, absent_parts, are_alike
 from repack.engines.problem import (
     REFUSED,

@@ -8,7 +8,7 @@ from repack.engines.catalog import engine_of
 from repack.engines.chips import CHIPS, Chip
 from repack.engines.engine import Host
 from repack.engines.kernels.context import context_of
-from repack.engines.kernels.placement import Placement
+from repack.engines.kernels.sharded_layer import ShardedLayer
 from repack.engines.layers import (
     UNPLACED,
     Layer,
@@ -126,7 +126,7 @@ def _on_gpu(
         if layer.role == "embedding" or (not layer.is_quantizable and encoding.format == "dense"):
             continue
         is_routed = layer.role == "experts" and not runs_experts_apart(model, target)
-        placement = Placement(
+        placement = ShardedLayer(
             target, chip, dtype, method, encoding, shard, context, is_routed, layer.is_gated
         )
         kernel = engine.choose_kernel(placement)

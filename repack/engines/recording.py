@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from repack.checkpoint.checkpoint import CONFIG
 from repack.engines.chips import Chip
-from repack.engines.kernels.placement import TO_COMPRESSED_TENSORS, TO_DENSE
+from repack.engines.kernels.sharded_layer import TO_COMPRESSED_TENSORS, TO_DENSE
 from repack.engines.layers import Layer
 from repack.engines.oracle.layer_notes import TOWERS
 from repack.engines.problem import NOT_KNOWN, REFUSED, WRONG_NUMBERS, Consequence, Problem

@@ -7,7 +7,7 @@ from repack.engines.dtypes import HALVES
 from repack.engines.engine import Engine, Host
 from repack.engines.faults import TURING, online_rotations
 from repack.engines.kernels import sglang
-from repack.engines.kernels.placement import Placement
+from repack.engines.kernels.sharded_layer import ShardedLayer
 from repack.engines.model_class import config_class_problems, gpu_refusals, required_keys
 from repack.engines.problem import NOT_KNOWN, REFUSED, Problem
 from repack.engines.releases import Release
@@ -59,7 +59,7 @@ class Sglang(Engine):
             message = 'SGLang stops with "torch.float32 is not supported for quantization method".'
             yield Problem(REFUSED, message, code="dtype-refused")
 
-    def choose_kernel(self, layer: Placement) -> str | None:
+    def choose_kernel(self, layer: ShardedLayer) -> str | None:
         return sglang.choose_kernel(layer)
 
     def spell(self, option: str, values: list[str], target: Target) -> list[str]:

@@ -10,7 +10,7 @@ from repack.engines.target import Target
 from repack.formats.spec import round_up
 from repack.model.architecture import Architecture
 from repack.model.axes import COUNT, Axis
-from repack.model.catalog import Part, Sharing
+from repack.model.catalog import OutputPart, Sharing
 from repack.model.inventory import Blueprint
 from repack.model.needs import Align, Need
 from repack.model.settings import keys_of
@@ -121,7 +121,7 @@ def cut_matrix(blueprint: Blueprint, architecture: Architecture, target: Target)
             return Cut(axis, round_up(whole, ranks), ranks) if spec.experts else Cut(axis, whole)
         return Cut(axis, whole, ranks)
 
-    def cut_part(part: Part) -> Cut:
+    def cut_part(part: OutputPart) -> Cut:
         count = _count_of(part, blueprint, architecture)
         if part.sharing == "any" or (count and count.sharing == "any" and count.value % tp):
             return cut(part.size)
@@ -155,7 +155,7 @@ def counts_of(blueprint: Blueprint, architecture: Architecture) -> Iterator[Coun
             yield Count(key, value, sharing[key])
 
 
-def _count_of(part: Part, blueprint: Blueprint, architecture: Architecture) -> Count | None:
+def _count_of(part: OutputPart, blueprint: Blueprint, architecture: Architecture) -> Count | None:
     value = part.heads and architecture.settings.count(part.heads, blueprint.indices)
     if not value:
         return None

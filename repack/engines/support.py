@@ -7,7 +7,7 @@ from repack.checkpoint.checkpoint import CONFIG
 from repack.checkpoint.json_file import Json
 from repack.engines import features
 from repack.engines.kernels.context import has_sparse_targets
-from repack.engines.kernels.placement import TO_COMPRESSED_TENSORS, TO_DENSE
+from repack.engines.kernels.sharded_layer import TO_COMPRESSED_TENSORS, TO_DENSE
 from repack.engines.layers import quantizes_at_load
 from repack.engines.model_class import was_built
 from repack.engines.problem import (
@@ -84,7 +84,7 @@ def _flags(model: Model, target: Target) -> Iterator[Problem]:
         f"({stated!s:.40}) does not match the quantization method specified in the "
         f'`quantization` argument ({target.quantization})".',
         code="flag-conflict",
-        cures=(TO_DENSE,) * (named == "fp8"),
+        cures=(TO_DENSE,) if named == "fp8" else (),
     )
 
 

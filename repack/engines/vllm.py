@@ -8,7 +8,7 @@ from repack.engines.dtypes import dtype_problems, resolve_dtype
 from repack.engines.engine import Engine, Host
 from repack.engines.faults import TURING, gpu_faults, online_rotations
 from repack.engines.kernels import choose, rocm
-from repack.engines.kernels.placement import HOPPER, Placement
+from repack.engines.kernels.sharded_layer import HOPPER, ShardedLayer
 from repack.engines.model_class import class_problems, gpu_refusals
 from repack.engines.problem import Problem
 from repack.engines.releases import Release
@@ -43,7 +43,7 @@ class Vllm(Engine):
             yield from gpu_refusals(model, chip.capability)
             yield from gpu_faults(model, target, chip.capability, is_quantized=is_quantized)
 
-    def choose_kernel(self, layer: Placement) -> str | None:
+    def choose_kernel(self, layer: ShardedLayer) -> str | None:
         is_cuda = layer.chip.platform == "CUDA"
         return choose.choose_kernel(layer) if is_cuda else rocm.choose_kernel(layer)
 

@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from operator import attrgetter
 from typing import Literal, NamedTuple
@@ -48,14 +49,16 @@ class Flaw(NamedTuple):
     found: Part | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Reading:
+    """Modules with the same labels and headers share one, so it is compared by identity."""
+
     spec: WeightSpec | None
     """None if the tensor that holds the codes is missing."""
 
     flaws: tuple[Flaw, ...]
 
-    @property
+    @cached_property
     def decodable(self) -> bool:
         if self.spec is None or not self.flaws:
             return self.spec is not None

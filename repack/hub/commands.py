@@ -10,7 +10,7 @@ import click
 
 from repack import options
 from repack.errors import MissingExtraError
-from repack.hub.webhook.settings import Settings
+from repack.hub.webhook.settings import WebhookSettings
 from repack.validate.finding import STAGES, Stage
 
 if TYPE_CHECKING:
@@ -93,35 +93,47 @@ def upload(console: "Console", source: str, repo_id: str, **choices: Any) -> Non
     help="The folder for the database and for downloads.",
 )
 @_setting(
-    "--depth", type=click.Choice(STAGES), default=Settings.depth, help="The last stage to run."
+    "--depth",
+    type=click.Choice(STAGES),
+    default=WebhookSettings.depth,
+    help="The last stage to run.",
 )
 @options.target
 @_setting(
     "--base",
     type=click.Choice(["auto", "none"]),
-    default=Settings.base,
+    default=WebhookSettings.base,
     help="auto samples a quantized model against the base that its card names.",
 )
 @options.scheduler
 @_setting(
     "--time-limit",
     type=click.IntRange(1, 86_400),
-    default=Settings.time_limit,
+    default=WebhookSettings.time_limit,
     help="Seconds for one check.",
 )
 @_setting(
-    "--memory-limit", type=_GIGABYTES, default=Settings.memory_limit, help="GB for one check."
+    "--memory-limit",
+    type=_GIGABYTES,
+    default=WebhookSettings.memory_limit,
+    help="GB for one check.",
 )
 @_setting(
-    "--download-limit", type=_GIGABYTES, default=Settings.download_limit, help="GB for one check."
+    "--download-limit",
+    type=_GIGABYTES,
+    default=WebhookSettings.download_limit,
+    help="GB for one check.",
 )
 @_setting(
-    "--settle", type=_SECONDS, default=Settings.settle, help="Seconds from a push to its check."
+    "--settle",
+    type=_SECONDS,
+    default=WebhookSettings.settle,
+    help="Seconds from a push to its check.",
 )
 @_setting(
     "--patience",
     type=_SECONDS,
-    default=Settings.patience,
+    default=WebhookSettings.patience,
     help="Seconds without a push before missing files count as a fault.",
 )
 def serve(
@@ -153,7 +165,7 @@ def serve(
     from repack.hub.webhook.once import handle_once
 
     parse_fleet(target, shared)  # a bad one should stop the server, and not each check
-    settings = Settings(
+    settings = WebhookSettings(
         watch=watch,
         targets=fleet_options(target, shared),
         depth=depth,

@@ -11,7 +11,7 @@ from typing import Literal
 import msgspec
 
 from repack.checkpoint.json_file import Json
-from repack.model.tables import Table
+from repack.model.tables import GeneratedTable
 
 RECORDED_CAPABILITIES = (75, 80, 90, 100, 120)
 
@@ -62,7 +62,7 @@ class ConfigFormulas(Record, frozen=True):
     refusals: list[Refusal] = []
 
 
-class Part(Record, frozen=True):
+class OutputPart(Record, frozen=True):
     """A stretch of a matrix's outputs that vLLM shares out by itself."""
 
     size: str
@@ -77,7 +77,7 @@ class Placement(Record, frozen=True):
 
     layer: str
     split: Split = "whole"
-    parts: tuple[Part, ...] = ()
+    parts: tuple[OutputPart, ...] = ()
     members: tuple[str, ...] = ()
     """The last names of the modules that vLLM asks the quantization config about."""
 
@@ -155,6 +155,8 @@ class ModelClass(Record, frozen=True):
     """A norm multiplies by one plus its weight, or it is not known that it does not."""
 
 
-CONFIG_FORMULAS = Table(Path(__file__).with_name("config_formulas.json.gz"), ConfigFormulas)
-MODEL_CLASSES = Table(Path(__file__).with_name("architectures.json.gz"), list[ModelClass])
+CONFIG_FORMULAS = GeneratedTable(
+    Path(__file__).with_name("config_formulas.json.gz"), ConfigFormulas
+)
+MODEL_CLASSES = GeneratedTable(Path(__file__).with_name("architectures.json.gz"), list[ModelClass])
 """By model type: one entry for each set of sub-config types that was recorded."""

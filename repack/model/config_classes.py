@@ -7,10 +7,10 @@ from typing import NamedTuple
 import msgspec
 
 from repack.checkpoint.json_file import Json
-from repack.model.tables import Accepted, Table
+from repack.model.tables import Accepted, GeneratedTable
 
 
-class Part(msgspec.Struct, frozen=True):
+class SubConfigType(msgspec.Struct, frozen=True):
     """A config inside another, such as `text_config`."""
 
     model_type: str
@@ -26,7 +26,7 @@ class ConfigClass(msgspec.Struct, frozen=True):
     aliases: dict[str, str] = {}
     """Other names for a setting, each with the name that the class keeps it under."""
 
-    parts: dict[str, Part] = {}
+    parts: dict[str, SubConfigType] = {}
     layer_types: tuple[str, ...] = ()
     """Names that this class takes in `layer_types`, beside the common ones."""
 
@@ -77,8 +77,8 @@ class Section(NamedTuple):
         return settings | {key: settings[kept] for key, kept in aliases.items() if kept in settings}
 
 
-CONFIG_CLASSES = Table(Path(__file__).with_name("config_classes.json.gz"), ConfigClass)
-VOCABULARIES = Table(Path(__file__).with_name("vocabularies.json.gz"), Vocabulary)
+CONFIG_CLASSES = GeneratedTable(Path(__file__).with_name("config_classes.json.gz"), ConfigClass)
+VOCABULARIES = GeneratedTable(Path(__file__).with_name("vocabularies.json.gz"), Vocabulary)
 """By the major version of transformers."""
 
 
@@ -103,6 +103,6 @@ def _sections(path: tuple[str, ...], stated: Json, model_type: str) -> Iterator[
     parts = config_class.parts if config_class else {}
     for key in dict.fromkeys([*parts, "text_config"]):
         if isinstance(inner := stated.get(key), dict):
-            part = parts.get(key, Part("", is_fixed=False))
+            part = parts.get(key, SubConfigType("", is_fixed=False))
             named = part.model_type if part.is_fixed else inner.get("model_type", part.model_type)
             yield from _sections((*path, key), inner, str(named))

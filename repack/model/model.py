@@ -8,18 +8,18 @@ from functools import cached_property
 from repack.checkpoint.checkpoint import CONFIG, Checkpoint
 from repack.checkpoint.json_file import Json
 from repack.checkpoint.tensor import Array, Tensor, Values
-from repack.collector import without_collection
 from repack.errors import CheckpointError, UnsupportedError, UsageError
 from repack.formats.format import Format, Parts
 from repack.formats.methods.detect import describe_origin, find_method, foreign_weights
 from repack.formats.methods.method import Method, ModuleClass, is_head
 from repack.formats.reading import FORMER_SUFFIXES, Reading, read_parts
 from repack.formats.spec import Encoding, Matrix
+from repack.gc_pause import without_collection
 from repack.model.architecture import Architecture
 from repack.model.evidence import measured_settings
 from repack.model.identify import identify, text_config
 from repack.model.inventory import Slot
-from repack.model.module import Module, doubt_lone_relabellings, sort_tensors
+from repack.model.module import Kind, Module, mark_misshapen_scales, sort_tensors
 from repack.model.names import KV_SUFFIXES, Naming, StoredNames
 from repack.model.settings import with_settings
 from repack.model.side_files import PROCESSOR_CONFIGS, SideFiles
@@ -84,9 +84,9 @@ class Model:
     @cached_property
     def kinds(self) -> list[list[Module]]:
         """The modules, grouped by their blueprint, labels and headers."""
-        kinds: dict[Hashable, list[Module]] = defaultdict(list)
+        kinds: dict[Kind, list[Module]] = defaultdict(list)
         for module in self.modules.values():
-            kinds[id(module.reading), module.slot and module.slot.blueprint].append(module)
+            kinds[module.kind].append(module)
         return list(kinds.values())
 
     @cached_property
@@ -202,7 +202,7 @@ def _read_modules(model: Model) -> None:
         for expert in range(stack.size):
             name = f"{stack.name}.{expert}"
             model.modules[name] = read(name, matrices.get(name), stack.parts(expert), stack)
-    doubt_lone_relabellings(model.modules.values(), method.overruled)
+    mark_misshapen_scales(model.modules.values(), method.overruled)
 
 
 def _stacks(tensors: Mapping[str, Tensor], architecture: Architecture | None) -> Iterator[Stack]:

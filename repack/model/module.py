@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from repack.checkpoint.tensor import DTYPE_BITS, FLOAT_DTYPES, Tensor, Values
 from repack.errors import CheckpointError
@@ -10,8 +11,15 @@ from repack.formats import bitmask
 from repack.formats.format import Format, Parts
 from repack.formats.reading import FORMATS, SUFFIXES, Reading, find_flaws
 from repack.formats.spec import Encoding, Matrix, Scheme, WeightSpec
-from repack.model.inventory import Slot
+from repack.model.inventory import Blueprint, Slot
 from repack.model.stacks import Stack, unstacked_names
+
+
+class Kind(NamedTuple):
+    """What is true of one module holds for all of its kind, so each kind is judged once."""
+
+    reading: Reading
+    blueprint: Blueprint | None
 
 
 @dataclass(slots=True)
@@ -23,10 +31,12 @@ class Module:
     declared: Encoding
     parts: Parts
     reading: Reading
-    """Shared by all modules with the same headers, so `id` groups them cheaply."""
-
     stack: Stack | None = None
     """The stack that it is an expert of. Its name is then `STACK.E`, and its parts are slices."""
+
+    @property
+    def kind(self) -> Kind:
+        return Kind(self.reading, self.slot and self.slot.blueprint)
 
     @property
     def expert(self) -> int:
@@ -111,16 +121,16 @@ def sort_tensors(
     return dict(groups), others
 
 
-def doubt_lone_relabellings(modules: Iterable[Module], stated: Collection[Encoding]) -> None:
+def mark_misshapen_scales(modules: Iterable[Module], stated: Collection[Encoding]) -> None:
     """Mark as misshapen the modules that only fit a coarser scheme than their fellows.
 
     Half of a scale tensor looks like groups of twice the size. That reading is believed only if
     it fits every module that the config treats alike, or is `stated` somewhere in the config.
     """
-    kinds: dict[tuple[int, int], list[Module]] = defaultdict(list)
+    kinds: dict[Reading, list[Module]] = defaultdict(list)
     for module in modules:
         if module.declared.weights and module.spec and module.spec.encoding.weights:
-            kinds[id(module.declared), id(module.reading)].append(module)
+            kinds[module.reading].append(module)
     for members in kinds.values():
         declared, spec = members[0].declared, members[0].spec
         assert spec and declared.weights

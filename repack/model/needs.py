@@ -1,7 +1,10 @@
 """What a finding asks of `fix`. Rules state needs, and the planner turns them into steps."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
+
+OutputMethod = Literal["compressed-tensors", "gptq", "awq", "dense"]
+OUTPUT_METHODS: tuple[OutputMethod, ...] = get_args(OutputMethod)
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Reencode:
 class Convert:
     """Store the weights under another quantization method."""
 
-    method: Literal["compressed-tensors", "gptq", "awq", "dense"]
+    method: OutputMethod
 
 
 @dataclass(frozen=True)

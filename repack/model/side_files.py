@@ -46,7 +46,7 @@ class _Vocabulary(msgspec.Struct):
     vocab: msgspec.Raw = msgspec.Raw()
 
 
-class Tokenizer(msgspec.Struct):
+class TokenizerSummary(msgspec.Struct):
     """The few fields of tokenizer.json that the rules need. The vocabulary stays unparsed."""
 
     model: _Vocabulary
@@ -126,11 +126,11 @@ class SideFiles:
         return content.removeprefix(codecs.BOM_UTF8)
 
     @cached_property
-    def tokenizer(self) -> Tokenizer | None:
+    def tokenizer(self) -> TokenizerSummary | None:
         if TOKENIZER not in self._store.files:
             return None
         try:
-            return msgspec.json.decode(self.tokenizer_bytes, type=Tokenizer)
+            return msgspec.json.decode(self.tokenizer_bytes, type=TokenizerSummary)
         except CheckpointError as error:
             self._damage[TOKENIZER] = str(error)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:

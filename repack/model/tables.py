@@ -38,7 +38,7 @@ _IMPLIED = {
 }
 
 
-class Table(Mapping[str, Row], Generic[Row]):
+class GeneratedTable(Mapping[str, Row], Generic[Row]):
     """Opened on first use, and parsed one row at a time."""
 
     def __init__(self, path: Path, row_type: type[Row]) -> None:

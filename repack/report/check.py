@@ -141,12 +141,12 @@ class Report(Result):
 
     def illustrated(self) -> Document:
         from repack.report.inspection import grid
-        from repack.rewrite.reach import TP_SIZES, reach, usual_gpus
+        from repack.rewrite.support_matrix import TP_SIZES, support_matrix, usual_gpus
 
         document, target = self.document(), self.target
         stored = tuple(finding for finding in self.findings if finding.stage != "probe")
         gpus = dict.fromkeys(filter(None, [target.gpu, *usual_gpus()]))
-        cells = reach(self.subject, stored, list(gpus), sorted({*TP_SIZES, target.tp}))
+        cells = support_matrix(self.subject, stored, list(gpus), sorted({*TP_SIZES, target.tp}))
         return replace(document, blocks=[*document.blocks, grid(cells, target), *self._plots()])
 
     def _fleet_table(self) -> Iterator[Table]:

@@ -51,7 +51,7 @@ class FixResult(Result):
         before, after = self._kernels()
         return {
             **STAMP,
-            "source": draft.survey.model.label,
+            "source": draft.source_index.model.label,
             "out": str(self.out),
             "written": self.written,
             "exact": self.exact,
@@ -69,7 +69,7 @@ class FixResult(Result):
 
     def document(self) -> Document:
         draft, outcome = self.plan.draft, self.outcome
-        sizes = f"{wording.size(draft.survey.nbytes)} to {wording.size(draft.nbytes)}"
+        sizes = f"{wording.size(draft.source_index.nbytes)} to {wording.size(draft.nbytes)}"
         facts = [
             *(("target", line) for line in _target_lines(draft.targets)),
             ("size", f"{sizes} ({draft.growth:+.1%})"),
@@ -87,7 +87,9 @@ class FixResult(Result):
             line = shlex.join(["repack", "check", str(self.out), *fleet_flags(draft.targets)])
             command = Command("fix does not run the model. To probe it", line)
         blocks.append(Bullets("Notes", self._notes()))
-        return Document(f"repack fix {draft.survey.model.label}", self._verdict(), blocks, command)
+        return Document(
+            f"repack fix {draft.source_index.model.label}", self._verdict(), blocks, command
+        )
 
     def illustrated(self) -> Document:
         document = self.document()
@@ -111,7 +113,7 @@ class FixResult(Result):
     def _kernels(self) -> tuple[dict[str, str], dict[str, str]]:
         """For the largest TP size. There are none before if the source does not run."""
         draft = self.plan.draft
-        before = predict(draft.survey.model, draft.targets[-1])
+        before = predict(draft.source_index.model, draft.targets[-1])
         return before.kernels if before.runs else {}, draft.predictions[-1].kernels
 
     def _notes(self) -> list[str]:
@@ -135,7 +137,7 @@ class FixResult(Result):
                 "transformers looks for these experts as w1, w2 and w3, and leaves them random. "
                 "The source's names are kept, and vLLM reads them."
             )
-        if flag := cure_by_flag(draft.survey.model, draft.targets):
+        if flag := cure_by_flag(draft.source_index.model, draft.targets):
             notes.append(f"With {flag} the source runs there as it is.")
         if grown := sorted(key for key, _ in draft.choices.sizes):
             notes.append(
@@ -151,7 +153,7 @@ class FixResult(Result):
         if self.outcome:
             notes += self.outcome.notes
             if (
-                CARD not in draft.survey.model.checkpoint.store.files
+                CARD not in draft.source_index.model.checkpoint.store.files
                 or CARD in self.outcome.left_behind
             ):
                 notes.append(f"There is no model card ({CARD}). {WRITE_A_CARD}")
@@ -173,7 +175,7 @@ def _target_lines(targets: Sequence[Target]) -> Iterator[str]:
 
 
 @dataclass(frozen=True, repr=False)
-class Refusal(Result):
+class FixRefusal(Result):
     """How the command shows a FixRefusedError."""
 
     source: str

@@ -11,7 +11,7 @@ from repack.model.model import Model
 from repack.report.document import Block, Bullets, Document, Facts, Table, Tone, Toned
 from repack.report.result import STAMP, Result
 from repack.report.summary import ModuleKind, describe_geometry
-from repack.rewrite.reach import Cell, Status
+from repack.rewrite.support_matrix import Cell, Status
 from repack.validate.finding import Finding
 
 _TONES: dict[Status, Tone] = {"runs": "good", "no": "bad", "unknown": "plain"}
@@ -86,7 +86,8 @@ class Inspection(Result):
             ("format", self.format),
             ("weights", f"{self.parameters:,}, at {self.bits_per_weight:.2f} bits each"),
         ]
-        facts += [("KV cache", str(model.method.kv_scheme))] * bool(model.method.kv_scheme)
+        if model.method.kv_scheme:
+            facts.append(("KV cache", str(model.method.kv_scheme)))
         kinds = [
             f"{', '.join(kind.roles)} ({wording.count(kind.modules, 'module')}): "
             f"{kind.encoding}; {kind.bits_per_weight:.2f} bits per weight"

@@ -1,11 +1,9 @@
 """The forms that every result of the API can take."""
 
 import json
-import math
 from abc import ABC, abstractmethod
-from typing import Any
 
-from repack.checkpoint.json_file import Json
+from repack.checkpoint.json_file import Json, with_nulls
 from repack.report.document import Document
 from repack.version import __version__
 
@@ -27,7 +25,7 @@ class Result(ABC):
         return self.document()
 
     def to_json(self) -> str:
-        return json.dumps(_finite(self.to_dict()), indent=2)
+        return json.dumps(with_nulls(self.to_dict()), indent=2)
 
     def to_markdown(self) -> str:
         from repack.report import markdown
@@ -51,12 +49,3 @@ class Result(ABC):
         from repack.report import terminal
 
         return click.unstyle(terminal.render(self.document()))
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

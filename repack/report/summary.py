@@ -7,7 +7,7 @@ from math import prod
 from repack import wording
 from repack.formats.spec import Encoding
 from repack.model.model import Model
-from repack.rewrite.survey import Survey, count_modules, stored_bytes
+from repack.rewrite.source_index import SourceIndex, count_modules, stored_bytes
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ def module_kinds(model: Model) -> list[ModuleKind]:
     """The modules by how they are stored, the most weights first."""
     roles: dict[Encoding, dict[str, None]] = defaultdict(dict)
     totals: dict[Encoding, Counter[str]] = defaultdict(Counter)
-    for members in Survey(model).kinds.values() if model.architecture else model.kinds:
+    for members in SourceIndex(model).kinds.values() if model.architecture else model.kinds:
         first, spec, count = members[0], members[0].spec, count_modules(members)
         if spec is not None:
             nbytes = sum(module.nbytes for module in members) or count * stored_bytes(spec)

@@ -7,7 +7,7 @@ from repack.engines.target import Target
 from repack.model import needs
 from repack.model.architecture import Sizes
 from repack.rewrite.growth import head_options, wider
-from repack.rewrite.survey import Survey
+from repack.rewrite.source_index import SourceIndex
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,9 @@ class Choices:
         return lcm(*(multiple for each, multiple in self.multiples if each == key))
 
 
-def meet(need: needs.Need, choices: Choices, survey: Survey, target: Target) -> list[Choices]:
+def apply_need(
+    need: needs.Need, choices: Choices, source_index: SourceIndex, target: Target
+) -> list[Choices]:
     """The ways to meet `need`, from `choices`. Raises DeadEndError if there is none."""
     match need:
         case needs.Convert(method):
@@ -68,23 +70,27 @@ def meet(need: needs.Need, choices: Choices, survey: Survey, target: Target) -> 
         case needs.OrderColumns():
             return [replace(choices, ordered=True)]
         case needs.Densify(modules):
-            return [replace(choices, dense=choices.dense | (survey.kinds.keys() & modules))]
+            return [replace(choices, dense=choices.dense | (source_index.kinds.keys() & modules))]
         case needs.DropKvScheme():
             return [replace(choices, without_kv_scheme=True)]
         case needs.SplitHeads(tp):
-            return _more_heads(choices, survey, target, tp)
+            return _more_heads(choices, source_index, target, tp)
         case needs.Align(key, multiple):
             aligned = replace(choices, multiples=choices.multiples | {(key, multiple)})
-            if survey.architecture.axes.counts_heads(key):
-                return _more_heads(aligned, survey, target, target.tp)
+            if source_index.architecture.axes.counts_heads(key):
+                return _more_heads(aligned, source_index, target, target.tp)
             return [
-                replace(aligned, sizes=wider(survey, choices.sizes, key, aligned.multiple_of(key)))
+                replace(
+                    aligned, sizes=wider(source_index, choices.sizes, key, aligned.multiple_of(key))
+                )
             ]
     return [choices]
 
 
-def _more_heads(choices: Choices, survey: Survey, target: Target, tp: int) -> list[Choices]:
-    axes = survey.architecture.axes
+def _more_heads(
+    choices: Choices, source_index: SourceIndex, target: Target, tp: int
+) -> list[Choices]:
+    axes = source_index.architecture.axes
     multiples = choices.multiple_of(axes.heads_key), choices.multiple_of(axes.kv_heads_key)
-    options = head_options(survey, choices.sizes, multiples, replace(target, tp=tp))
+    options = head_options(source_index, choices.sizes, multiples, replace(target, tp=tp))
     return [replace(choices, sizes=sizes) for sizes in options]

@@ -15,22 +15,24 @@ from repack.model.module import Module
 from repack.model.names import flat_spelling
 from repack.model.settings import with_settings
 from repack.rewrite.choices import Choices
-from repack.rewrite.survey import Survey
+from repack.rewrite.source_index import SourceIndex
 
 
-def output_config(survey: Survey, choices: Choices, encodings: Mapping[str, Encoding]) -> Json:
+def output_config(
+    source_index: SourceIndex, choices: Choices, encodings: Mapping[str, Encoding]
+) -> Json:
     """`encodings` gives the output's, by module. Raises UnsupportedError if none can say them."""
-    config = with_settings(survey.architecture.settings, dict(sorted(choices.sizes)))
-    if not needs_new_labels(survey, choices, encodings):
+    config = with_settings(source_index.architecture.settings, dict(sorted(choices.sizes)))
+    if not needs_new_labels(source_index, choices, encodings):
         return config
-    method = survey.model.method
+    method = source_index.model.method
     kv_scheme = None if choices.drops_kv_scheme else method.kv_scheme
     config = _without_labels(config)
     if text_config(config) is not config:
         config["text_config"] = _without_labels(config["text_config"])
     if kv_scheme is None and not any(encoding.weights for encoding in encodings.values()):
         return config
-    labels = METHODS[choices.method].describe(_linears(survey, encodings), kv_scheme)
+    labels = METHODS[choices.method].describe(_linears(source_index, encodings), kv_scheme)
     if choices.method == method.name:
         labels |= {key: method.raw[key] for key in method.lasting_keys if key in method.raw}
     if method.attention_groups and not choices.drops_kv_scheme:
@@ -41,11 +43,13 @@ def output_config(survey: Survey, choices: Choices, encodings: Mapping[str, Enco
     return config | {KEY: labels}
 
 
-def needs_new_labels(survey: Survey, choices: Choices, encodings: Mapping[str, Encoding]) -> bool:
+def needs_new_labels(
+    source_index: SourceIndex, choices: Choices, encodings: Mapping[str, Encoding]
+) -> bool:
     if choices.converted or choices.relabelled or choices.without_kv_scheme:
         return True
-    kinds = ((members[0].spec, encodings[kind]) for kind, members in survey.kinds.items())
-    return choices.method != survey.model.method.name or any(
+    kinds = ((members[0].spec, encodings[kind]) for kind, members in source_index.kinds.items())
+    return choices.method != source_index.model.method.name or any(
         spec is None or _stated(spec.encoding) != _stated(encoding) for spec, encoding in kinds
     )
 
@@ -58,15 +62,15 @@ def _without_labels(config: Json) -> Json:
     return {key: value for key, value in config.items() if key not in (KEY, LEGACY_KEY)}
 
 
-def _linears(survey: Survey, encodings: Mapping[str, Encoding]) -> dict[str, Encoding]:
+def _linears(source_index: SourceIndex, encodings: Mapping[str, Encoding]) -> dict[str, Encoding]:
     """What a config has to speak of, under every name that a loader may give it."""
-    naming = survey.architecture.naming
+    naming = source_index.architecture.naming
     linears: dict[str, Encoding] = {}
     for name, encoding in {**encodings, naming.head: encodings.get(naming.head, DENSE)}.items():
         if encoding.weights or name != naming.embedding:
             listed = (
-                _listed_names(survey.modules[name], survey.model)
-                if name in survey.modules
+                _listed_names(source_index.modules[name], source_index.model)
+                if name in source_index.modules
                 else [name]
             )
             spellings = [spelling for each in listed for spelling in naming.spellings(each)]

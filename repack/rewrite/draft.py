@@ -17,13 +17,13 @@ from repack.model.module import Module
 from repack.rewrite.choices import Choices
 from repack.rewrite.config import needs_new_labels, output_config
 from repack.rewrite.pipeline import module_job
+from repack.rewrite.source_index import SourceIndex, count_modules, stored_bytes
 from repack.rewrite.stacking import can_stack
-from repack.rewrite.survey import Survey, count_modules, stored_bytes
 
 
 @dataclass(frozen=True)
 class Draft:
-    survey: Survey
+    source_index: SourceIndex
     choices: Choices
     targets: Sequence[Target]
     specs: dict[str, WeightSpec]
@@ -45,56 +45,56 @@ class Draft:
 
     @cached_property
     def nbytes(self) -> int:
-        kinds = self.survey.kinds
+        kinds = self.source_index.kinds
         return sum(
             stored_bytes(spec) * count_modules(kinds[kind]) for kind, spec in self.specs.items()
         )
 
     @property
     def growth(self) -> float:
-        return self.nbytes / self.survey.nbytes - 1
+        return self.nbytes / self.source_index.nbytes - 1
 
     @property
     def kv_growth(self) -> float:
-        source = self.survey.architecture
+        source = self.source_index.architecture
         before, after = (each.axes.heads() for each in (source, source.resized(self.choices.sizes)))
         return 0 if source.has_latent_attention else after.kv_heads / before.kv_heads - 1
 
     def changed(self) -> list[tuple[list[Module], WeightSpec, WeightSpec]]:
         """The members of each kind whose spec changes, with that spec before and after."""
-        kinds = self.survey.kinds
+        kinds = self.source_index.kinds
         pairs = ((kinds[kind], kinds[kind][0].spec, after) for kind, after in self.specs.items())
         return [(m, before, after) for m, before, after in pairs if before and before != after]
 
 
-def make_draft(survey: Survey, choices: Choices, targets: Sequence[Target]) -> Draft:
+def make_draft(source_index: SourceIndex, choices: Choices, targets: Sequence[Target]) -> Draft:
     """Raises UnsupportedError if the method cannot hold the result, or MixedScalesError."""
     specs = {}
-    for kind, (module, *_) in survey.kinds.items():
-        job = module_job(survey, choices, module, kind)
+    for kind, (module, *_) in source_index.kinds.items():
+        job = module_job(source_index, choices, module, kind)
         specs[kind] = spec = job.weight().spec
         if spec != module.spec and (objection := FORMATS[spec.encoding.format].objection(spec)):
             raise UnsupportedError(objection)
         if module.stack and module.spec and not can_stack(module.spec, spec):
             raise UnsupportedError(f"Loaders read {spec.encoding.format} experts only one by one")
-        if survey.model.method.rotations and (job.padding or job.down):
+        if source_index.model.method.rotations and (job.padding or job.down):
             raise UnsupportedError("Rotations at run time fix the size and order of the channels")
-    if survey.model.method.rotations and choices.method != survey.model.method.name:
+    if source_index.model.method.rotations and choices.method != source_index.model.method.name:
         raise UnsupportedError("No other format applies the rotations that the weights need")
 
-    source, architecture = survey.model, survey.architecture.resized(choices.sizes)
+    source, architecture = source_index.model, source_index.architecture.resized(choices.sizes)
     encodings = {kind: spec.encoding for kind, spec in specs.items()}
-    config = output_config(survey, choices, encodings)
-    is_relabelled = needs_new_labels(survey, choices, encodings)
+    config = output_config(source_index, choices, encodings)
+    is_relabelled = needs_new_labels(source_index, choices, encodings)
     method = source.method
     if is_relabelled:
         method = parse_method(config[KEY]) if KEY in config else Method({})
     modules = {}
     for kind, spec in specs.items():
-        module = survey.modules[kind]
+        module = source_index.modules[kind]
         declared = spec.encoding if is_relabelled else module.declared
         slot = module.slot and architecture.slot_like(module.slot)
         modules[kind] = replace(module, slot=slot, declared=declared, reading=Reading(spec, ()))
     known = source.architecture and architecture
     model = Model(source.checkpoint, config, method, known, modules, source.tensors)
-    return Draft(survey, choices, targets, specs, model)
+    return Draft(source_index, choices, targets, specs, model)

@@ -18,7 +18,7 @@ from repack.rewrite.confirm import doubts_about
 from repack.rewrite.offer import repair_from_headers
 from repack.rewrite.plan import Plan, make_plan, require_consent
 from repack.rewrite.repair import repair
-from repack.rewrite.request import Request
+from repack.rewrite.request import FixRequest
 from repack.rewrite.run import Written, carry_out
 from repack.validate.check import check_weights
 from repack.validate.finding import Finding
@@ -31,7 +31,7 @@ from repack.workers import Progress, start_workers
 def run_fix(
     source: Source,
     out: Path,
-    request: Request,
+    request: FixRequest,
     *,
     revision: str | None,
     base: Source | None,

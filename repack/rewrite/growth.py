@@ -14,7 +14,7 @@ from repack.model.axes import Heads
 from repack.model.inventory import Blueprint, Slot
 from repack.model.resize import head_counts, side_maps, with_heads
 from repack.model.settings import UntracedError
-from repack.rewrite.survey import Survey
+from repack.rewrite.source_index import SourceIndex
 
 HEAD_OPTIONS = 12
 
@@ -23,9 +23,9 @@ class DeadEndError(Exception):
     """A need cannot be met without changing what the model computes. The message says why."""
 
 
-def wider(survey: Survey, sizes: Sizes, key: str, multiple: int) -> Sizes:
+def wider(source_index: SourceIndex, sizes: Sizes, key: str, multiple: int) -> Sizes:
     """`sizes`, with the width at `key` padded to a multiple."""
-    architecture = survey.architecture
+    architecture = source_index.architecture
     if key not in architecture.model_class.padding:
         raise DeadEndError(
             f"Padding {key} is not known to keep what {architecture.model_type} computes."
@@ -37,7 +37,7 @@ def wider(survey: Survey, sizes: Sizes, key: str, multiple: int) -> Sizes:
     grown = frozenset((dict(sizes) | larger).items())
     if objection := _objection(architecture, grown):
         raise DeadEndError(f"{key} cannot grow to {larger[key]}: {objection}")
-    _refuse_unexpected_tensors(survey, grown)
+    _refuse_unexpected_tensors(source_index, grown)
     return grown
 
 
@@ -55,10 +55,10 @@ def _more_delta_heads(
 
 
 def head_options(
-    survey: Survey, sizes: Sizes, multiples: tuple[int, int], target: Target
+    source_index: SourceIndex, sizes: Sizes, multiples: tuple[int, int], target: Target
 ) -> list[Sizes]:
     """`sizes` with more heads, in the few smallest ways that suit TP and these multiples."""
-    architecture = survey.architecture
+    architecture = source_index.architecture
     model_type, is_exact = architecture.model_type, architecture.model_class.padding
     if architecture.axes.heads_key not in is_exact:
         raise DeadEndError(f"New heads are not known to keep what {model_type} computes.")
@@ -73,7 +73,7 @@ def head_options(
         raise DeadEndError(
             f"No number of heads both suits TP {target.tp} and is valid for {model_type}."
         )
-    _refuse_unexpected_tensors(survey, options[0])
+    _refuse_unexpected_tensors(source_index, options[0])
     return options
 
 
@@ -130,13 +130,13 @@ def _has_only(heads: Heads, blueprint: Blueprint, architecture: Architecture) ->
     )
 
 
-def _refuse_unexpected_tensors(survey: Survey, sizes: Sizes) -> None:
+def _refuse_unexpected_tensors(source_index: SourceIndex, sizes: Sizes) -> None:
     """A tensor of unknown meaning, in a block that grows, could depend on its widths."""
-    architecture = survey.architecture
+    architecture = source_index.architecture
     slots = (Slot(each, each.indices) for each in architecture.inventory.blueprints if each.shape)
     growing = (slot.blueprint for slot in slots if side_maps(architecture, sizes, slot))
     for block, is_text in sorted({(b.block.rpartition(".")[2], b.is_text) for b in growing}):
-        if unexpected := survey.unexpected_in(block, is_text=is_text):
+        if unexpected := source_index.unexpected_in(block, is_text=is_text):
             names = wording.places(unexpected)
             raise DeadEndError(
                 f"The {block} blocks cannot be widened: repack does not know {names}."

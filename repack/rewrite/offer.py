@@ -74,9 +74,13 @@ def _stops_the_engine(finding: Finding) -> bool:
 def _cost(plan: Plan) -> str:
     draft = plan.draft
     words = ["Lossy fix" if plan.needs_consent else "Exact fix"]
-    words += [f"{draft.growth:+.1%} size"] * bool(round(draft.growth, 3))
-    words += [f"{draft.kv_growth:+.0%} KV cache"] * bool(draft.kv_growth)
-    return ", ".join(words + ["once it is quantized"] * draft.model.checkpoint.config_only)
+    if round(draft.growth, 3):
+        words.append(f"{draft.growth:+.1%} size")
+    if draft.kv_growth:
+        words.append(f"{draft.kv_growth:+.0%} KV cache")
+    if draft.model.checkpoint.config_only:
+        words.append("once it is quantized")
+    return ", ".join(words)
 
 
 def _command(subject: Subject, plan: Plan) -> str:
@@ -89,6 +93,10 @@ def _command(subject: Subject, plan: Plan) -> str:
     if re.search(r"(^|/)\.\.?$", out) and model.checkpoint.store.folder:
         out = str(model.checkpoint.store.folder.resolve())
     words = ["repack", "fix", source, f"{out}-{f'tp{target.tp}' if target.tp > 1 else 'fixed'}"]
-    words += fleet_flags(plan.request.targets) + ["--revision", str(commit)] * bool(commit)
+    words += fleet_flags(plan.request.targets)
+    if commit:
+        words += ["--revision", commit]
     words += ["--base", subject.base.label] if subject.base else []
-    return shlex.join(words + ["--allow-lossy"] * plan.needs_consent)
+    if plan.needs_consent:
+        words.append("--allow-lossy")
+    return shlex.join(words)

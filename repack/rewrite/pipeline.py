@@ -11,7 +11,7 @@ from repack.model.module import Module
 from repack.model.resize import side_maps
 from repack.rewrite.choices import Choices
 from repack.rewrite.conversion import Conversion
-from repack.rewrite.survey import Survey
+from repack.rewrite.source_index import SourceIndex
 from repack.rewrite.transforms.fold import SortedColumns, SortedRows, sorting_order
 from repack.rewrite.transforms.pad import Padded
 
@@ -49,13 +49,13 @@ class ModuleJob:
         return stored if rows.is_identity and down is None else _MovedVector(stored, (rows,), down)
 
 
-def module_job(survey: Survey, choices: Choices, module: Module, kind: str) -> ModuleJob:
-    """The job for `module`, which is of the survey's `kind`."""
-    if choices == Choices(survey.model.method.name):
+def module_job(source_index: SourceIndex, choices: Choices, module: Module, kind: str) -> ModuleJob:
+    """The job for `module`, which is of the source_index's `kind`."""
+    if choices == Choices(source_index.model.method.name):
         return ModuleJob(module)
     is_dense, orders = choices.is_all_dense or kind in choices.dense, choices.orders_columns
     is_regrouped = module.slot is not None or METHODS[choices.method].has_one_scheme
-    method = survey.model.method
+    method = source_index.model.method
     served = method.served_activations(module.declared) if choices.states_activations else None
     conversion = Conversion(
         choices.method,
@@ -63,24 +63,30 @@ def module_job(survey: Survey, choices: Choices, module: Module, kind: str) -> M
         choices.group_size if is_regrouped else 0,
         choices.channel_scales,
         choices.ordered,
-        requantize=orders and module.name in survey.unfoldable,
-        dense_dtype=survey.float_dtype if is_dense else None,
-        shared_scheme=survey.shared_schemes.get(module.name) if choices.matches_fused else None,
+        requantize=orders and module.name in source_index.unfoldable,
+        dense_dtype=source_index.float_dtype if is_dense else None,
+        shared_scheme=source_index.shared_schemes.get(module.name)
+        if choices.matches_fused
+        else None,
         activations=served,
     )
-    down = survey.folds.get(module.name) if orders else None
-    return ModuleJob(module, conversion, _padding(survey, choices, module), down)
+    down = source_index.folds.get(module.name) if orders else None
+    return ModuleJob(module, conversion, _padding(source_index, choices, module), down)
 
 
-def padded_vector(survey: Survey, choices: Choices, name: str, stored: Values) -> Values:
+def padded_vector(source_index: SourceIndex, choices: Choices, name: str, stored: Values) -> Values:
     """A tensor that is no matrix, such as a stack's biases or a sink for each head."""
-    slot = survey.architecture.vectors.get(name)
-    sides = slot and slot.blueprint.shape and side_maps(survey.architecture, choices.sizes, slot)
+    slot = source_index.architecture.vectors.get(name)
+    sides = (
+        slot and slot.blueprint.shape and side_maps(source_index.architecture, choices.sizes, slot)
+    )
     return _MovedVector(stored, sides) if sides else stored
 
 
-def _padding(survey: Survey, choices: Choices, module: Module) -> tuple[AxisMap, AxisMap] | None:
-    sides = module.slot and side_maps(survey.architecture, choices.sizes, module.slot)
+def _padding(
+    source_index: SourceIndex, choices: Choices, module: Module
+) -> tuple[AxisMap, AxisMap] | None:
+    sides = module.slot and side_maps(source_index.architecture, choices.sizes, module.slot)
     return (sides[0], sides[1]) if sides else None
 
 

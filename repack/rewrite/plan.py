@@ -6,24 +6,24 @@ from functools import cached_property
 
 from repack import wording
 from repack.engines.flags import cure_by_flag
+from repack.engines.predict import USUAL_SIZES
 from repack.errors import CheckpointError, FixRefusedError, UnsupportedError
 from repack.formats.methods.compressed_tensors import CompressedTensors
 from repack.formats.methods.detect import METHODS
 from repack.formats.methods.gptq import V1_ZERO_QUIRKS
 from repack.model import needs
 from repack.model.unstacking import unstacked
-from repack.rewrite.choices import Choices, meet
+from repack.rewrite.choices import Choices, apply_need
 from repack.rewrite.draft import Draft
 from repack.rewrite.pipeline import ModuleJob, module_job
 from repack.rewrite.repair import Repaired
-from repack.rewrite.request import Request
+from repack.rewrite.request import FixRequest
 from repack.rewrite.search import Search
+from repack.rewrite.source_index import SourceIndex
 from repack.rewrite.steps import Step, lossy_steps, steps_of
-from repack.rewrite.survey import Survey
 from repack.validate.finding import Finding
 
 _LOSSY_NEEDS = (needs.Densify, needs.DropKvScheme)
-USUAL_TP_SIZES = range(1, 17)
 
 
 class NoPlanError(FixRefusedError):
@@ -40,7 +40,7 @@ class NoPlanError(FixRefusedError):
 class Plan:
     source: Repaired
     draft: Draft
-    request: Request
+    request: FixRequest
 
     @cached_property
     def steps(self) -> list[Step]:
@@ -59,13 +59,13 @@ class Plan:
 
     def jobs(self) -> list[tuple[str, ModuleJob]]:
         """Each module's kind and job, in the model's order."""
-        survey, choices = self.draft.survey, self.draft.choices
+        source_index, choices = self.draft.source_index, self.draft.choices
         jobs = {
-            module.name: (kind, module_job(survey, choices, module, kind))
-            for kind, members in survey.kinds.items()
+            module.name: (kind, module_job(source_index, choices, module, kind))
+            for kind, members in source_index.kinds.items()
             for module in members
         }
-        return [jobs[name] for name in survey.modules]
+        return [jobs[name] for name in source_index.modules]
 
     def _describe_resaves(self) -> Iterator[str]:
         model = self.source.model
@@ -78,11 +78,13 @@ class Plan:
             yield f"Save the files afresh, which cures {wording.listing(dict.fromkeys(codes))}"
 
 
-def make_plan(source: Repaired, request: Request, survey: Survey | None = None) -> Plan:
+def make_plan(
+    source: Repaired, request: FixRequest, source_index: SourceIndex | None = None
+) -> Plan:
     """Raises FixRefusedError if an error would remain."""
-    survey = survey or survey_of(source)
-    start = _starting_choices(survey, source.findings, request)
-    search = Search(survey, request.targets, method_is_fixed=request.format is not None)
+    source_index = source_index or index_source(source)
+    start = _starting_choices(source_index, source.findings, request)
+    search = Search(source_index, request.targets, method_is_fixed=request.format is not None)
     if draft := search.run(start):
         return Plan(source, draft, request)
     if source.model.stacks and request.format != "dense":
@@ -92,7 +94,7 @@ def make_plan(source: Repaired, request: Request, survey: Survey | None = None) 
             search.dead_ends[f"{reason}."] = None
     errors = search.closest.errors if search.closest else []
     reasons = [f"{problem.code}: {problem.message}" for problem, _ in errors[:3]]
-    ways_out = list(_ways_out(source, survey, request))
+    ways_out = list(_ways_out(source, source_index, request))
     raise NoPlanError(list(dict.fromkeys(reasons)), list(search.dead_ends), ways_out)
 
 
@@ -104,7 +106,7 @@ def _with_experts_apart(source: Repaired) -> Repaired:
 def require_consent(plan: Plan, allow_lossy: bool) -> None:
     if plan.needs_consent and not allow_lossy:
         steps = (f"- {step.text}." for step in plan.steps)
-        ways_out = _ways_out(plan.source, plan.draft.survey, plan.request)
+        ways_out = _ways_out(plan.source, plan.draft.source_index, plan.request)
         raise FixRefusedError(
             "\n".join(["No exact plan passes. With --allow-lossy it would:", *steps, *ways_out])
         )
@@ -116,26 +118,26 @@ def applied_needs(finding: Finding) -> list[needs.Need]:
     return [need for need in finding.needs if is_error or not isinstance(need, _LOSSY_NEEDS)]
 
 
-def _ways_out(source: Repaired, survey: Survey, request: Request) -> Iterator[str]:
+def _ways_out(source: Repaired, source_index: SourceIndex, request: FixRequest) -> Iterator[str]:
     """What else the user could ask for, and get without loss."""
 
-    def is_exact(other: Request) -> bool:
-        start = _starting_choices(survey, source.findings, other)
-        draft = Search(survey, other.targets, other.format is not None).run(start)
+    def is_exact(other: FixRequest) -> bool:
+        start = _starting_choices(source_index, source.findings, other)
+        draft = Search(source_index, other.targets, other.format is not None).run(start)
         return draft is not None and not lossy_steps(draft)
 
-    if flag := cure_by_flag(survey.model, request.targets):
+    if flag := cure_by_flag(source_index.model, request.targets):
         yield f"With {flag} it runs as it is."
     if request.format and is_exact(replace(request, format=None)):
         yield "Without --format there is an exact plan."
         return
-    heads, target = survey.architecture.size("num_attention_heads"), request.targets[-1]
-    others = (tp for tp in USUAL_TP_SIZES if heads % tp == 0 and tp != target.tp and target.tp > 1)
+    heads, target = source_index.architecture.size("num_attention_heads"), request.targets[-1]
+    others = (tp for tp in USUAL_SIZES if heads % tp == 0 and tp != target.tp and target.tp > 1)
     if sizes := [n for n in others if is_exact(replace(request, targets=[replace(target, tp=n)]))]:
         yield f"It runs, as it is or after an exact fix, at TP {wording.listing(sizes)}."
 
 
-def survey_of(source: Repaired) -> Survey:
+def index_source(source: Repaired) -> SourceIndex:
     """Raises FixRefusedError if the source has damage that nothing can mend."""
     model = source.model
     if unknown := model.unknown_format:
@@ -151,13 +153,13 @@ def survey_of(source: Repaired) -> Survey:
             " ".join(model.config_errors) or unknown or "The checkpoint has no config."
         )
     dense = (need for f in source.findings for need in f.needs if isinstance(need, needs.Densify))
-    survey = Survey(model, frozenset(n for need in dense for n in need.modules))
+    source_index = SourceIndex(model, frozenset(n for need in dense for n in need.modules))
     try:
-        for module, *_ in survey.kinds.values():
+        for module, *_ in source_index.kinds.values():
             module.weight()
     except CheckpointError as error:
         raise FixRefusedError(f"{error}.") from None
-    return survey
+    return source_index
 
 
 def explain_finding(finding: Finding) -> str:
@@ -165,28 +167,30 @@ def explain_finding(finding: Finding) -> str:
     return f"{finding.code}{f' in {place}' if place else ''}: {finding.message} {finding.remedy}"
 
 
-def _starting_choices(survey: Survey, findings: Sequence[Finding], request: Request) -> Choices:
-    choices = Choices(survey.model.method.name)
+def _starting_choices(
+    source_index: SourceIndex, findings: Sequence[Finding], request: FixRequest
+) -> Choices:
+    choices = Choices(source_index.model.method.name)
     wanted = [need for finding in findings for need in applied_needs(finding)]
-    if request.format in ("gptq", "awq") and not survey.is_quantized:
+    if request.format in ("gptq", "awq") and not source_index.is_quantized:
         raise FixRefusedError(
             f"These weights are floats, and {request.format.upper()} would round them."
         )
     if request.channel_scales:
-        wanted += _channel_scale_needs(survey)
+        wanted += _channel_scale_needs(source_index)
     for need in wanted:
-        choices = meet(need, choices, survey, request.targets[0])[0]
-    if not choices.converted and (method := _method_of_tensors(survey)) != choices.method:
+        choices = apply_need(need, choices, source_index, request.targets[0])[0]
+    if not choices.converted and (method := _method_of_tensors(source_index)) != choices.method:
         choices = replace(choices, method=method, relabelled=True)
     if request.format and choices.method not in (request.format, "dense"):
         return replace(choices, method=request.format, converted=True)
-    if request.format and any(_is_outdated(survey, kind) for kind in survey.kinds):
+    if request.format and any(_is_outdated(source_index, kind) for kind in source_index.kinds):
         return replace(choices, converted=True)
     return choices
 
 
-def _channel_scale_needs(survey: Survey) -> list[needs.Need]:
-    schemes = {m.spec.encoding.weights for m, *_ in survey.kinds.values() if m.spec} - {None}
+def _channel_scale_needs(source_index: SourceIndex) -> list[needs.Need]:
+    schemes = {m.spec.encoding.weights for m, *_ in source_index.kinds.values() if m.spec} - {None}
     strategies = {scheme.strategy for scheme in schemes if scheme}
     if "tensor" in strategies:
         return [needs.ChannelScales(), needs.Convert("compressed-tensors")]
@@ -199,18 +203,18 @@ def _channel_scale_needs(survey: Survey) -> list[needs.Need]:
     )
 
 
-def _method_of_tensors(survey: Survey) -> str:
+def _method_of_tensors(source_index: SourceIndex) -> str:
     """The method that fits the stored formats. It is the config's, if that does."""
-    specs = (module.spec for module, *_ in survey.kinds.values())
+    specs = (module.spec for module, *_ in source_index.kinds.values())
     formats = {spec.encoding.format for spec in specs if spec and spec.encoding.weights}
-    for method in (type(survey.model.method), *METHODS.values()):
+    for method in (type(source_index.model.method), *METHODS.values()):
         if formats <= set(method.formats):
             return method.name
     return CompressedTensors.name
 
 
-def _is_outdated(survey: Survey, kind: str) -> bool:
-    spec = survey.modules[kind].spec
+def _is_outdated(source_index: SourceIndex, kind: str) -> bool:
+    spec = source_index.modules[kind].spec
     assert spec
     encoding = spec.encoding
     is_unpacked = encoding.format == "int-quantized" and spec.scheme.bits < 8

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from repack.engines.target import Target, parse_target
 from repack.errors import UsageError
+from repack.model.needs import OUTPUT_METHODS
 
-FORMATS = ("compressed-tensors", "gptq", "awq", "dense")
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])(I?))?B?")
 
 
 @dataclass(frozen=True)
-class Request:
+class FixRequest:
     targets: Sequence[Target]
     """In rising order of TP size."""
 
@@ -20,14 +20,14 @@ class Request:
     channel_scales: bool = False
 
 
-def parse_request(targets: Sequence[Target], format: str | None, scales: str | None) -> Request:
-    if format not in (None, *FORMATS):
-        raise UsageError(f"--format must be one of {', '.join(FORMATS)}, not {format!r}")
+def parse_request(targets: Sequence[Target], format: str | None, scales: str | None) -> FixRequest:
+    if format not in (None, *OUTPUT_METHODS):
+        raise UsageError(f"--format must be one of {', '.join(OUTPUT_METHODS)}, not {format!r}")
     if scales not in (None, "channel"):
         raise UsageError(f"--scales must be channel, not {scales!r}")
     if scales and format not in (None, "compressed-tensors"):
         raise UsageError(f"--scales channel writes compressed-tensors, so not --format {format}")
-    return Request(sorted(targets, key=lambda target: target.tp), format, bool(scales))
+    return FixRequest(sorted(targets, key=lambda target: target.tp), format, bool(scales))
 
 
 def parse_tp_sizes(tp: int | str | Sequence[int]) -> list[int]:

@@ -42,7 +42,7 @@ class Written:
 
 def carry_out(plan: Plan, out: Path, shard_bytes: int, workers: Workers) -> Written:
     output = Output(plan)
-    config = output_config(plan.draft.survey, plan.draft.choices, output.encodings)
+    config = output_config(plan.draft.source_index, plan.draft.choices, output.encodings)
     carried = gather_side_files(plan, config)
     with staged_folder(out, output.nbytes + carried.nbytes) as folder:
         workers.require_visible(folder)
@@ -99,7 +99,7 @@ def _check_on_target(subject: Subject) -> Outcome:
 def _require_proof(proof: Comparison, plan: Plan) -> None:
     """Every difference must be one that a lossy step of the plan announced."""
     draft = plan.draft
-    rounded = set(draft.survey.unfoldable if draft.choices.orders_columns else ())
+    rounded = set(draft.source_index.unfoldable if draft.choices.orders_columns else ())
     other_activations: set[str] = set()
     for members, before, after in draft.changed():
         if before.encoding.weights and not after.encoding.weights:

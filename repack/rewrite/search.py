@@ -14,11 +14,11 @@ from repack.formats.methods.compressed_tensors import CompressedTensors
 from repack.formats.spec import round_up
 from repack.model import needs
 from repack.model.resize import side_maps
-from repack.rewrite.choices import Choices, meet
+from repack.rewrite.choices import Choices, apply_need
 from repack.rewrite.draft import Draft, make_draft
 from repack.rewrite.growth import DeadEndError, wider
+from repack.rewrite.source_index import SourceIndex
 from repack.rewrite.steps import lossy_steps
-from repack.rewrite.survey import Survey
 from repack.rewrite.transforms.pad import MixedScalesError
 
 MOST_DRAFTS = 600
@@ -31,7 +31,7 @@ Cost = tuple[float, bool, float]
 
 @dataclass
 class Search:
-    survey: Survey
+    source_index: SourceIndex
     targets: Sequence[Target]
     method_is_fixed: bool
     """The user chose the format."""
@@ -65,7 +65,7 @@ class Search:
 
     def _trimmed(self, best: Draft) -> Draft:
         """A cure names a width that is sure to work, and a narrower one may work as well."""
-        architecture = self.survey.architecture
+        architecture = self.source_index.architecture
         for key, width in sorted(best.choices.sizes):
             if architecture.model_class.padding.get(key) != "width":
                 continue
@@ -73,16 +73,16 @@ class Search:
             widths = range(round_up(least, WIDTH_STEP), width, WIDTH_STEP)
             for narrower, size in product(widths, {best.choices.group_size, 0}):
                 with suppress(DeadEndError, MixedScalesError, UnsupportedError):
-                    sizes = wider(self.survey, best.choices.sizes, key, narrower)
+                    sizes = wider(self.source_index, best.choices.sizes, key, narrower)
                     choices = replace(best.choices, sizes=sizes, group_size=size)
-                    draft = make_draft(self.survey, choices, self.targets)
+                    draft = make_draft(self.source_index, choices, self.targets)
                     if _cost(draft) < _cost(best) and _is_as_sound(draft, best):
                         best = draft
         return best
 
     def _offer_finer_groups(self, start: Choices) -> None:
         """With them less padding will do, though alone they may cure nothing."""
-        schemes = (m.spec.encoding.weights for m, *_ in self.survey.kinds.values() if m.spec)
+        schemes = (m.spec.encoding.weights for m, *_ in self.source_index.kinds.values() if m.spec)
         sizes = {s.group_size for s in schemes if s and (s.type, s.strategy) == ("int", "group")}
         for size in FINER_GROUPS:
             if any(each > size and each % size == 0 for each in sizes):
@@ -107,7 +107,7 @@ class Search:
 
     def _state_activations(self, draft: Draft) -> None:
         """Other kernels take a weight with the activations that its own method is served with."""
-        method, kinds = self.survey.model.method, self.survey.kinds.values()
+        method, kinds = self.source_index.model.method, self.source_index.kinds.values()
         may_convert = draft.choices.method == CompressedTensors.name or not self.method_is_fixed
         if may_convert and any(method.served_activations(m.declared) for m, *_ in kinds):
             converted = replace(draft.choices, method=CompressedTensors.name, converted=True)
@@ -116,7 +116,7 @@ class Search:
     def _follow(self, draft: Draft, cures: Iterable[needs.Need], target: Target) -> None:
         for cure in cures:
             try:
-                for choices in meet(cure, draft.choices, self.survey, target):
+                for choices in apply_need(cure, draft.choices, self.source_index, target):
                     if choices.method == draft.choices.method or not self.method_is_fixed:
                         self._offer(choices, draft)
             except DeadEndError as reason:
@@ -127,7 +127,7 @@ class Search:
             return
         self._seen.add(choices)
         try:
-            draft = make_draft(self.survey, choices, self.targets)
+            draft = make_draft(self.source_index, choices, self.targets)
         except MixedScalesError:
             self._split_groups_at_padding(choices, parent)
         except UnsupportedError as reason:
@@ -143,9 +143,9 @@ class Search:
                 heapq.heappush(self._queue, (_cost(draft), len(self._seen), draft))
 
     def _split_groups_at_padding(self, choices: Choices, parent: Draft | None) -> None:
-        sizes = (m.spec.encoding.weights for m, *_ in self.survey.kinds.values() if m.spec)
-        architecture, edges = self.survey.architecture, []
-        for slot in (m.slot for m, *_ in self.survey.kinds.values() if m.slot):
+        sizes = (m.spec.encoding.weights for m, *_ in self.source_index.kinds.values() if m.spec)
+        architecture, edges = self.source_index.architecture, []
+        for slot in (m.slot for m, *_ in self.source_index.kinds.values() if m.slot):
             for side in side_maps(architecture, choices.sizes, slot) or ():
                 edges += [place for start, source, _ in side.runs for place in (start, source)]
         groups = (scheme.group_size for scheme in sizes if scheme)
@@ -161,7 +161,7 @@ def _cost(draft: Draft) -> Cost:
     """Each part only grows as choices are added, so the first draft to pass is the cheapest."""
     choices = draft.choices
     loss = len(lossy_steps(draft)) + 10 * choices.is_all_dense + 0.5 * choices.states_activations
-    changes_format = choices.method != draft.survey.model.method.name
+    changes_format = choices.method != draft.source_index.model.method.name
     return loss, changes_format, draft.growth + KV_CACHE_WEIGHT * draft.kv_growth
 
 
@@ -177,7 +177,7 @@ def _is_as_sound(draft: Draft, other: Draft) -> bool:
 
 def _cheap_cures(problem: Problem, draft: Draft) -> list[needs.Need]:
     """Wider MLPs and finer groups. More heads cost too much to be worth a faster kernel."""
-    counts_heads = draft.survey.architecture.axes.counts_heads
+    counts_heads = draft.source_index.architecture.axes.counts_heads
     return [
         cure
         for cure in problem.cures

@@ -9,7 +9,7 @@ from repack.formats.reading import FORMATS
 from repack.formats.spec import Quirk, WeightSpec
 from repack.model.inventory import TOWER
 from repack.rewrite.draft import Draft
-from repack.rewrite.survey import count_modules
+from repack.rewrite.source_index import count_modules
 
 _BLOCKS = {
     "expert_down": "each expert",
@@ -37,7 +37,7 @@ def _stating(before: WeightSpec, after: WeightSpec) -> str | None:
 
 
 def lossy_steps(draft: Draft) -> list[Step]:
-    survey, choices = draft.survey, draft.choices
+    source_index, choices = draft.source_index, draft.choices
 
     def rounding(before: WeightSpec, after: WeightSpec) -> str | None:
         old, new = before.encoding, after.encoding
@@ -49,19 +49,19 @@ def lossy_steps(draft: Draft) -> list[Step]:
         return None
 
     texts = list(_by_change(draft, rounding))
-    if choices.orders_columns and survey.unfoldable:
-        modules = wording.count(len(survey.unfoldable), "module")
+    if choices.orders_columns and source_index.unfoldable:
+        modules = wording.count(len(source_index.unfoldable), "module")
         texts.append(f"Round {modules}, whose act-order cannot be folded, to ordered 8-bit groups")
-    if choices.drops_kv_scheme and survey.quantizes_attention:
+    if choices.drops_kv_scheme and source_index.quantizes_attention:
         texts.append("Drop the KV-cache scheme and its scales")
     return [Step("lossy", text) for text in texts]
 
 
 def _sizes(draft: Draft) -> Iterator[str]:
-    source = draft.survey.architecture
+    source = draft.source_index.architecture
     resized = source.resized(draft.choices.sizes)
     widths: dict[tuple[str, int, int], None] = {}
-    for slot in (module.slot for module, *_ in draft.survey.kinds.values() if module.slot):
+    for slot in (module.slot for module, *_ in draft.source_index.kinds.values() if module.slot):
         old, new = (each.blueprint.matrix[1] for each in (slot, resized.slot_like(slot)))
         inputs = source.layout(slot).sides[1][0]
         if old != new and inputs.kind == "width" and inputs.key not in source.axes.delta_keys:
@@ -121,13 +121,13 @@ def _layouts(draft: Draft) -> Iterator[str]:
 
     for describe in (conversion, reciprocal, widening, regrouping):
         yield from _by_change(draft, describe)
-    survey, choices = draft.survey, draft.choices
+    source_index, choices = draft.source_index, draft.choices
     if choices.orders_columns:
-        if folds := {module.name for module in survey.folds.values()}:
+        if folds := {module.name for module in source_index.folds.values()}:
             yield f"Fold the act-order of {wording.count(len(folds), 'MLP')} into gate and up"
-        elif not survey.unfoldable:
+        elif not source_index.unfoldable:
             yield "Clear the act-order flag, as the columns are already in order"
-    if draft.model.method is not survey.model.method:
+    if draft.model.method is not source_index.model.method:
         if not draft.model.method.raw:
             yield "Remove the quantization config"
         else:

@@ -32,7 +32,7 @@ class Output:
 
     def _make_tasks(self) -> Iterator[Task]:
         draft = self._plan.draft
-        model = draft.survey.model
+        model = draft.source_index.model
         tensors = dict(model.tensors)
         resaved = {name for finding in self._plan.resaves for name in finding.modules}
         is_changed: dict[str, bool] = {}
@@ -54,7 +54,7 @@ class Output:
         for name, stored in tensors.items():
             if draft.choices.drops_kv_scheme and name.endswith(KV_SUFFIXES):
                 continue
-            tensor = padded_vector(draft.survey, draft.choices, name, stored)
+            tensor = padded_vector(draft.source_index, draft.choices, name, stored)
             if renames_kv_scales and (plain := plain_kv_name(name)) != name:
                 name, tensor = plain, Reshaped(tensor, tensor.shape or (1,))
             yield Task({name: tensor})

@@ -20,15 +20,15 @@ from repack.runtime.rotating import read_rotations
 from repack.runtime.rounding import make_rounding, round_kv_cache
 from repack.runtime.sources import (
     Converted,
+    DecodeContext,
+    InputMajor,
     Joined,
     Matrix,
-    Stack,
+    StackedExperts,
     Stored,
-    Supply,
-    Transposed,
     Unusable,
 )
-from repack.runtime.streamed import Source, Streamed
+from repack.runtime.streamed import ParameterSource, Streamed
 
 LOADED_VALUES = 1 << 20
 """A plain tensor up to this size is loaded once and for all."""
@@ -38,12 +38,12 @@ _ORIENTED_STACKS = (".gate_up_proj", ".down_proj")
 
 
 class Binding:
-    def __init__(self, network: Network, model: Model, supply: Supply) -> None:
-        self._network, self._model, self._supply = network, model, supply
+    def __init__(self, network: Network, model: Model, context: DecodeContext) -> None:
+        self._network, self._model, self._context = network, model, context
         self._shapes = {key: tuple(empty.shape) for key, empty in network.state_dict().items()}
         self._origins = find_origins(network, model)
         self._stacks = {stack.float_name: stack for stack in model.stacks.values()}
-        self._rotations = read_rotations(model, supply.compute.device)
+        self._rotations = read_rotations(model, context.compute.device)
         self._matrices: dict[str, Matrix] = {}
 
         self.stored_names: dict[torch.nn.Module, str] = {}
@@ -66,14 +66,14 @@ class Binding:
 
     def _fill_buffers(self) -> None:
         """Compute what is not stored, such as rotary frequencies, as loading a model does."""
-        device = self._supply.compute.device
+        device = self._context.compute.device
         _initialise_buffers(self._network, self._network)
         for module in self._network.modules():
             for name, buffer in module._buffers.items():
                 module._buffers[name] = None if buffer is None else buffer.to(device)
 
     def _values(self, owner: torch.nn.Module, key: str, empty: torch.Tensor) -> torch.Tensor:
-        compute, shape = self._supply.compute, tuple(empty.shape)
+        compute, shape = self._context.compute, tuple(empty.shape)
         try:
             source = self._source(owner, key, shape)
         except RepackError as error:
@@ -88,7 +88,7 @@ class Binding:
             return source.load().to(compute.device, dtype, copy=True)
         return Streamed(source, compute)
 
-    def _source(self, owner: torch.nn.Module, key: str, shape: Shape) -> Source:
+    def _source(self, owner: torch.nn.Module, key: str, shape: Shape) -> ParameterSource:
         if (origin := self._origins.get(key)) is None:
             raise CheckpointError(f"{key} is missing")
         self.stored_names.setdefault(owner, origin.first_key)
@@ -104,7 +104,7 @@ class Binding:
             self.products += source.matrices()
         return source
 
-    def _combine(self, origin: Origin, key: str, owner: torch.nn.Module) -> Source:
+    def _combine(self, origin: Origin, key: str, owner: torch.nn.Module) -> ParameterSource:
         """The usual conversions are done lazily. transformers itself does the others."""
         operations = origin.converter.operations if origin.converter else []
         steps = [(type(step).__name__, getattr(step, "dim", None)) for step in operations]
@@ -116,7 +116,7 @@ class Binding:
             return self._oriented(_stack(origin, lists, is_interleaved), key)
         is_known = origin.first_key.endswith(_ORIENTED_STACKS)
         match steps:
-            case [] | [("Transpose", _)] if is_known and isinstance(first, Stack):
+            case [] | [("Transpose", _)] if is_known and isinstance(first, StackedExperts):
                 return self._oriented(first.upright(), key)
             case []:
                 return first
@@ -131,23 +131,27 @@ class Binding:
             parts, lambda tensors: origin.convert(tensors, self._network)[key], self._shapes[key]
         )
 
-    def _oriented(self, stack: Stack, key: str) -> Stack:
+    def _oriented(self, stack: StackedExperts, key: str) -> StackedExperts:
         """Upright experts, turned if the model holds them as `[experts, inputs, outputs]`."""
         is_turned = len(stack.shape) == 3 and is_transposed(key, self._shapes)
-        return Stack([Transposed(member) for member in stack.members]) if is_turned else stack
+        return (
+            StackedExperts([InputMajor(member) for member in stack.members]) if is_turned else stack
+        )
 
-    def _open(self, key: str) -> Source:
+    def _open(self, key: str) -> ParameterSource:
         if key in self._model.tensors:
-            return Stored(self._model.tensors[key].array(), self._supply.compute)
+            return Stored(self._model.tensors[key].array(), self._context.compute)
         if (stack := self._stacks.get(key)) is None:
             return self._matrix(key.removesuffix(".weight"))
         experts = [self._matrix(f"{stack.name}.{expert}") for expert in range(stack.size)]
-        return Stack([Transposed(each) for each in experts] if stack.transposed else experts)
+        return StackedExperts(
+            [InputMajor(each) for each in experts] if stack.transposed else experts
+        )
 
     def _matrix(self, name: str) -> Matrix:
         if name not in self._matrices:
             module, rotations = self._model.modules[name], self._rotations.get(name)
-            self._matrices[name] = Matrix(module, self._supply, rotations)
+            self._matrices[name] = Matrix(module, self._context, rotations)
         return self._matrices[name]
 
     def _bind_kv_scales(self) -> None:
@@ -158,7 +162,7 @@ class Binding:
             projection = getattr(attention, "o_proj", None)
             stem = self.stored_names.get(projection, "").removesuffix("o_proj.weight")  # type: ignore[arg-type]
             if stem and (scheme.dynamic or {f"{stem}k_scale", f"{stem}v_scale"} <= tensors.keys()):
-                device = self._supply.compute.device
+                device = self._context.compute.device
                 keys, values = (make_rounding(scheme, tensors, stem + end, device) for end in "kv")
                 round_kv_cache(attention, keys, values)
 
@@ -175,13 +179,15 @@ def _initialise_buffers(module: torch.nn.Module, within: Network) -> bool:
     return bool(own) or any(below)
 
 
-def _stack(origin: Origin, lists: list[list[Source]], is_interleaved: bool = False) -> Stack:
+def _stack(
+    origin: Origin, lists: list[list[ParameterSource]], is_interleaved: bool = False
+) -> StackedExperts:
     if len({len(members) for members in lists}) > 1:
         raise CheckpointError(f"an expert beside {origin.first_key} lacks a matrix")
-    return Stack([_join(parts, is_interleaved) for parts in zip(*lists, strict=True)])
+    return StackedExperts([_join(parts, is_interleaved) for parts in zip(*lists, strict=True)])
 
 
-def _join(parts: Sequence[Source], is_interleaved: bool = False) -> Source:
+def _join(parts: Sequence[ParameterSource], is_interleaved: bool = False) -> ParameterSource:
     return Joined(parts, is_interleaved) if len(parts) > 1 else parts[0]
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from repack.errors import UsageError
+from repack.runtime.device_names import DEVICES
 
 RESIDENT_CPU_BYTES = 2_000_000_000
 RESIDENT_GPU_SHARE = 0.4
@@ -40,7 +41,7 @@ class Compute:
 
 
 def find_device(name: str) -> torch.device:
-    if name not in ("auto", "cpu", "cuda"):
+    if name not in DEVICES:
         raise UsageError(f"--device must be auto, cpu or cuda, not {name!r}")
     has_gpu = name != "cpu" and torch.cuda.is_available()
     if name == "cuda" and not has_gpu:

@@ -25,7 +25,7 @@ SENDERS = 8
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PackedRows:
     """Some rows of a weight on the device, as they are stored. The CPU only copies them."""
 
     spec: WeightSpec
@@ -38,12 +38,12 @@ class Parcel:
     """The scales and, if there are any, zero points, columns' groups, and what scales stand for."""
 
 
-def pack_parcel(weight: Weight, rows: slice, send: Callable[[Array], torch.Tensor]) -> Parcel:
+def pack_parcel(weight: Weight, rows: slice, send: Callable[[Array], torch.Tensor]) -> PackedRows:
     spec, columns = weight.spec, slice(0, weight.spec.shape[1])
     read = weight.output_words if weight.has_output_words else weight.words
     words = send(read(rows, columns).view(np.int32))
     if spec.encoding.weights is None:
-        return Parcel(spec, words)
+        return PackedRows(spec, words)
     height = spec.scheme.tile(spec.shape)[0]
     tiles = slice(rows.start // height, ceil_div(rows.stop, height))
     scales = weight.scales[tiles]
@@ -54,17 +54,17 @@ def pack_parcel(weight: Weight, rows: slice, send: Callable[[Array], torch.Tenso
         grids["zeros"] = send(weight.zero_points[tiles])
     if weight.group_index is not None:
         grids["groups"] = send(weight.column_groups)
-    return Parcel(spec, words, weight.has_output_words, rows.start % height, grids)
+    return PackedRows(spec, words, weight.has_output_words, rows.start % height, grids)
 
 
-def decode_parcel(parcel: Parcel, rows: slice, dtype: torch.dtype) -> torch.Tensor:
+def decode_parcel(packed: PackedRows, rows: slice, dtype: torch.dtype) -> torch.Tensor:
     """`Weight.values` of some of the parcel's rows, rounded once to `dtype`."""
-    spec, grids = parcel.spec, parcel.grids
+    spec, grids = packed.spec, packed.grids
     if not grids:
-        values = _as_bytes(parcel.words[rows]).view(torch_dtype(NUMPY_DTYPES[spec.dtype]))
+        values = _as_bytes(packed.words[rows]).view(torch_dtype(NUMPY_DTYPES[spec.dtype]))
         return values[:, : spec.shape[1]].to(dtype)
 
-    codes, (height, size) = _codes(parcel, rows), spec.scheme.tile(spec.shape)
+    codes, (height, size) = _codes(packed, rows), spec.scheme.tile(spec.shape)
     is_even = "groups" not in grids and spec.shape[1] % size == 0
     codes = torch.unflatten(codes, 1, (-1, size)) if is_even else codes
 
@@ -72,7 +72,7 @@ def decode_parcel(parcel: Parcel, rows: slice, dtype: torch.dtype) -> torch.Tens
         if height == 1:
             grid = grid[rows]
         else:
-            grid = grid[(_count(rows.stop, grid.device)[rows] + parcel.first_row) // height]
+            grid = grid[(_count(rows.stop, grid.device)[rows] + packed.first_row) // height]
         if is_even:
             return grid[..., None]
         groups = (
@@ -96,10 +96,10 @@ def decode_parcel(parcel: Parcel, rows: slice, dtype: torch.dtype) -> torch.Tens
     return apply(values, scales, out=values.new_empty(values.shape, dtype=dtype)).flatten(1)
 
 
-def _codes(parcel: Parcel, rows: slice) -> torch.Tensor:
-    if not parcel.has_output_words:
-        return _unpack(_as_bytes(parcel.words[rows]), parcel.spec.scheme.bits, parcel.spec.shape[1])
-    words = parcel.words[:, rows.start // 8 : ceil_div(rows.stop, 8)].T.contiguous()
+def _codes(packed: PackedRows, rows: slice) -> torch.Tensor:
+    if not packed.has_output_words:
+        return _unpack(_as_bytes(packed.words[rows]), packed.spec.scheme.bits, packed.spec.shape[1])
+    words = packed.words[:, rows.start // 8 : ceil_div(rows.stop, 8)].T.contiguous()
     planes = [(words >> 4 * nibble).to(torch.uint8) for nibble in NIBBLE_OF_OUTPUT]
     return torch.stack(planes, dim=1).flatten(0, 1).bitwise_and_(15)
 
@@ -137,7 +137,7 @@ class GpuDecoder:
         self._stops: dict[str, range] = {}
         for module in order:
             self._plan(module)
-        self._sent: dict[int, Future[Parcel]] = {}
+        self._sent: dict[int, Future[PackedRows]] = {}
         self._kept: set[int] = set()
         self._senders = ThreadPoolExecutor(SENDERS)
         self._stream = torch.cuda.Stream(compute.device)  # type: ignore[no-untyped-call]
@@ -145,12 +145,12 @@ class GpuDecoder:
 
     def strips(self, module: Module, keep: bool) -> Iterator[Strip]:
         for stop in self._plan(module):
-            parcel, span = self._receive(stop), self._route[stop][1]
+            packed, span = self._receive(stop), self._route[stop][1]
             if keep:
                 self._kept.add(stop)
-            first, height, width = span.start, span.stop - span.start, parcel.spec.shape[1]
+            first, height, width = span.start, span.stop - span.start, packed.spec.shape[1]
             for rows in row_ranges(height, width, self._compute.strip_weights):
-                values = decode_parcel(parcel, rows, self._compute.dtype)
+                values = decode_parcel(packed, rows, self._compute.dtype)
                 yield slice(first + rows.start, first + rows.stop), values
 
     def close(self) -> None:
@@ -167,22 +167,22 @@ class GpuDecoder:
             self._stops[module.name] = range(first, len(self._route))
         return self._stops[module.name]
 
-    def _receive(self, stop: int) -> Parcel:
+    def _receive(self, stop: int) -> PackedRows:
         ahead = range(stop + 1, min(stop + PARCELS_AHEAD, len(self._route)))
         for wanted in (stop, *(later for later in ahead if later not in self._kept)):
             if wanted not in self._sent:
                 self._sent[wanted] = self._senders.submit(self._pack, *self._route[wanted])
         for passed in [sent for sent in self._sent if abs(sent - stop) > PARCELS_AHEAD]:
             self._sent.pop(passed).cancel()  # such as an expert that no token chose
-        parcel = self._sent.pop(stop).result()
+        packed = self._sent.pop(stop).result()
         computing = torch.cuda.current_stream(self._compute.device)
-        for tensor in (parcel.words, *parcel.grids.values()):
+        for tensor in (packed.words, *packed.grids.values()):
             tensor.record_stream(computing)
         # A parcel's memory is not free until the GPU has used it, so do not run far ahead.
         computing.synchronize()
-        return parcel
+        return packed
 
-    def _pack(self, module: Module, rows: slice) -> Parcel:
+    def _pack(self, module: Module, rows: slice) -> PackedRows:
         with torch.cuda.stream(self._stream):
             return pack_parcel(open_weight(module), rows, self._send)
 

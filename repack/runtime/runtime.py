@@ -18,7 +18,7 @@ from repack.runtime.cpu import CpuDecoder
 from repack.runtime.device import Compute, choose_dtype, describe_compute
 from repack.runtime.gpu import GpuDecoder
 from repack.runtime.library import build_skeleton, calling_library, quiet_library, read_config
-from repack.runtime.sources import Supply, Unusable
+from repack.runtime.sources import DecodeContext, Unusable
 from repack.runtime.streamed import Streamed
 
 ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -45,14 +45,14 @@ class Runtime:
         rounds_kv = model.method.kv_scheme is not None and not is_latent
         self.network = build_skeleton(self.config, compute.dtype, rounds_kv)
 
-        self._supply = Supply(compute, unrounded)
-        self.peaks = self._supply.peaks
+        self._context = DecodeContext(compute, unrounded)
+        self.peaks = self._context.peaks
         self.layers: list[str] = []
         self.on_layer: Callable[[str, torch.Tensor], None] | None = None
         """Told each layer's name and output."""
 
         with self.running():
-            binding = Binding(self.network, model, self._supply)
+            binding = Binding(self.network, model, self._context)
             binding.bind()
             self._decoder = self._find_decoder()
             self._watch(binding.stored_names)
@@ -61,9 +61,9 @@ class Runtime:
 
         decoded_bytes = self._count_weights() * compute.dtype.itemsize
         self.keeps_weights = may_keep and decoded_bytes <= compute.resident_bytes
-        self._supply.keeps_weights = self.keeps_weights
+        self._context.keeps_weights = self.keeps_weights
         modules = [matrix.module for matrix in binding.products]
-        self._supply.decoder = (
+        self._context.decoder = (
             GpuDecoder(compute, modules) if compute.device.type == "cuda" else CpuDecoder(compute)
         )
         self._decoder_output: Any = None
@@ -109,8 +109,8 @@ class Runtime:
         return logits
 
     def close(self) -> None:
-        self._supply.decoder.close()
-        self._supply.kept.clear()  # hooks make cycles, so these would outlive their use
+        self._context.decoder.close()
+        self._context.kept.clear()  # hooks make cycles, so these would outlive their use
         self._decoder_output = None
 
     def _count_weights(self, experts: object = None) -> int:

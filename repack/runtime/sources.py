@@ -16,12 +16,12 @@ from repack.runtime.device import Compute
 from repack.runtime.peaks import Peaks
 from repack.runtime.rotating import Rotations, rotate
 from repack.runtime.rounding import Rounding, make_rounding
-from repack.runtime.streamed import Source
+from repack.runtime.streamed import ParameterSource
 from repack.runtime.strips import Decoder, Strip, as_tensor, open_weight
 
 
 @dataclass
-class Supply:
+class DecodeContext:
     """What the matrices of one model share."""
 
     compute: Compute
@@ -34,15 +34,17 @@ class Supply:
     decoder: Decoder = field(init=False)
 
 
-class Matrix(Source):
+class Matrix(ParameterSource):
     """One stored module, in any format."""
 
-    def __init__(self, module: Module, supply: Supply, rotations: Rotations | None = None) -> None:
+    def __init__(
+        self, module: Module, context: DecodeContext, rotations: Rotations | None = None
+    ) -> None:
         self.module = module
         self._spec = module.weight().spec
         self.shape = self._spec.shape
         self.is_quantized = self._spec.encoding.weights is not None
-        self._supply = supply
+        self._context = context
         self._rotations = rotations or Rotations()
 
     def matrices(self) -> list["Matrix"]:
@@ -58,7 +60,7 @@ class Matrix(Source):
         return self._rounding(inputs) if self._rounding else inputs
 
     def product(self, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        peaks, name = self._supply.peaks, self.module.name
+        peaks, name = self._context.peaks, self.module.name
         inputs = rotate(inputs, self._rotations.inputs)
         peaks.see(name, inputs, is_input=True)
         inputs = self.rounded(inputs)
@@ -73,33 +75,33 @@ class Matrix(Source):
         return rotate(outputs, self._rotations.outputs)
 
     def lookup(self, ids: torch.Tensor) -> torch.Tensor:
-        compute, weight = self._supply.compute, open_weight(self.module)
+        compute, weight = self._context.compute, open_weight(self.module)
         wanted, places = torch.unique(ids, return_inverse=True)
         rows = np.concatenate([weight.values(slice(row, row + 1)) for row in wanted.tolist()])
         values = torch.from_numpy(rows).to(compute.device, compute.dtype)
         return rotate(values, self._rotations.outputs)[places]
 
     def _strips(self, together: bool = False) -> Iterable[Strip]:
-        supply, name = self._supply, self.module.name
-        if not supply.keeps_weights:
-            return supply.decoder.strips(self.module, keep=together)
-        if name not in supply.kept:
-            supply.kept[name] = list(supply.decoder.strips(self.module, keep=True))
-        return supply.kept[name]
+        context, name = self._context, self.module.name
+        if not context.keeps_weights:
+            return context.decoder.strips(self.module, keep=together)
+        if name not in context.kept:
+            context.kept[name] = list(context.decoder.strips(self.module, keep=True))
+        return context.kept[name]
 
     @cached_property
     def _rounding(self) -> Rounding | None:
         name, scheme = self.module.name, self._spec.encoding.activations
-        if scheme is None or name in self._supply.unrounded:
+        if scheme is None or name in self._context.unrounded:
             return None
         tensors = {f"{name}.{role}": part for role, part in self.module.weight().companions.items()}
-        return make_rounding(scheme, tensors, f"{name}.input", self._supply.compute.device)
+        return make_rounding(scheme, tensors, f"{name}.input", self._context.compute.device)
 
 
-class Combined(Source):
+class Combined(ParameterSource):
     """A parameter that is made of others."""
 
-    def __init__(self, members: Sequence[Source], shape: Shape) -> None:
+    def __init__(self, members: Sequence[ParameterSource], shape: Shape) -> None:
         self.members, self.shape = members, shape
         self.is_plain = all(member.is_plain for member in members)
 
@@ -119,7 +121,7 @@ class Combined(Source):
 class Joined(Combined):
     """Matrices end to end along their outputs, as transformers joins an expert's gate and up."""
 
-    def __init__(self, parts: Sequence[Source], is_interleaved: bool = False) -> None:
+    def __init__(self, parts: Sequence[ParameterSource], is_interleaved: bool = False) -> None:
         super().__init__(parts, (sum(part.shape[0] for part in parts), *parts[0].shape[1:]))
         self._is_interleaved = is_interleaved
 
@@ -134,10 +136,10 @@ class Joined(Combined):
         return outputs if bias is None else outputs + bias
 
 
-class Transposed(Combined):
+class InputMajor(Combined):
     """A matrix that the model holds as `[inputs, outputs]`."""
 
-    def __init__(self, upright: Source) -> None:
+    def __init__(self, upright: ParameterSource) -> None:
         super().__init__([upright], upright.shape[::-1])
 
     def combine(self, tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -147,19 +149,21 @@ class Transposed(Combined):
         return self.members[0].product(inputs, None)
 
 
-class Stack(Combined):
+class StackedExperts(Combined):
     """Experts, which transformers holds as one parameter."""
 
-    def __init__(self, members: Sequence[Source]) -> None:
+    def __init__(self, members: Sequence[ParameterSource]) -> None:
         super().__init__(members, (len(members), *members[0].shape))
 
-    def upright(self) -> "Stack":
-        return Stack([m.members[0] if isinstance(m, Transposed) else m for m in self.members])
+    def upright(self) -> "StackedExperts":
+        return StackedExperts(
+            [m.members[0] if isinstance(m, InputMajor) else m for m in self.members]
+        )
 
     def combine(self, tensors: list[torch.Tensor]) -> torch.Tensor:
         return torch.stack(tensors)
 
-    def member(self, index: int) -> Source:
+    def member(self, index: int) -> ParameterSource:
         return self.members[index]
 
     def multiply(self, inputs: torch.Tensor) -> torch.Tensor:
@@ -173,7 +177,7 @@ class Converted(Combined):
 
     def __init__(
         self,
-        parts: Mapping[str, Source],
+        parts: Mapping[str, ParameterSource],
         convert: Callable[[Mapping[str, torch.Tensor]], torch.Tensor],
         shape: Shape,
     ) -> None:
@@ -192,7 +196,7 @@ class Converted(Combined):
         return super().product(first.rounded(inputs) if isinstance(first, Matrix) else inputs, bias)
 
 
-class Stored(Source):
+class Stored(ParameterSource):
     """A tensor that is not a module's matrix."""
 
     is_plain = True
@@ -208,11 +212,11 @@ class Stored(Source):
     def whole(self) -> torch.Tensor:
         return self.load().to(self._compute.device, self._compute.dtype)
 
-    def member(self, index: int) -> Source:
+    def member(self, index: int) -> ParameterSource:
         return Stored(self.array[index], self._compute)
 
 
-class Unusable(Source):
+class Unusable(ParameterSource):
     """A parameter that cannot be had. If transformers can do without it, text may not reach it."""
 
     def __init__(self, shape: Shape, error: RepackError, is_optional: bool) -> None:

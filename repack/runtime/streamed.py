@@ -14,7 +14,7 @@ from repack.runtime.device import Compute
 _MATRIX_PRODUCTS = (torch.bmm, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
 
 
-class Source(ABC):
+class ParameterSource(ABC):
     """A parameter's values. Subclasses do without the whole of them where they can."""
 
     shape: Shape
@@ -41,12 +41,12 @@ class Source(ABC):
     def lookup(self, ids: torch.Tensor) -> torch.Tensor:
         return self.whole()[ids]
 
-    def member(self, index: int) -> "Source | None":
+    def member(self, index: int) -> "ParameterSource | None":
         """One expert of a stack, if it can be had alone."""
         return None
 
 
-class _Held(Source):
+class _Held(ParameterSource):
     """Values that the model has changed, and that therefore stay in memory."""
 
     def __init__(self, values: torch.Tensor) -> None:
@@ -59,12 +59,12 @@ class _Held(Source):
 class Streamed(torch.Tensor):
     """With these for parameters, transformers' model classes run unchanged in bounded memory."""
 
-    source: Source
+    source: ParameterSource
     compute: Compute
     _is_param = True  # torch then takes it for a Parameter
 
     @staticmethod
-    def __new__(cls: type["Streamed"], source: Source, compute: Compute) -> "Streamed":
+    def __new__(cls: type["Streamed"], source: ParameterSource, compute: Compute) -> "Streamed":
         tensor = torch.Tensor._make_wrapper_subclass(
             cls, source.shape, dtype=compute.dtype, device=compute.device
         )

@@ -59,3 +59,9 @@ def edit_quantization(
         EditJson(file, root + path, value, delete),
         *(EditJson(name, path, value, delete) for name in copies if len(path) == 1),
     )
+
+
+def set_quantization(model: Model, settings: Json) -> tuple[EditJson, ...]:
+    return tuple(
+        edit for key, value in settings.items() for edit in edit_quantization(model, (key,), value)
+    )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from repack.engines.fleet import short_names
-from repack.engines.kernels.placement import unrounded_modules
+from repack.engines.kernels.sharded_layer import unrounded_modules
 from repack.engines.target import Target
 from repack.validate.check import Outcome, check_headers
 from repack.validate.finding import STAGES, Finding

@@ -147,6 +147,6 @@ def readers_of(model: Model, names: Iterable[str]) -> tuple[Reader, ...]:
     return (SPECULATIVE_DECODING,) if is_optional else EVERY_READER
 
 
-def others(names: Sequence[str]) -> str:
+def n_more(names: Sequence[str]) -> str:
     """What to add to a sentence about the first of these."""
     return f" (and {len(names) - 1:,} more like it)" if len(names) > 1 else ""

@@ -11,7 +11,7 @@ from repack.rewrite.choices import Choices
 from repack.rewrite.draft import make_draft
 from repack.rewrite.offer import repair_from_headers
 from repack.rewrite.plan import make_plan
-from repack.rewrite.request import Request
+from repack.rewrite.request import FixRequest
 from repack.validate.subject import Subject
 from tests.support.geometries import LLAMA_8B, QWEN3_30B, gptq, packed, plan
 from tools.agreement import read_config
@@ -41,13 +41,13 @@ def cost(draft):
     return sum(prediction.slow for prediction in draft.predictions), is_risky, draft.nbytes
 
 
-def every_draft(survey, key, targets):
-    width = survey.architecture.size(key)
+def every_draft(source_index, key, targets):
+    width = source_index.architecture.size(key)
     for size, wider in product((0, 64, 32, 16), range(width, width + 1025, 64)):
         sizes = frozenset({(key, wider)} if wider > width else ())
-        choices = Choices(survey.model.method.name, sizes, group_size=size)
+        choices = Choices(source_index.model.method.name, sizes, group_size=size)
         try:
-            yield make_draft(survey, choices, targets)
+            yield make_draft(source_index, choices, targets)
         except UnsupportedError:
             continue
 
@@ -55,13 +55,15 @@ def every_draft(survey, key, targets):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_no_padding_and_group_size_beat_the_plan(seed):
     source, key, targets = draw(seed)
-    draft = make_plan(source, Request(targets[:1])).draft
-    passing = [each for each in every_draft(draft.survey, key, targets[:1]) if not each.errors]
+    draft = make_plan(source, FixRequest(targets[:1])).draft
+    passing = [
+        each for each in every_draft(draft.source_index, key, targets[:1]) if not each.errors
+    ]
     assert cost(draft) <= min(map(cost, passing))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_fewer_targets_never_cost_more(seed):
     source, _, targets = draw(seed)
-    one, both = (make_plan(source, Request(each)).draft for each in (targets[:1], targets))
+    one, both = (make_plan(source, FixRequest(each)).draft for each in (targets[:1], targets))
     assert one.nbytes <= both.nbytes

@@ -7,7 +7,7 @@ from itertools import accumulate, product
 from msgspec.structs import replace
 
 from repack.model.axes import COUNT
-from repack.model.catalog import Part, Placement
+from repack.model.catalog import OutputPart, Placement
 from repack.model.inventory import rank
 from repack.model.settings import keys_of
 from tools.architectures.samples import EXPERT_COUNT, spell
@@ -81,7 +81,7 @@ class Observation:
         elif formulas is None and len({sizes[n] for n in chosen}) == 1:
             formulas = [f"({spec.shape[0]}) // {len(chosen)}"] * len(chosen)
         if not formulas or len(split["outputs"]) != len(sizes):
-            return (Part(spec.shape[0]),)
+            return (OutputPart(spec.shape[0]),)
         parts = []
         for position, formula in zip(chosen, formulas, strict=True):
             sharing = "any" if split["outputs"][position] == sizes[position] else "divided"
@@ -93,7 +93,7 @@ class Observation:
                 heads = next((each for each in counts if value(each) == count), "")
                 sharing = "copied" if position and (heads or count < self.tp) else sharing
                 heads = heads or (str(count) if count == 1 else "")
-            parts.append(Part(formula, heads, sharing))
+            parts.append(OutputPart(formula, heads, sharing))
         return tuple(parts)
 
 

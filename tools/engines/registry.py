@@ -7,7 +7,7 @@ import tempfile
 
 from repack.engines.readers.tables import ARGUMENTS, REGISTRIES
 from repack.engines.releases import SGLANG, Release
-from repack.model.tables import Table
+from repack.model.tables import GeneratedTable
 from tools.engines.environment import site_of
 from tools.readers import releases
 from tools.readers.tables import Json, read_table, write_table
@@ -28,7 +28,7 @@ def _sglang_registry(python: str) -> Json:
         return json.load(answer)
 
 
-def _add_row(table: Table, number: str, row: Json) -> None:
+def _add_row(table: GeneratedTable, number: str, row: Json) -> None:
     rows = read_table(table.path) | {number: row}
     in_order = sorted(rows, key=lambda each: [int(part) for part in each.split(".")])
     write_table(table.path, {each: rows[each] for each in in_order})

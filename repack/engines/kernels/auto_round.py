@@ -2,11 +2,11 @@
 
 from repack.engines import features
 from repack.engines.kernels import awq, gptq, integer_experts
-from repack.engines.kernels.placement import MARLIN_GROUPS, TO_COMPRESSED_TENSORS, Placement
+from repack.engines.kernels.sharded_layer import MARLIN_GROUPS, TO_COMPRESSED_TENSORS, ShardedLayer
 from repack.formats.spec import Quirk
 
 
-def linear(layer: Placement) -> str | None:
+def linear(layer: ShardedLayer) -> str | None:
     if not _accepts(layer):
         return None
     if _needs_humming(layer):
@@ -25,7 +25,7 @@ def linear(layer: Placement) -> str | None:
     return None
 
 
-def experts(layer: Placement) -> str | None:
+def experts(layer: ShardedLayer) -> str | None:
     if not _accepts(layer):
         return None
     integer_experts.require_whole_words(layer)
@@ -41,7 +41,7 @@ def experts(layer: Placement) -> str | None:
     return integer_experts.halved_groups(layer)
 
 
-def _accepts(layer: Placement) -> bool:
+def _accepts(layer: ShardedLayer) -> bool:
     if not layer.require(features.AUTO_ROUND, "auto-round", TO_COMPRESSED_TENSORS):
         return False
     if Quirk.V2_ZEROS in layer.encoding.quirks:
@@ -51,10 +51,10 @@ def _accepts(layer: Placement) -> bool:
     return layer.has(features.PLAIN_GPTQ) or layer.require_gpu(75, "auto-round")
 
 
-def _needs_humming(layer: Placement) -> bool:
+def _needs_humming(layer: ShardedLayer) -> bool:
     return layer.scheme.bits in (2, 3, 5, 6, 7) and layer.has(features.AUTO_ROUND_ANY_BITS)
 
 
-def _suits_marlin(layer: Placement) -> bool:
+def _suits_marlin(layer: ShardedLayer) -> bool:
     scheme = layer.scheme
     return scheme.bits in (4, 8) and scheme.symmetric and scheme.group_size in MARLIN_GROUPS

@@ -1,10 +1,10 @@
 """Linear layers in AWQ's format."""
 
 from repack.engines import features
-from repack.engines.kernels.placement import (
+from repack.engines.kernels.sharded_layer import (
     MARLIN_GROUPS,
     TO_COMPRESSED_TENSORS,
-    Placement,
+    ShardedLayer,
 )
 from repack.engines.kernels.weight_only import (
     MARLIN_TILE,
@@ -15,7 +15,7 @@ from repack.engines.kernels.weight_only import (
 )
 
 
-def awq(layer: Placement) -> str | None:
+def awq(layer: ShardedLayer) -> str | None:
     scheme = layer.scheme
     if not accepts_awq(layer) or not require_clean_cuts(layer):
         return None
@@ -37,7 +37,7 @@ def awq(layer: Placement) -> str | None:
     return "Marlin" if fits_marlin(layer) else refuse_marlin_shape(layer)
 
 
-def require_clean_cuts(layer: Placement) -> bool:
+def require_clean_cuts(layer: ShardedLayer) -> bool:
     misaligned = layer.stops_with(MISALIGNED)
     if layer.shard:
         layer.require_whole_words(*layer.shard.outputs, noun="outputs")
@@ -50,7 +50,7 @@ def require_clean_cuts(layer: Placement) -> bool:
     return layer.require_whole_groups(misaligned)
 
 
-def accepts_awq(layer: Placement) -> bool:
+def accepts_awq(layer: ShardedLayer) -> bool:
     bits = layer.scheme.bits
     is_marlin_only = bits == 8 and not is_plain_awq(layer)
     if bits != 4 and not (is_marlin_only and not layer.has(features.PLAIN_AWQ_BFLOAT16)):
@@ -62,7 +62,7 @@ def accepts_awq(layer: Placement) -> bool:
     return layer.require_gpu(75, "AWQ")
 
 
-def is_plain_awq(layer: Placement) -> bool:
+def is_plain_awq(layer: ShardedLayer) -> bool:
     is_forced = layer.target.quantization == "awq" and not layer.has(features.PLAIN_AWQ_BFLOAT16)
     return (
         is_forced

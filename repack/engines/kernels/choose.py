@@ -21,14 +21,14 @@ from repack.engines.kernels import (
 from repack.engines.kernels.expert_limits import check_experts
 from repack.engines.kernels.limits import check_linear
 from repack.engines.kernels.names import UNQUANTIZED
-from repack.engines.kernels.placement import TO_COMPRESSED_TENSORS, Placement
 from repack.engines.kernels.recorded import check_against_profile
+from repack.engines.kernels.sharded_layer import TO_COMPRESSED_TENSORS, ShardedLayer
 from repack.formats.methods.compressed_tensors import BITMASK_FORMATS
 
-Chooser = Callable[[Placement], str | None]
+Chooser = Callable[[ShardedLayer], str | None]
 
 
-def _uncompressed(layer: Placement) -> str | None:
+def _uncompressed(layer: ShardedLayer) -> str | None:
     message = "These weights are floats beside their scales, and vLLM reads only the codes."
     layer.refuse_scheme(message, TO_COMPRESSED_TENSORS)
     return None
@@ -72,7 +72,7 @@ _KNOWN_METHODS = {
 """Another method may store the same bytes, and still reach other code in vLLM."""
 
 
-def choose_kernel(layer: Placement) -> str | None:
+def choose_kernel(layer: ShardedLayer) -> str | None:
     """The kernel's name, or None if there is none. Problems are recorded in `layer`."""
     format = layer.encoding.format
     if _looks_for_sparsity(layer) and sparse.suits_sparse_cutlass(layer):
@@ -92,7 +92,7 @@ def choose_kernel(layer: Placement) -> str | None:
     return kernel
 
 
-def _looks_for_sparsity(layer: Placement) -> bool:
+def _looks_for_sparsity(layer: ShardedLayer) -> bool:
     spans = features.SPARSE_CUTLASS, features.SPARSE_CUTLASS_STUB
     is_declared = layer.context.has_sparse_targets and layer.encoding.format not in BITMASK_FORMATS
     return is_declared and any(map(layer.has, spans))

@@ -5,7 +5,7 @@ from math import gcd
 from repack.engines import features
 from repack.engines.kernels import limits
 from repack.engines.kernels.integer_experts import SMALLEST_GROUP
-from repack.engines.kernels.placement import MARLIN_GROUPS, TO_DENSE, Placement
+from repack.engines.kernels.sharded_layer import MARLIN_GROUPS, TO_DENSE, ShardedLayer
 from repack.engines.problem import NOT_KNOWN, REFUSED, SUSPICIOUS, WRONG_NUMBERS
 from repack.engines.sharding import Shard
 from repack.formats.spec import round_up
@@ -15,7 +15,7 @@ _ROUTES_INSIDE_THE_LAYER = ("deepseek_v", "qwen3_", "glm4_moe", "glm_moe_dsa", "
 """Model types, by their beginnings, whose router sees the hidden states as the kernel pads them."""
 
 
-def check_experts(layer: Placement, kernel: str) -> None:
+def check_experts(layer: ShardedLayer, kernel: str) -> None:
     if kernel == "Marlin":
         limits.check_marlin(layer)
     elif kernel == "Humming":
@@ -38,7 +38,7 @@ def check_experts(layer: Placement, kernel: str) -> None:
         layer.require_tile("kernel-limit", outcome, inputs=64)
 
 
-def _check_integers(layer: Placement, shard: Shard, kernel: str) -> None:
+def _check_integers(layer: ShardedLayer, shard: Shard, kernel: str) -> None:
     if kernel in ("Marlin", "Humming") and layer.scheme.bits in (4, 8):
         _check_single_group(layer, shard, kernel)
     if kernel == "Marlin":
@@ -47,7 +47,7 @@ def _check_integers(layer: Placement, shard: Shard, kernel: str) -> None:
         _check_small_batch_kernel(layer, shard)
 
 
-def _check_single_group(layer: Placement, shard: Shard, kernel: str) -> None:
+def _check_single_group(layer: ShardedLayer, shard: Shard, kernel: str) -> None:
     """vLLM lays out the scales of gate and up by the expert width, where it means the hidden size.
 
     Marlin has one layout for a single group and another for several.
@@ -77,7 +77,7 @@ def _check_single_group(layer: Placement, shard: Shard, kernel: str) -> None:
         layer.report(SUSPICIOUS, "kernel-fault", message, *cures)
 
 
-def _check_static_order(layer: Placement) -> None:
+def _check_static_order(layer: ShardedLayer) -> None:
     is_affected = layer.context.has_static_order and layer.has(features.STATIC_ORDER_CUTS_EXPERTS)
     if is_affected and layer.splits_inputs and layer.scheme.group_size:
         message = (
@@ -87,7 +87,7 @@ def _check_static_order(layer: Placement) -> None:
         layer.refuse("kernel-limit", message, Relabel())
 
 
-def _check_small_batch_kernel(layer: Placement, shard: Shard) -> None:
+def _check_small_batch_kernel(layer: ShardedLayer, shard: Shard) -> None:
     """For a few tokens, Triton hands over to a CUDA kernel that steps by 1, 2, 4 or 8 groups."""
     width, hidden = shard.inputs.size, shard.width
     size = gcd(layer.scheme.group_size, width, hidden)
@@ -109,7 +109,7 @@ def _check_small_batch_kernel(layer: Placement, shard: Shard) -> None:
     layer.refuse("kernel-limit", message, *cures, TO_DENSE)
 
 
-def _step(layer: Placement, inputs: int, outputs: int, group_size: int) -> int:
+def _step(layer: ShardedLayer, inputs: int, outputs: int, group_size: int) -> int:
     """The largest BLOCK_SIZE_K that `get_moe_wna16_block_config` picks for a small batch."""
     if inputs % 512 == 0 and (inputs // 128) * (outputs // 128) >= 64:
         return 512
@@ -118,7 +118,7 @@ def _step(layer: Placement, inputs: int, outputs: int, group_size: int) -> int:
     return next(step for step in range(128, 0, -group_size) if inputs % step == 0)
 
 
-def _check_marlin_tiles(layer: Placement, shard: Shard) -> None:
+def _check_marlin_tiles(layer: ShardedLayer, shard: Shard) -> None:
     """Marlin's tiles are 64 by 128, either way round. For floats, vLLM does not check them."""
     scheme = layer.scheme
     if limits.is_microscaled(layer) and scheme.bits == 4:
@@ -133,7 +133,7 @@ def _check_marlin_tiles(layer: Placement, shard: Shard) -> None:
         layer.require_tile("kernel-limit", outcome, inputs=128)
 
 
-def _check_padded_router(layer: Placement, shard: Shard) -> None:
+def _check_padded_router(layer: ShardedLayer, shard: Shard) -> None:
     if layer.fits(outputs=256) or layer.encoding.format == "mxfp4-blocks":
         return
     is_known = layer.context.model_type.startswith(_ROUTES_INSIDE_THE_LAYER)

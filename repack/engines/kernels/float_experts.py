@@ -9,18 +9,18 @@ from repack.engines import features
 from repack.engines.kernels import fp8, microscaled
 from repack.engines.kernels.fp8 import BLOCK
 from repack.engines.kernels.integer_experts import SMALLEST_GROUP
-from repack.engines.kernels.placement import (
+from repack.engines.kernels.sharded_layer import (
     BLACKWELL,
     DESKTOP_BLACKWELL,
     FP8_CAPABILITY,
     HOPPER,
-    Outcome,
-    Placement,
+    Reaction,
+    ShardedLayer,
 )
 from repack.model.needs import ChannelScales
 
 
-def fp8_experts(layer: Placement) -> str | None:
+def fp8_experts(layer: ShardedLayer) -> str | None:
     inputs, is_compressed = layer.encoding.activations, layer.method == "compressed-tensors"
     if not fp8.accepts_fp8(layer) or (
         is_compressed and not layer.require(features.CT_EXPERTS, "compressed-tensors experts")
@@ -38,7 +38,7 @@ def fp8_experts(layer: Placement) -> str | None:
     return None
 
 
-def scaled_experts(layer: Placement) -> str | None:
+def scaled_experts(layer: ShardedLayer) -> str | None:
     """FP8 experts with one scale to a tensor or a channel."""
     inputs, capability = layer.encoding.activations, layer.capability
     assert inputs
@@ -51,7 +51,7 @@ def scaled_experts(layer: Placement) -> str | None:
     return "CUTLASS" if has_cutlass and is_offered else "Triton"
 
 
-def block_experts(layer: Placement) -> str | None:
+def block_experts(layer: ShardedLayer) -> str | None:
     if (block := fitted_block(layer)) is None:
         return None
     # compressed-tensors asks for a kernel as if the blocks were 128 wide.
@@ -65,12 +65,12 @@ def block_experts(layer: Placement) -> str | None:
     return "FlashInfer" if layer.has_trtllm else "DeepGEMM"
 
 
-def _marlin(layer: Placement) -> str | None:
+def _marlin(layer: ShardedLayer) -> str | None:
     has_marlin = layer.require(features.FP8_MARLIN_EXPERTS, "FP8 experts below sm_89 (L4)")
     return layer.weight_only("Marlin", fp8.NEEDS_ADA) if has_marlin else None
 
 
-def fitted_block(layer: Placement) -> int | None:
+def fitted_block(layer: ShardedLayer) -> int | None:
     """The side of the blocks that vLLM gives the experts, which `fp8` shrinks to fit."""
     rows, columns = layer.scheme.block_rows, layer.scheme.group_size
     if layer.shard is None or (
@@ -83,21 +83,21 @@ def fitted_block(layer: Placement) -> int | None:
     if refines and fitted >= SMALLEST_GROUP:
         if all(cut.whole % rows == 0 for cut in layer.expert_cuts):
             return fitted
-        outcome = Outcome("The blocks are shrunk to fit, and too few scales are then expected.")
+        outcome = Reaction("The blocks are shrunk to fit, and too few scales are then expected.")
     fp8.refuse_cut_block(layer, layer.shard.inputs, "inputs", max(rows, columns), outcome)
     return None
 
 
-def _refuse_small_blocks(layer: Placement) -> str | None:
+def _refuse_small_blocks(layer: ShardedLayer) -> str | None:
     if layer.shard is None or layer.scheme.block_rows != BLOCK:
         layer.refuse_experts()
         return None
-    outcome = Outcome('Below sm_89 vLLM stops with "No FP8 MoE backend supports the deployment".')
+    outcome = Reaction('Below sm_89 vLLM stops with "No FP8 MoE backend supports the deployment".')
     fp8.refuse_cut_block(layer, layer.shard.inputs, "inputs", BLOCK, outcome)
     return None
 
 
-def nvfp4_experts(layer: Placement) -> str | None:
+def nvfp4_experts(layer: ShardedLayer) -> str | None:
     is_accepted = microscaled.accepts_nvfp4(layer) and (
         layer.encoding.activations
         or layer.require(features.CT_NVFP4_WEIGHT_ONLY_EXPERTS, "weight-only NVFP4 experts")
@@ -105,7 +105,7 @@ def nvfp4_experts(layer: Placement) -> str | None:
     return nvfp4_kernel(layer) if is_accepted else None
 
 
-def nvfp4_kernel(layer: Placement) -> str | None:
+def nvfp4_kernel(layer: ShardedLayer) -> str | None:
     if not layer.require_whole_groups(layer.wrong_scales, *layer.expert_cuts):
         return None
     if layer.encoding.activations and layer.capability >= BLACKWELL:
@@ -113,14 +113,14 @@ def nvfp4_kernel(layer: Placement) -> str | None:
     return layer.weight_only(layer.marlin_or_humming, microscaled.NEEDS_BLACKWELL)
 
 
-def mxfp4_experts(layer: Placement) -> str | None:
+def mxfp4_experts(layer: ShardedLayer) -> str | None:
     is_accepted = microscaled.accepts_mxfp4(layer) and layer.require_gpu(
         layer.marlin_floor, "MXFP4"
     )
     return mxfp4_kernel(layer) if is_accepted else None
 
 
-def mxfp4_kernel(layer: Placement) -> str | None:
+def mxfp4_kernel(layer: ShardedLayer) -> str | None:
     capability = layer.capability
     if not layer.require_whole_groups(layer.wrong_scales, *layer.expert_cuts):
         return None
@@ -131,11 +131,11 @@ def mxfp4_kernel(layer: Placement) -> str | None:
     return layer.weight_only(layer.marlin_or_humming, microscaled.NEEDS_BLACKWELL)
 
 
-def mxfp8_experts(layer: Placement) -> str | None:
+def mxfp8_experts(layer: ShardedLayer) -> str | None:
     return mxfp8_kernel(layer, layer.wrong_scales) if microscaled.accepts_mxfp8(layer) else None
 
 
-def mxfp8_kernel(layer: Placement, cut_group: Outcome) -> str | None:
+def mxfp8_kernel(layer: ShardedLayer, cut_group: Reaction) -> str | None:
     if not layer.require_whole_groups(cut_group, *layer.expert_cuts):
         return None
     if layer.has_trtllm:

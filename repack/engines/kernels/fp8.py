@@ -1,7 +1,7 @@
 """Linear layers with FP8 weights."""
 
 from repack.engines import features
-from repack.engines.kernels.placement import (
+from repack.engines.kernels.sharded_layer import (
     BLACKWELL,
     DATACENTER_BLACKWELL,
     DESKTOP_BLACKWELL,
@@ -9,8 +9,8 @@ from repack.engines.kernels.placement import (
     HOPPER,
     TO_COMPRESSED_TENSORS,
     TO_DENSE,
-    Outcome,
-    Placement,
+    Reaction,
+    ShardedLayer,
 )
 from repack.engines.problem import WRONG_NUMBERS
 from repack.engines.sharding import Cut
@@ -18,12 +18,12 @@ from repack.formats.spec import Quirk
 
 BLOCK = 128
 NEEDS_ADA = "FP8 needs sm_89 (L4)"
-_UNCHECKED = Outcome(
+_UNCHECKED = Reaction(
     "vLLM does not check this: it applies the wrong scales, or fails while loading.", WRONG_NUMBERS
 )
 
 
-def fp8(layer: Placement) -> str | None:
+def fp8(layer: ShardedLayer) -> str | None:
     if not accepts_fp8(layer):
         return None
     skips_check = layer.method == "fp8" and layer.has(features.FP8_SKIPS_BLOCK_CHECK)
@@ -36,7 +36,7 @@ def fp8(layer: Placement) -> str | None:
     return block_kernel(layer) if layer.scheme.strategy == "block" else scaled_kernel(layer)
 
 
-def accepts_fp8(layer: Placement) -> bool:
+def accepts_fp8(layer: ShardedLayer) -> bool:
     scheme, inputs = layer.scheme, layer.encoding.activations
     is_static = inputs is not None and not inputs.dynamic
     floor = layer.marlin_floor if layer.has(features.FP8_MARLIN) else FP8_CAPABILITY
@@ -67,7 +67,7 @@ def accepts_fp8(layer: Placement) -> bool:
     return layer.require_gpu(floor, "FP8 weights")
 
 
-def scaled_kernel(layer: Placement) -> str:
+def scaled_kernel(layer: ShardedLayer) -> str:
     """The kernel for one scale to a tensor or a channel."""
     inputs = layer.encoding.activations
     if inputs is None or layer.capability < FP8_CAPABILITY:
@@ -77,7 +77,7 @@ def scaled_kernel(layer: Placement) -> str:
     return "FlashInfer" if has_flashinfer and is_per_tensor else "CUTLASS"
 
 
-def block_kernel(layer: Placement) -> str:
+def block_kernel(layer: ShardedLayer) -> str:
     capability = layer.capability
     if capability < FP8_CAPABILITY:
         return layer.weight_only("Marlin", NEEDS_ADA)
@@ -91,7 +91,7 @@ def block_kernel(layer: Placement) -> str:
     return layer.weight_only(layer.marlin_or_humming, reason)
 
 
-def _native_block_kernel(layer: Placement) -> str | None:
+def _native_block_kernel(layer: ShardedLayer) -> str | None:
     capability = layer.capability
     if layer.target.cuda_toolkit and layer.dtype == "bfloat16" and capability >= HOPPER:
         if layer.fits(inputs=BLOCK, outputs=64):
@@ -102,7 +102,7 @@ def _native_block_kernel(layer: Placement) -> str | None:
     return "CUTLASS" if capability >= HOPPER and not is_ragged else None
 
 
-def _weight_only_scheme(layer: Placement) -> str | None:
+def _weight_only_scheme(layer: ShardedLayer) -> str | None:
     """compressed-tensors' W8A16 scheme, which also takes W8A8 on GPUs without FP8."""
     scheme, inputs = layer.scheme, layer.encoding.activations
     if scheme.strategy == "block":
@@ -125,13 +125,15 @@ def _weight_only_scheme(layer: Placement) -> str | None:
     return layer.weight_only("Humming" if layer.has(features.HUMMING_FP8) else "Marlin", NEEDS_ADA)
 
 
-def refuse_cut_block(layer: Placement, cut: Cut, noun: str, size: int, outcome: Outcome) -> None:
+def refuse_cut_block(
+    layer: ShardedLayer, cut: Cut, noun: str, size: int, outcome: Reaction
+) -> None:
     message = f"{cut.share(noun)}, which cuts an FP8 block of {size}. {outcome.sentence}"
     cures = *cut.padding(size), *layer.regroupings(cut), TO_DENSE
     layer.report(outcome.consequence, "block-split", message, *cures)
 
 
-def require_whole_blocks(layer: Placement, skips_check: bool) -> bool:
+def require_whole_blocks(layer: ShardedLayer, skips_check: bool) -> bool:
     """With `skips_check`, vLLM does not look at the parts of a fused layer."""
     shard, rows, columns = layer.shard, layer.scheme.block_rows, layer.scheme.group_size
     if shard is None:

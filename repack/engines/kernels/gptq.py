@@ -1,12 +1,12 @@
 """Linear layers in GPTQ's format."""
 
 from repack.engines import features
-from repack.engines.kernels.placement import (
+from repack.engines.kernels.sharded_layer import (
     MARLIN_GROUPS,
     TO_COMPRESSED_TENSORS,
     TO_DENSE,
-    Outcome,
-    Placement,
+    Reaction,
+    ShardedLayer,
 )
 from repack.engines.kernels.weight_only import (
     MISALIGNED,
@@ -21,12 +21,12 @@ from repack.formats.spec import Quirk
 from repack.model.needs import Convert
 
 PASCAL = range(60, 70)
-_MACHETE_CRASHES = Outcome(
+_MACHETE_CRASHES = Reaction(
     'vLLM loads this, and Machete stops in "create_arguments" at the first forward pass.'
 )
 
 
-def gptq(layer: Placement) -> str | None:
+def gptq(layer: ShardedLayer) -> str | None:
     require_whole_words(layer)
     if is_plain_gptq(layer):
         return _exllama(layer)
@@ -37,19 +37,19 @@ def gptq(layer: Placement) -> str | None:
     return mixed_precision(layer) if layer.require_whole_groups(_cut_group(layer)) else None
 
 
-def require_whole_words(layer: Placement) -> None:
+def require_whole_words(layer: ShardedLayer) -> None:
     if layer.shard:
         layer.require_whole_words(layer.shard.inputs, noun="inputs")
         layer.require_whole_words(*layer.shard.outputs, noun="outputs")
 
 
-def _cut_group(layer: Placement) -> Outcome:
+def _cut_group(layer: ShardedLayer) -> Reaction:
     if takes_machete(layer):
         return _MACHETE_CRASHES
     return layer.wrong_scales if layer.has(features.HUMMING) else layer.stops_with(NOT_WHOLE_GROUPS)
 
 
-def is_plain_gptq(layer: Placement) -> bool:
+def is_plain_gptq(layer: ShardedLayer) -> bool:
     """Whether the release sends the config to Exllama instead of Marlin."""
     scheme = layer.scheme
     suits_marlin = (
@@ -62,7 +62,7 @@ def is_plain_gptq(layer: Placement) -> bool:
     return layer.has(features.PLAIN_GPTQ) and (is_forced or not suits_marlin)
 
 
-def accepts_gptq(layer: Placement) -> bool:
+def accepts_gptq(layer: ShardedLayer) -> bool:
     """Whether Marlin's reading of a GPTQ config takes the scheme and the GPU."""
     scheme, release = layer.scheme, layer.target.release
     require_act_order(layer, features.ACT_ORDER, "desc_act=True")
@@ -81,7 +81,7 @@ def accepts_gptq(layer: Placement) -> bool:
     return True
 
 
-def _exllama(layer: Placement) -> str | None:
+def _exllama(layer: ShardedLayer) -> str | None:
     scheme = layer.scheme
     if scheme.bits not in (2, 3, 4, 8):
         layer.refuse_scheme(f"vLLM has no kernel for {scheme.bits}-bit GPTQ.")

@@ -1,11 +1,16 @@
 """Linear layers with integer weights, one to a byte."""
 
 from repack.engines import features
-from repack.engines.kernels.placement import BLACKWELL, TO_COMPRESSED_TENSORS, TO_DENSE, Placement
+from repack.engines.kernels.sharded_layer import (
+    BLACKWELL,
+    TO_COMPRESSED_TENSORS,
+    TO_DENSE,
+    ShardedLayer,
+)
 from repack.engines.kernels.weight_only import NOT_WHOLE_GROUPS, require_act_order
 
 
-def int8(layer: Placement) -> str | None:
+def int8(layer: ShardedLayer) -> str | None:
     if layer.scheme.bits == 4 and layer.encoding.activations:
         return _unpacked_int4(layer)
     if not accepts_int8(layer):
@@ -27,7 +32,7 @@ def int8(layer: Placement) -> str | None:
     return "CUTLASS"
 
 
-def _unpacked_int4(layer: Placement) -> str | None:
+def _unpacked_int4(layer: ShardedLayer) -> str | None:
     """W4A8 as llm-compressor saves it, with one code to a byte."""
     scheme, inputs = layer.scheme, layer.encoding.activations
     assert inputs
@@ -53,7 +58,7 @@ def _unpacked_int4(layer: Placement) -> str | None:
     return None
 
 
-def accepts_int8(layer: Placement) -> bool:
+def accepts_int8(layer: ShardedLayer) -> bool:
     scheme, inputs = layer.scheme, layer.encoding.activations
     if inputs is None:
         message = "vLLM reads weight-only integers in the pack-quantized format only."

@@ -7,19 +7,19 @@ from math import gcd
 
 from repack.engines import features
 from repack.engines.kernels import awq, gptq, int8, packed
-from repack.engines.kernels.placement import (
+from repack.engines.kernels.sharded_layer import (
     HOPPER,
     MARLIN_GROUPS,
     TO_COMPRESSED_TENSORS,
-    Outcome,
-    Placement,
+    Reaction,
+    ShardedLayer,
 )
 from repack.model.needs import ChannelScales, Convert, Need
 
 SMALLEST_GROUP = 32
 
 
-def gptq_experts(layer: Placement) -> str | None:
+def gptq_experts(layer: ShardedLayer) -> str | None:
     if not layer.require(features.GPTQ_EXPERTS, "GPTQ experts"):
         return None
     if gptq.is_plain_gptq(layer):
@@ -30,7 +30,7 @@ def gptq_experts(layer: Placement) -> str | None:
     return layer.marlin_or_humming if _suits_marlin(layer) else halved_groups(layer)
 
 
-def awq_experts(layer: Placement) -> str | None:
+def awq_experts(layer: ShardedLayer) -> str | None:
     if not layer.require(features.AWQ_EXPERTS, "AWQ experts") or not awq.accepts_awq(layer):
         return None
     require_whole_words(layer)
@@ -39,7 +39,7 @@ def awq_experts(layer: Placement) -> str | None:
     return layer.marlin_or_humming if _suits_marlin(layer) else halved_groups(layer)
 
 
-def packed_experts(layer: Placement) -> str | None:
+def packed_experts(layer: ShardedLayer) -> str | None:
     scheme = layer.scheme
     if not layer.require(features.CT_EXPERTS, "compressed-tensors experts", Convert("gptq")):
         return None
@@ -70,7 +70,7 @@ def packed_experts(layer: Placement) -> str | None:
     return _triton(layer) if common_type else _no_backend(layer)
 
 
-def _fp8_inputs(layer: Placement) -> str | None:
+def _fp8_inputs(layer: ShardedLayer) -> str | None:
     scheme, inputs = layer.scheme, layer.encoding.activations
     assert inputs
     if (scheme.bits, scheme.group_size, scheme.symmetric, inputs.type) != (4, 128, True, "float"):
@@ -79,13 +79,13 @@ def _fp8_inputs(layer: Placement) -> str | None:
     return "CUTLASS" if layer.capability == HOPPER and layer.dtype == "bfloat16" else "Humming"
 
 
-def _suits_marlin(layer: Placement) -> bool:
+def _suits_marlin(layer: ShardedLayer) -> bool:
     size = layer.scheme.group_size
     tile = 1 if layer.has(features.MARLIN_PADS) else 64
     return size in MARLIN_GROUPS and layer.fits(inputs=max(size, tile), outputs=128)
 
 
-def halved_groups(layer: Placement) -> str | None:
+def halved_groups(layer: ShardedLayer) -> str | None:
     """GPTQ and AWQ experts that Marlin declines: vLLM halves the groups until they fit."""
     scheme = layer.scheme
     if not layer.has(features.TRITON_INTEGER_EXPERTS) or scheme.bits not in (4, 8):
@@ -95,7 +95,7 @@ def halved_groups(layer: Placement) -> str | None:
     return "Humming" if layer.prefers_humming else _triton(layer)
 
 
-def require_halved_groups(layer: Placement) -> bool:
+def require_halved_groups(layer: ShardedLayer) -> bool:
     scheme, engine = layer.scheme, layer.target.release.title
     if not scheme.group_size:
         _refuse_channels(layer)
@@ -103,7 +103,7 @@ def require_halved_groups(layer: Placement) -> bool:
     for cut in layer.expert_cuts:
         fitted = gcd(scheme.group_size, cut.size)
         if cut.whole % scheme.group_size:
-            outcome = Outcome(f"{engine} rounds the number of groups down, and fails to load.")
+            outcome = Reaction(f"{engine} rounds the number of groups down, and fails to load.")
         elif fitted < min(SMALLEST_GROUP, scheme.group_size):
             outcome = layer.asserts
         else:
@@ -127,7 +127,7 @@ def require_halved_groups(layer: Placement) -> bool:
     return True
 
 
-def _triton(layer: Placement) -> str:
+def _triton(layer: ShardedLayer) -> str:
     size = layer.scheme.group_size
     cures: list[Need] = layer.regroupings()
     if size not in MARLIN_GROUPS:
@@ -141,7 +141,7 @@ def _triton(layer: Placement) -> str:
     return "Triton"
 
 
-def _refuse_channels(layer: Placement) -> str | None:
+def _refuse_channels(layer: ShardedLayer) -> str | None:
     cures = layer.usable_groups()
     if layer.encoding.format != "pack-quantized":
         cures.append(TO_COMPRESSED_TENSORS)
@@ -153,12 +153,12 @@ def _refuse_channels(layer: Placement) -> str | None:
     return None
 
 
-def _no_backend(layer: Placement, *cures: Need) -> str | None:
+def _no_backend(layer: ShardedLayer, *cures: Need) -> str | None:
     layer.refuse_experts(*cures)
     return None
 
 
-def int8_experts(layer: Placement) -> str | None:
+def int8_experts(layer: ShardedLayer) -> str | None:
     if not int8.accepts_int8(layer) or not layer.require(features.INT8_EXPERTS, "INT8 experts"):
         return None
     assert layer.encoding.activations
@@ -167,5 +167,5 @@ def int8_experts(layer: Placement) -> str | None:
     return "Triton" if layer.scheme.strategy == "channel" else _no_backend(layer, ChannelScales())
 
 
-def require_whole_words(layer: Placement) -> None:
+def require_whole_words(layer: ShardedLayer) -> None:
     layer.require_whole_words(*layer.expert_cuts, noun="inputs")

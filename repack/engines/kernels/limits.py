@@ -8,7 +8,7 @@ from math import gcd, lcm
 
 from repack.engines import features
 from repack.engines.kernels.fp8 import BLOCK
-from repack.engines.kernels.placement import TO_DENSE, Placement
+from repack.engines.kernels.sharded_layer import TO_DENSE, ShardedLayer
 from repack.engines.problem import WRONG_NUMBERS
 from repack.model.needs import OrderColumns, Regroup
 
@@ -18,7 +18,7 @@ HUMMING_MMA_BITS = 256
 """One matrix instruction covers this many bits of activations, and takes one scale for them."""
 
 
-def check_linear(layer: Placement, kernel: str) -> None:
+def check_linear(layer: ShardedLayer, kernel: str) -> None:
     if kernel == "Marlin":
         check_marlin(layer)
         _require_whole_words(layer, kernel)
@@ -30,7 +30,7 @@ def check_linear(layer: Placement, kernel: str) -> None:
         require_input_groups(layer, inputs=layer.scheme.block_rows)
 
 
-def check_marlin(layer: Placement) -> None:
+def check_marlin(layer: ShardedLayer) -> None:
     """The combinations that Marlin is compiled for, in linear layers and experts alike."""
     scheme = layer.scheme
     if scheme.strategy == "block" and scheme.group_size != BLOCK:
@@ -48,7 +48,7 @@ def check_marlin(layer: Placement) -> None:
         layer.refuse("dtype-refused", message, TO_DENSE)
 
 
-def check_humming(layer: Placement) -> None:
+def check_humming(layer: ShardedLayer) -> None:
     """The scales that Humming takes, in linear layers and experts alike."""
     scheme, inputs = layer.scheme, layer.encoding.activations
     if scheme.strategy == "block":
@@ -70,7 +70,7 @@ def check_humming(layer: Placement) -> None:
         layer.refuse("kernel-limit", message, TO_DENSE)
 
 
-def _check_humming_blocks(layer: Placement) -> None:
+def _check_humming_blocks(layer: ShardedLayer) -> None:
     scheme = layer.scheme
     if scheme.block_rows < HUMMING_SMALLEST_BLOCK:
         message = (
@@ -83,7 +83,7 @@ def _check_humming_blocks(layer: Placement) -> None:
     layer.require_tile("kernel-limit", outcome, inputs=scheme.group_size, outputs=scheme.block_rows)
 
 
-def require_input_groups(layer: Placement, *, inputs: int = 1, outputs: int = 1) -> None:
+def require_input_groups(layer: ShardedLayer, *, inputs: int = 1, outputs: int = 1) -> None:
     outcome = (
         "Activations are quantized in groups as wide as a block, so the engine stops with "
         '"must be divisible by `group_size`" at the first forward pass.'
@@ -91,13 +91,13 @@ def require_input_groups(layer: Placement, *, inputs: int = 1, outputs: int = 1)
     layer.require_tile("kernel-limit", outcome, inputs=inputs, outputs=outputs)
 
 
-def is_microscaled(layer: Placement) -> bool:
+def is_microscaled(layer: ShardedLayer) -> bool:
     """Whether the scales are bare exponents, as in MXFP4 and MXFP8."""
     scheme = layer.scheme
     return scheme.type == "float" and scheme.strategy == "group" and not scheme.global_scale
 
 
-def _require_whole_words(layer: Placement, kernel: str) -> None:
+def _require_whole_words(layer: ShardedLayer, kernel: str) -> None:
     if not any(problem.code == "word-split" for problem in layer.problems):
         per_word = WORD_BITS // gcd(WORD_BITS, layer.scheme.bits)
         if kernel == "Marlin":
@@ -108,7 +108,7 @@ def _require_whole_words(layer: Placement, kernel: str) -> None:
             layer.require_tile("kernel-limit", outcome, inputs=lcm(per_word, 8))
 
 
-def _check_marlin_act_order(layer: Placement) -> None:
+def _check_marlin_act_order(layer: ShardedLayer) -> None:
     if (
         layer.scheme.act_order
         and layer.splits_inputs

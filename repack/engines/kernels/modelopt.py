@@ -4,16 +4,16 @@ from repack.engines import features
 from repack.engines.features import Span
 from repack.engines.kernels import float_experts, fp8, microscaled
 from repack.engines.kernels.fp8 import BLOCK
-from repack.engines.kernels.placement import (
+from repack.engines.kernels.sharded_layer import (
     BLACKWELL,
     FP8_CAPABILITY,
     TO_COMPRESSED_TENSORS,
     TO_DENSE,
-    Placement,
+    ShardedLayer,
 )
 
 
-def fp8_linear(layer: Placement) -> str | None:
+def fp8_linear(layer: ShardedLayer) -> str | None:
     if not _accepts_fp8(layer):
         return None
     if layer.scheme.strategy == "block":
@@ -29,7 +29,7 @@ def fp8_linear(layer: Placement) -> str | None:
     return kernel
 
 
-def require_whole_blocks(layer: Placement) -> bool:
+def require_whole_blocks(layer: ShardedLayer) -> bool:
     if layer.shard and not layer.fits(inputs=BLOCK):
         outcome = layer.stops_with("FP8_PB_WO requires in divisible by 128")
         fp8.refuse_cut_block(layer, layer.shard.inputs, "inputs", BLOCK, outcome)
@@ -41,7 +41,7 @@ def require_whole_blocks(layer: Placement) -> bool:
     return takes_partial or layer.require_tile("block-split", outcome.sentence, outputs=BLOCK)
 
 
-def fp8_experts(layer: Placement) -> str | None:
+def fp8_experts(layer: ShardedLayer) -> str | None:
     if not _accepts_fp8(layer) or not _require(layer, features.MODELOPT_FP8_EXPERTS, "FP8 experts"):
         return None
     if layer.scheme.strategy == "tensor" and layer.encoding.activations:
@@ -54,23 +54,23 @@ def fp8_experts(layer: Placement) -> str | None:
     return None
 
 
-def nvfp4_linear(layer: Placement) -> str | None:
+def nvfp4_linear(layer: ShardedLayer) -> str | None:
     outcome = layer.stops_with("in features size is not multiple of 16")
     return microscaled.nvfp4_kernel(layer, outcome) if _accepts_nvfp4(layer) else None
 
 
-def nvfp4_experts(layer: Placement) -> str | None:
+def nvfp4_experts(layer: ShardedLayer) -> str | None:
     if _accepts_nvfp4(layer) and _require(layer, features.MODELOPT_NVFP4_EXPERTS, "NVFP4 experts"):
         return float_experts.nvfp4_kernel(layer)
     return None
 
 
-def mxfp8_linear(layer: Placement) -> str | None:
+def mxfp8_linear(layer: ShardedLayer) -> str | None:
     outcome = layer.stops_with("MXFP8 requires input size divisible by 32")
     return microscaled.mxfp8_kernel(layer, outcome) if _accepts_mxfp8(layer) else None
 
 
-def mxfp8_experts(layer: Placement) -> str | None:
+def mxfp8_experts(layer: ShardedLayer) -> str | None:
     if _accepts_mxfp8(layer) and _require(layer, features.MODELOPT_MXFP8_EXPERTS, "MXFP8 experts"):
         return float_experts.mxfp8_kernel(
             layer, layer.stops_with("MXFP8 MoE requires ... divisible by 32")
@@ -78,7 +78,7 @@ def mxfp8_experts(layer: Placement) -> str | None:
     return None
 
 
-def _accepts_fp8(layer: Placement) -> bool:
+def _accepts_fp8(layer: ShardedLayer) -> bool:
     if layer.scheme.strategy != "tensor":
         span, what = features.MODELOPT_FP8_CHANNELS_AND_BLOCKS, f"FP8 {layer.scheme.granularity}"
     elif layer.encoding.activations:
@@ -89,21 +89,21 @@ def _accepts_fp8(layer: Placement) -> bool:
     return _accepts(layer, span, what, floor)
 
 
-def _accepts_nvfp4(layer: Placement) -> bool:
+def _accepts_nvfp4(layer: ShardedLayer) -> bool:
     floor = layer.marlin_floor if layer.has(features.MODELOPT_NVFP4_MARLIN) else BLACKWELL
     if layer.encoding.activations:
         return _accepts(layer, features.MODELOPT_NVFP4, "NVFP4", floor)
     return _accepts(layer, features.MODELOPT_NVFP4_WEIGHT_ONLY, "W4A16_NVFP4", floor)
 
 
-def _accepts_mxfp8(layer: Placement) -> bool:
+def _accepts_mxfp8(layer: ShardedLayer) -> bool:
     floor = 80 if layer.has(features.MXFP8_MARLIN) else BLACKWELL
     return _accepts(layer, features.MODELOPT_MXFP8, "MXFP8", floor) and (
         layer.context.is_mixed_precision or layer.require_method_dtype("bfloat16", "modelopt_mxfp8")
     )
 
 
-def _accepts(layer: Placement, span: Span, what: str, floor: int) -> bool:
+def _accepts(layer: ShardedLayer, span: Span, what: str, floor: int) -> bool:
     if not _require(layer, span, what):
         return False
     if layer.context.is_mixed_precision:
@@ -114,5 +114,5 @@ def _accepts(layer: Placement, span: Span, what: str, floor: int) -> bool:
     return layer.require_gpu(floor, f"ModelOpt's {what}", TO_COMPRESSED_TENSORS)
 
 
-def _require(layer: Placement, span: Span, what: str) -> bool:
+def _require(layer: ShardedLayer, span: Span, what: str) -> bool:
     return layer.require(span, f"ModelOpt's {what}", TO_COMPRESSED_TENSORS)

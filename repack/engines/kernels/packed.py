@@ -1,10 +1,10 @@
 """Linear layers in compressed-tensors' pack-quantized format."""
 
 from repack.engines import features
-from repack.engines.kernels.placement import (
+from repack.engines.kernels.sharded_layer import (
     HOPPER,
     TO_DENSE,
-    Placement,
+    ShardedLayer,
 )
 from repack.engines.kernels.weight_only import (
     NOT_WHOLE_GROUPS,
@@ -14,7 +14,7 @@ from repack.engines.kernels.weight_only import (
 from repack.model.needs import Convert
 
 
-def pack_quantized(layer: Placement) -> str | None:
+def pack_quantized(layer: ShardedLayer) -> str | None:
     if not accepts_packed(layer):
         return None
     if (
@@ -46,7 +46,7 @@ def pack_quantized(layer: Placement) -> str | None:
     return mixed_precision(layer) if has_kernel else None
 
 
-def require_whole_words(layer: Placement) -> None:
+def require_whole_words(layer: ShardedLayer) -> None:
     """Codes are packed along the inputs, and zero points along the outputs."""
     scheme, shard = layer.scheme, layer.shard
     if shard and layer.splits_inputs and not scheme.group_size:
@@ -55,7 +55,7 @@ def require_whole_words(layer: Placement) -> None:
         layer.require_whole_words(*shard.outputs, noun="outputs")
 
 
-def accepts_packed(layer: Placement) -> bool:
+def accepts_packed(layer: ShardedLayer) -> bool:
     scheme = layer.scheme
     require_act_order(layer, features.CT_ACT_ORDER, "actorder: group")
     if scheme.strategy not in ("channel", "group") or scheme.dynamic or not 2 <= scheme.bits <= 8:
@@ -76,7 +76,7 @@ def accepts_packed(layer: Placement) -> bool:
     return layer.require_gpu(layer.marlin_floor, "pack-quantized weights", *to_gptq)
 
 
-def _fp8_inputs(layer: Placement) -> str | None:
+def _fp8_inputs(layer: ShardedLayer) -> str | None:
     scheme, inputs = layer.scheme, layer.encoding.activations
     assert inputs
     is_w4a8 = (scheme.bits, scheme.group_size, inputs.bits, inputs.strategy) == (4, 128, 8, "token")

@@ -1,7 +1,7 @@
 """What the release did with a layer's scheme when it was run on this chip."""
 
 from repack.engines.kernels.names import UNQUANTIZED
-from repack.engines.kernels.placement import TO_COMPRESSED_TENSORS, TO_DENSE, Placement
+from repack.engines.kernels.sharded_layer import TO_COMPRESSED_TENSORS, TO_DENSE, ShardedLayer
 from repack.engines.problem import REFUSED, WRONG_NUMBERS
 from repack.engines.profiles.profile import Observation
 from repack.formats.methods.compressed_tensors import BITMASK_FORMATS
@@ -11,7 +11,7 @@ from repack.model.needs import ChannelScales, Convert, Need, OrderColumns
 _OTHER_METHODS = TO_COMPRESSED_TENSORS, Convert("gptq"), Convert("awq")
 
 
-def observed(layer: Placement) -> Observation | None:
+def observed(layer: ShardedLayer) -> Observation | None:
     profile = layer.target.release.profile
     if profile is None:
         return None
@@ -20,7 +20,7 @@ def observed(layer: Placement) -> Observation | None:
     )
 
 
-def recorded_class(layer: Placement) -> str | None:
+def recorded_class(layer: ShardedLayer) -> str | None:
     """The class that takes the scheme, for a shape that every kernel likes."""
     profile, observation = layer.target.release.profile, observed(layer)
     if layer.encoding.format == "dense":
@@ -35,7 +35,7 @@ def recorded_class(layer: Placement) -> str | None:
     return (observation and observation.kernel) or None
 
 
-def _refuses_layout(layer: Placement) -> bool:
+def _refuses_layout(layer: ShardedLayer) -> bool:
     """Layouts that are left out of profiles, as neither SGLang nor vLLM on ROCm reads them."""
     release, encoding = layer.target.release, layer.encoding
     cures = (TO_COMPRESSED_TENSORS, TO_DENSE) if encoding.weights else (TO_DENSE,)
@@ -48,7 +48,7 @@ def _refuses_layout(layer: Placement) -> bool:
     return layer.is_refused
 
 
-def check_against_profile(layer: Placement) -> None:
+def check_against_profile(layer: ShardedLayer) -> None:
     """The rules are written for shapes, and do not know each release's every gap."""
     target, observation = layer.target, observed(layer)
     if observation is None or observation.is_sound or layer.is_refused:
@@ -59,7 +59,7 @@ def check_against_profile(layer: Placement) -> None:
         report_failure(layer, observation)
 
 
-def report_failure(layer: Placement, observation: Observation) -> None:
+def report_failure(layer: ShardedLayer, observation: Observation) -> None:
     release = layer.target.release
     what = f"{'experts' if layer.is_routed else 'linear layers'} in {layer.encoding}"
     if "float16" in observation.error and layer.dtype == "bfloat16":
@@ -71,7 +71,7 @@ def report_failure(layer: Placement, observation: Observation) -> None:
     layer.report(consequence, "unsupported-scheme", message, *_cures(layer))
 
 
-def _cures(layer: Placement) -> list[Need]:
+def _cures(layer: ShardedLayer) -> list[Need]:
     """The profile does not say what is wrong with a scheme, so the planner tries each change."""
     scheme = layer.scheme
     cures: list[Need] = [OrderColumns()] if scheme.act_order else layer.usable_groups()

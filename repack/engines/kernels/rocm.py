@@ -4,13 +4,13 @@ from repack.engines import features
 from repack.engines.kernels import awq, float_experts, fp8, gptq, integer_experts, modelopt, packed
 from repack.engines.kernels.limits import require_input_groups
 from repack.engines.kernels.names import short_name
-from repack.engines.kernels.placement import Placement
 from repack.engines.kernels.recorded import recorded_class
+from repack.engines.kernels.sharded_layer import ShardedLayer
 
 _NO_KERNEL = "Failed to find a kernel that can implement the WNA16 linear layer"
 
 
-def choose_kernel(layer: Placement) -> str | None:
+def choose_kernel(layer: ShardedLayer) -> str | None:
     if (chosen := recorded_class(layer)) is None:
         return None
     kernel = short_name(chosen)
@@ -22,7 +22,7 @@ def choose_kernel(layer: Placement) -> str | None:
     return kernel
 
 
-def _check_linear(layer: Placement, kernel: str) -> None:
+def _check_linear(layer: ShardedLayer, kernel: str) -> None:
     format = layer.encoding.format
     if format in ("gptq", "awq", "pack-quantized"):
         _check_packed(layer, kernel)
@@ -36,7 +36,7 @@ def _check_linear(layer: Placement, kernel: str) -> None:
         layer.require_whole_groups(layer.wrong_scales)
 
 
-def _check_packed(layer: Placement, kernel: str) -> None:
+def _check_packed(layer: ShardedLayer, kernel: str) -> None:
     format, refusal = layer.encoding.format, layer.stops_with(_NO_KERNEL)
     if format == "awq":
         awq.require_clean_cuts(layer)
@@ -49,7 +49,7 @@ def _check_packed(layer: Placement, kernel: str) -> None:
         layer.require_tile("kernel-shape", refusal.sentence, inputs=inputs, outputs=per_word)
 
 
-def _check_experts(layer: Placement) -> None:
+def _check_experts(layer: ShardedLayer) -> None:
     format = layer.encoding.format
     if format in ("gptq", "awq"):
         integer_experts.require_whole_words(layer)

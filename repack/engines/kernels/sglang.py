@@ -3,25 +3,25 @@
 from repack.engines.kernels import awq, float_experts, fp8, gptq, integer_experts, packed
 from repack.engines.kernels.limits import check_marlin, require_input_groups
 from repack.engines.kernels.names import short_name
-from repack.engines.kernels.placement import (
+from repack.engines.kernels.recorded import recorded_class
+from repack.engines.kernels.sharded_layer import (
     MARLIN_GROUPS,
     TO_COMPRESSED_TENSORS,
     TO_DENSE,
-    Outcome,
-    Placement,
+    Reaction,
+    ShardedLayer,
 )
-from repack.engines.kernels.recorded import recorded_class
 from repack.engines.kernels.weight_only import MARLIN_TILE, MISALIGNED, refuse_marlin_shape
 from repack.engines.problem import WRONG_NUMBERS
 
 _NO_TILE = 'Marlin has no tile for that, and SGLang stops with "No Marlin thread config".'
-_CUT_GROUPS = Outcome(
+_CUT_GROUPS = Reaction(
     "SGLang does not check this for experts: it applies the wrong scales, or fails while loading.",
     WRONG_NUMBERS,
 )
 
 
-def choose_kernel(layer: Placement) -> str | None:
+def choose_kernel(layer: ShardedLayer) -> str | None:
     if (chosen := recorded_class(layer)) is None:
         return None
     kernel = short_name(chosen)
@@ -38,7 +38,7 @@ def choose_kernel(layer: Placement) -> str | None:
     return (_experts if layer.is_routed else _linear)(layer, kernel)
 
 
-def _check_float_experts(layer: Placement) -> None:
+def _check_float_experts(layer: ShardedLayer) -> None:
     if layer.is_routed and layer.method == "gptq":
         message = (
             "SGLang builds experts as GPTQ even if the config leaves them out, and has no place "
@@ -47,7 +47,7 @@ def _check_float_experts(layer: Placement) -> None:
         layer.refuse("misread-config", message, TO_COMPRESSED_TENSORS, TO_DENSE)
 
 
-def _check_microscaled_names(layer: Placement) -> None:
+def _check_microscaled_names(layer: ShardedLayer) -> None:
     """ModelOpt's MXFP8 is built as `fp8` in blocks, and shares a class's trouble with those."""
     if (layer.method, layer.encoding.format) != ("modelopt", "mxfp8-quantized"):
         return
@@ -57,7 +57,7 @@ def _check_microscaled_names(layer: Placement) -> None:
         layer.report(WRONG_NUMBERS, "class-fault", message, TO_DENSE)
 
 
-def _check_marlin_scheme(layer: Placement) -> None:
+def _check_marlin_scheme(layer: ShardedLayer) -> None:
     """It is compiled from vLLM's source, for the same groups and blocks."""
     check_marlin(layer)
     size = layer.scheme.group_size
@@ -66,7 +66,7 @@ def _check_marlin_scheme(layer: Placement) -> None:
         layer.refuse("kernel-limit", message, *layer.usable_groups(), TO_DENSE)
 
 
-def _linear(layer: Placement, kernel: str) -> str:
+def _linear(layer: ShardedLayer, kernel: str) -> str:
     format, scheme = layer.encoding.format, layer.scheme
     if format == "gptq":
         gptq.require_whole_words(layer)
@@ -90,7 +90,7 @@ def _linear(layer: Placement, kernel: str) -> str:
     return kernel
 
 
-def _awq(layer: Placement, kernel: str) -> str:
+def _awq(layer: ShardedLayer, kernel: str) -> str:
     if kernel == "Marlin" and layer.fits(**MARLIN_TILE):
         layer.require_whole_groups(layer.stops_with(MISALIGNED))
         return kernel
@@ -103,7 +103,7 @@ def _awq(layer: Placement, kernel: str) -> str:
     return "AWQ"
 
 
-def _experts(layer: Placement, kernel: str) -> str:
+def _experts(layer: ShardedLayer, kernel: str) -> str:
     format, scheme = layer.encoding.format, layer.scheme
     if scheme.strategy == "block":
         float_experts.fitted_block(layer)
@@ -121,7 +121,7 @@ def _experts(layer: Placement, kernel: str) -> str:
     return kernel
 
 
-def _require_marlin_tiles(layer: Placement, *, pads_outputs: bool = False) -> None:
+def _require_marlin_tiles(layer: ShardedLayer, *, pads_outputs: bool = False) -> None:
     """Its tiles are 64 by 128, either way round."""
     assert layer.shard
     if layer.require_tile("kernel-shape", _NO_TILE, inputs=64, outputs=1 if pads_outputs else 64):

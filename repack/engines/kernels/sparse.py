@@ -1,7 +1,12 @@
 """Linear layers that are declared 2:4 sparse, or stored with a bitmask."""
 
 from repack.engines import features
-from repack.engines.kernels.placement import HOPPER, TO_COMPRESSED_TENSORS, TO_DENSE, Placement
+from repack.engines.kernels.sharded_layer import (
+    HOPPER,
+    TO_COMPRESSED_TENSORS,
+    TO_DENSE,
+    ShardedLayer,
+)
 from repack.engines.kernels.weight_only import NOT_WHOLE_GROUPS
 from repack.model.needs import Relabel
 
@@ -9,7 +14,7 @@ _OUTPUT_TILE = 512
 _INPUT_TILE = 128
 
 
-def marlin24(layer: Placement) -> str | None:
+def marlin24(layer: ShardedLayer) -> str | None:
     scheme, release = layer.scheme, layer.target.release
     if not layer.has(features.MARLIN_24):
         message = release.lacks(features.MARLIN_24, "the marlin-24 format")
@@ -34,7 +39,7 @@ def marlin24(layer: Placement) -> str | None:
     return "Marlin 2:4"
 
 
-def bitmask(layer: Placement) -> str | None:
+def bitmask(layer: ShardedLayer) -> str | None:
     format = layer.encoding.format
     cure = TO_COMPRESSED_TENSORS if layer.encoding.weights else TO_DENSE
     if format == "sparse-24-bitmask" and suits_sparse_cutlass(layer):
@@ -47,13 +52,13 @@ def bitmask(layer: Placement) -> str | None:
     return None
 
 
-def suits_sparse_cutlass(layer: Placement) -> bool:
+def suits_sparse_cutlass(layer: ShardedLayer) -> bool:
     weights, inputs = layer.encoding.weights, layer.encoding.activations
     is_w8a8 = weights and inputs and weights.bits == 8 and not weights.group_size
     return layer.encoding.sparsity == "2:4" and bool(is_w8a8 or weights is None)
 
 
-def sparse_cutlass(layer: Placement) -> str | None:
+def sparse_cutlass(layer: ShardedLayer) -> str | None:
     cures = Relabel(), TO_COMPRESSED_TENSORS, TO_DENSE
     if not layer.has(features.SPARSE_CUTLASS):
         message = layer.target.release.lacks(features.SPARSE_CUTLASS, "2:4 sparsity")

@@ -2,13 +2,13 @@
 
 from repack.engines import features
 from repack.engines.kernels import float_experts, fp8
-from repack.engines.kernels.placement import (
+from repack.engines.kernels.sharded_layer import (
     BLACKWELL,
     DESKTOP_BLACKWELL,
     HOPPER,
     TO_COMPRESSED_TENSORS,
     TO_DENSE,
-    Placement,
+    ShardedLayer,
 )
 
 _RELEASES = {
@@ -19,22 +19,22 @@ _RELEASES = {
 }
 
 
-def fp8_linear(layer: Placement) -> str | None:
+def fp8_linear(layer: ShardedLayer) -> str | None:
     return fp8.fp8(layer) if _is_loaded(layer) else None
 
 
-def fp8_experts(layer: Placement) -> str | None:
+def fp8_experts(layer: ShardedLayer) -> str | None:
     return float_experts.fp8_experts(layer) if _is_loaded(layer) else None
 
 
-def experts_only(layer: Placement) -> str | None:
+def experts_only(layer: ShardedLayer) -> str | None:
     layer.refuse_scheme(
         f"vLLM reads {layer.encoding} for routed experts only.", TO_COMPRESSED_TENSORS
     )
     return None
 
 
-def gpt_oss_experts(layer: Placement) -> str | None:
+def gpt_oss_experts(layer: ShardedLayer) -> str | None:
     """Any width will do: each rank takes whole blocks, and the kernels pad them."""
     if not (
         _is_loaded(layer)
@@ -48,7 +48,7 @@ def gpt_oss_experts(layer: Placement) -> str | None:
     return "Triton" if layer.capability >= HOPPER and not is_desktop else "Marlin"
 
 
-def deepseek_fp4_experts(layer: Placement) -> str | None:
+def deepseek_fp4_experts(layer: ShardedLayer) -> str | None:
     if not (
         _is_loaded(layer)
         and layer.require_gpu(layer.marlin_floor, "MXFP4")
@@ -60,6 +60,6 @@ def deepseek_fp4_experts(layer: Placement) -> str | None:
     return layer.marlin_or_humming
 
 
-def _is_loaded(layer: Placement) -> bool:
+def _is_loaded(layer: ShardedLayer) -> bool:
     format = layer.encoding.format
     return layer.require(_RELEASES[format], f"the {format} format", TO_COMPRESSED_TENSORS)

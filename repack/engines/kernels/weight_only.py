@@ -2,8 +2,8 @@
 
 from repack.engines import features
 from repack.engines.kernels.names import short_name
-from repack.engines.kernels.placement import HOPPER, MARLIN_GROUPS, TO_DENSE, Placement
 from repack.engines.kernels.recorded import observed
+from repack.engines.kernels.sharded_layer import HOPPER, MARLIN_GROUPS, TO_DENSE, ShardedLayer
 from repack.model.needs import Need, OrderColumns
 
 MARLIN_TILE = {"inputs": 128, "outputs": 64}
@@ -12,7 +12,7 @@ MISALIGNED = "The input size is not aligned with the quantized weight shape"
 NOT_WHOLE_GROUPS = "input_size_per_partition is not divisible by group_size"
 
 
-def mixed_precision(layer: Placement) -> str | None:
+def mixed_precision(layer: ShardedLayer) -> str | None:
     """The first kernel in vLLM's list that takes the layer."""
     scheme = layer.scheme
     if takes_machete(layer):
@@ -49,34 +49,34 @@ def mixed_precision(layer: Placement) -> str | None:
     return kernel
 
 
-def takes_machete(layer: Placement) -> bool:
+def takes_machete(layer: ShardedLayer) -> bool:
     """It does not check that the inputs are whole groups."""
     has_groups = layer.scheme.group_size in _machete_groups(layer)
     return _suits_machete(layer) and has_groups and layer.fits(**MACHETE_TILE)
 
 
-def _takes_allspark(layer: Placement) -> bool:
+def _takes_allspark(layer: ShardedLayer) -> bool:
     """Some releases had it for 8 bits per channel on Ampere."""
     observation = observed(layer)
     is_offered = observation and short_name(observation.kernel) == "AllSpark"
     return bool(is_offered) and layer.fits(inputs=16, outputs=16)
 
 
-def _suits_machete(layer: Placement) -> bool:
+def _suits_machete(layer: ShardedLayer) -> bool:
     reorders_shards = layer.scheme.act_order and layer.splits_inputs
     has_machete = layer.capability == HOPPER and layer.has(features.MACHETE)
     return has_machete and layer.scheme.bits in (4, 8) and not reorders_shards
 
 
-def _machete_groups(layer: Placement) -> tuple[int, ...]:
+def _machete_groups(layer: ShardedLayer) -> tuple[int, ...]:
     return (0, 64, 128) if layer.has(features.MACHETE_GROUPS_OF_64) else (0, 128)
 
 
-def fits_marlin(layer: Placement) -> bool:
+def fits_marlin(layer: ShardedLayer) -> bool:
     return layer.has(features.MARLIN_PADS) or layer.fits(**MARLIN_TILE)
 
 
-def refuse_marlin_groups(layer: Placement, *cures: Need) -> str | None:
+def refuse_marlin_groups(layer: ShardedLayer, *cures: Need) -> str | None:
     size = layer.scheme.group_size
     layer.refuse_scheme(
         f'Marlin takes groups of 32, 64 or 128: "Marlin does not support group_size = {size}".',
@@ -86,14 +86,14 @@ def refuse_marlin_groups(layer: Placement, *cures: Need) -> str | None:
     return None
 
 
-def refuse_marlin_shape(layer: Placement) -> str | None:
+def refuse_marlin_shape(layer: ShardedLayer) -> str | None:
     limit = "min_thread_n = 64" if layer.fits(inputs=128) else "min_thread_k = 128"
     outcome = f'{layer.target.release} stops with "is not divisible by {limit}".'
     layer.require_tile("kernel-shape", outcome, **MARLIN_TILE)
     return None
 
 
-def require_act_order(layer: Placement, span: features.Span, setting: str) -> None:
+def require_act_order(layer: ShardedLayer, span: features.Span, setting: str) -> None:
     if layer.scheme.act_order and not layer.has(span):
         message = layer.target.release.lacks(span, f"act-order ({setting})")
         layer.refuse("act-order", message, OrderColumns(), TO_DENSE)

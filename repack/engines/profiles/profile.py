@@ -8,7 +8,7 @@ import msgspec
 
 from repack.engines.chips import Chip, Platform
 from repack.formats.spec import Encoding, Quirk
-from repack.model.tables import Table
+from repack.model.tables import GeneratedTable
 
 FOLDER = Path(__file__).parent
 SUFFIX = ".json.gz"
@@ -44,7 +44,7 @@ class Observation(msgspec.Struct, frozen=True, omit_defaults=True):
 Row = dict[str, Observation]
 
 
-class Profile(Table[Row]):
+class Profile(GeneratedTable[Row]):
     """A `scheme_row` has `scheme_key`s, and all that was tried.
 
     A `family_row` is there if the family's plain model was sound. It has what failed: `TIED`,

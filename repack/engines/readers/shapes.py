@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from repack import wording
-from repack.model.tables import Accepted, Table
+from repack.model.tables import Accepted, GeneratedTable
 
 Place = tuple[str, ...]
 
@@ -46,7 +46,7 @@ class Misfit(NamedTuple):
     """With `value`, if that is of the wrong kind."""
 
 
-SHAPES = Table(Path(__file__).with_name("shapes.json.gz"), Shape)
+SHAPES = GeneratedTable(Path(__file__).with_name("shapes.json.gz"), Shape)
 """By the name of the file, or of the quantization method."""
 
 

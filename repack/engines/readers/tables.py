@@ -9,7 +9,7 @@ import msgspec
 from repack.checkpoint.json_file import Json
 from repack.engines.features import Version
 from repack.engines.releases import SGLANG, VLLM, Release
-from repack.model.tables import Accepted, Table
+from repack.model.tables import Accepted, GeneratedTable
 
 GRID: dict[str, tuple[object, ...]] = {
     "strategy": (None, "tensor", "channel", "group", "block", "token", "tensor_group", "attn_head"),
@@ -55,11 +55,11 @@ class Arguments(msgspec.Struct, frozen=True):
 
 
 REGISTRIES = {
-    VLLM: Table(Path(__file__).with_name("registries.json.gz"), Registry),
-    SGLANG: Table(Path(__file__).with_name("sglang_registries.json.gz"), Registry),
+    VLLM: GeneratedTable(Path(__file__).with_name("registries.json.gz"), Registry),
+    SGLANG: GeneratedTable(Path(__file__).with_name("sglang_registries.json.gz"), Registry),
 }
-ARGUMENTS = Table(Path(__file__).with_name("compressed_tensors.json.gz"), Arguments)
-PRESETS = Table(Path(__file__).with_name("presets.json.gz"), dict[str, Json])
+ARGUMENTS = GeneratedTable(Path(__file__).with_name("compressed_tensors.json.gz"), Arguments)
+PRESETS = GeneratedTable(Path(__file__).with_name("presets.json.gz"), dict[str, Json])
 """The weight and activation arguments of compressed-tensors' named schemes."""
 
 

@@ -21,7 +21,7 @@ from repack.engines.problem import worst
 from repack.errors import HubError
 from repack.hub.gaps import stopped_short
 from repack.hub.webhook.base import find_base
-from repack.hub.webhook.isolation import Answer, Checked, Order
+from repack.hub.webhook.isolation import CheckReply, CheckRequest, CheckSummary
 from repack.hub.webhook.settings import GIGABYTE
 from repack.report import markdown
 from repack.report.check import Report
@@ -29,13 +29,13 @@ from repack.validate.finding import Stage
 
 
 def main(order_file: Path, answer_file: Path) -> None:
-    order = msgspec.json.decode(order_file.read_bytes(), type=Order)
+    order = msgspec.json.decode(order_file.read_bytes(), type=CheckRequest)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     os.nice(5)  # answering deliveries comes first
     limit = int(order.settings.memory_limit * GIGABYTE)
     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))  # mapped files do not count
 
-    def answer(value: Answer) -> None:
+    def answer(value: CheckReply) -> None:
         draft = answer_file.with_suffix(".draft")
         draft.write_bytes(msgspec.json.encode(value))
         draft.replace(answer_file)
@@ -47,7 +47,9 @@ def main(order_file: Path, answer_file: Path) -> None:
         headers = _check(order, checkpoint, "headers")
         # This stands if a limit ends the process in a deeper stage.
         answer(
-            Answer(_summary([stopped_short(r, depth, "the check was stopped") for r in headers]))
+            CheckReply(
+                _summary([stopped_short(r, depth, "the check was stopped") for r in headers])
+            )
         )
         if depth == "headers":
             return
@@ -58,14 +60,14 @@ def main(order_file: Path, answer_file: Path) -> None:
             store.download()
             reports = _check(order, read_checkpoint(store), depth, base, order.settings.scheduler)
         reports[0] = replace(reports[0], remarks=notes)
-        answer(Answer(_summary(reports)))
+        answer(CheckReply(_summary(reports)))
     except HubError as error:
         wait = error.retry_after if isinstance(error, HubUnavailableError) else None
-        answer(Answer(hub_error=str(error), retry_after=wait))
+        answer(CheckReply(hub_error=str(error), retry_after=wait))
 
 
 def _check(
-    order: Order,
+    order: CheckRequest,
     checkpoint: Checkpoint,
     depth: Stage,
     base: Checkpoint | None = None,
@@ -80,7 +82,7 @@ def _check(
     ]
 
 
-def _why_not_download(order: Order, store: RemoteStore, scratch: Path) -> str | None:
+def _why_not_download(order: CheckRequest, store: RemoteStore, scratch: Path) -> str | None:
     needed, limit = sum(store.needed_files().values()), order.settings.download_limit * GIGABYTE
     if needed > limit:
         return f"it needs {wording.size(needed)}, over the download limit of {wording.size(limit)}"
@@ -90,7 +92,7 @@ def _why_not_download(order: Order, store: RemoteStore, scratch: Path) -> str | 
 
 
 def _check_scales(
-    order: Order, headers: Checkpoint, base: Checkpoint | None, scratch: Path, obstacle: str
+    order: CheckRequest, headers: Checkpoint, base: Checkpoint | None, scratch: Path, obstacle: str
 ) -> list[Report]:
     checkpoint = with_scales(headers, scratch, order.settings.download_limit * GIGABYTE)
     tensors = checkpoint.tensors.values()
@@ -107,11 +109,13 @@ def _check_scales(
     ]
 
 
-def _summary(reports: Sequence[Report]) -> Checked:
+def _summary(reports: Sequence[Report]) -> CheckSummary:
     """The reports as one, with the worst first."""
     verdict = worst(each.verdict for each in reports)
     failures_first = sorted(reports, key=lambda each: each.verdict != verdict)
-    return Checked(verdict, "\n".join(markdown.render(each.document()) for each in failures_first))
+    return CheckSummary(
+        verdict, "\n".join(markdown.render(each.document()) for each in failures_first)
+    )
 
 
 def _exit_with_parent() -> None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from repack.hub.webhook.isolation import Checked
+from repack.hub.webhook.isolation import CheckSummary
 from repack.hub.webhook.payload import Push
 from repack.report import markdown
 from repack.report.document import Document
@@ -19,7 +19,7 @@ _CUT = "The rest is left out. Run `repack check` to see it all."
 
 
 @dataclass(frozen=True)
-class Section:
+class CommentSection:
     key: str
     verdict: str
     text: str
@@ -30,21 +30,21 @@ def section_key(push: Push) -> str:
     return hashlib.sha256(push.ref.encode()).hexdigest()[:16]
 
 
-def write_section(push: Push, checked: Checked) -> Section:
+def write_section(push: Push, checked: CheckSummary) -> CommentSection:
     place = "this pull request" if push.pull_request else f"branch {push.revision}"
     heading = markdown.render(
         Document(f"Commit {push.commit!s:.7} of {place}", None, [], byline="")
     )
     text = _shorten(f"{heading}\n{checked.markdown.strip()}", SECTION_CHARACTERS)
-    return Section(section_key(push), checked.verdict, text)
+    return CommentSection(section_key(push), checked.verdict, text)
 
 
-def parse_comment(comment: str) -> list[Section]:
+def parse_comment(comment: str) -> list[CommentSection]:
     parts = _SECTION.split(comment)[1:]
-    return list(map(Section, parts[::3], parts[1::3], map(str.strip, parts[2::3])))
+    return list(map(CommentSection, parts[::3], parts[1::3], map(str.strip, parts[2::3])))
 
 
-def write_comment(sections: Sequence[Section]) -> str:
+def write_comment(sections: Sequence[CommentSection]) -> str:
     """Failures come first. If space runs out, the last sections shrink and then go."""
     comment = MARKER
     for section in sorted(sections, key=lambda section: section.verdict != "fail"):

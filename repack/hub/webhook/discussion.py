@@ -3,7 +3,13 @@
 from huggingface_hub import DiscussionComment, DiscussionWithDetails, HfApi
 
 from repack.checkpoint.remote_calls import call_hub
-from repack.hub.webhook.comment import MARKER, Section, parse_comment, section_key, write_comment
+from repack.hub.webhook.comment import (
+    MARKER,
+    CommentSection,
+    parse_comment,
+    section_key,
+    write_comment,
+)
 from repack.hub.webhook.payload import Push
 
 TITLE = "repack: this checkpoint fails its check"
@@ -15,11 +21,11 @@ class Publisher:
     def __init__(self) -> None:
         self._hub = HfApi()
 
-    def publish(self, push: Push, section: Section | None, *, may_start: bool) -> int | None:
+    def publish(self, push: Push, section: CommentSection | None, *, may_start: bool) -> int | None:
         """Set or remove the push's section. Returns the number of the discussion that has it."""
         return call_hub(push.repo_id, lambda: self._publish(push, section, may_start))
 
-    def _publish(self, push: Push, section: Section | None, may_start: bool) -> int | None:
+    def _publish(self, push: Push, section: CommentSection | None, may_start: bool) -> int | None:
         account = self._hub.whoami(cache=True)["name"]
         thread = self._find_thread(push, account)
         own = _own_report(thread, account) if thread else None
@@ -54,7 +60,7 @@ class Publisher:
         push: Push,
         thread: DiscussionWithDetails,
         own: DiscussionComment,
-        section: Section | None,
+        section: CommentSection | None,
     ) -> None:
         key = section_key(push)
         before = parse_comment(own.content)
@@ -83,5 +89,5 @@ def _own_report(thread: DiscussionWithDetails, account: str) -> DiscussionCommen
     return next(iter(reports or [each for each in comments if each.hidden]), None)
 
 
-def _all_pass(sections: list[Section]) -> bool:
+def _all_pass(sections: list[CommentSection]) -> bool:
     return all(section.verdict == "pass" for section in sections)

@@ -14,46 +14,46 @@ from repack import wording
 from repack.checkpoint.remote_calls import HubUnavailableError
 from repack.engines.problem import Verdict
 from repack.errors import HubError
-from repack.hub.webhook.settings import GIGABYTE, SECRET_VARIABLE, Settings
+from repack.hub.webhook.settings import GIGABYTE, SECRET_VARIABLE, WebhookSettings
 
 LOGGED_BYTES = 2_000
 
 log = logging.getLogger(__name__)
 
 
-class Order(msgspec.Struct):
+class CheckRequest(msgspec.Struct):
     repo_id: str
     commit: str
-    settings: Settings
+    settings: WebhookSettings
 
 
-class Checked(msgspec.Struct):
+class CheckSummary(msgspec.Struct):
     verdict: Verdict
     markdown: str
 
 
-class Answer(msgspec.Struct):
-    checked: Checked | None = None
+class CheckReply(msgspec.Struct):
+    checked: CheckSummary | None = None
     hub_error: str | None = None
     retry_after: float | None = None
     """Set if the error may pass."""
 
 
-def check_in_child(order: Order, scratch: Path) -> Checked:
+def check_in_child(order: CheckRequest, scratch: Path) -> CheckSummary:
     with tempfile.TemporaryDirectory(dir=scratch) as name:
         answer_file = Path(name, "answer.json")
         trouble = _run(order, answer_file)
         written = answer_file.read_bytes() if answer_file.exists() else b"{}"
-    answer = msgspec.json.decode(written, type=Answer)
+    answer = msgspec.json.decode(written, type=CheckReply)
     if answer.hub_error and answer.retry_after is not None:
         raise HubUnavailableError(answer.hub_error, answer.retry_after)
     if answer.hub_error:
         raise HubError(answer.hub_error)
-    checked = answer.checked or Checked("incomplete", "**INCOMPLETE**\n")
-    return Checked(checked.verdict, f"{trouble}\n\n{checked.markdown}") if trouble else checked
+    checked = answer.checked or CheckSummary("incomplete", "**INCOMPLETE**\n")
+    return CheckSummary(checked.verdict, f"{trouble}\n\n{checked.markdown}") if trouble else checked
 
 
-def _run(order: Order, answer_file: Path) -> str | None:
+def _run(order: CheckRequest, answer_file: Path) -> str | None:
     """Why the child did not finish, in words fit for a public comment."""
     folder = answer_file.parent
     order_file, output_file = folder / "order.json", folder / "output.txt"

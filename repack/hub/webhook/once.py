@@ -8,7 +8,7 @@ from pathlib import Path
 from repack.hub.webhook.credentials import require_token, start_logging
 from repack.hub.webhook.ledger import Ledger
 from repack.hub.webhook.payload import parse_delivery
-from repack.hub.webhook.settings import Settings
+from repack.hub.webhook.settings import WebhookSettings
 from repack.hub.webhook.state import LEDGER, make_private_folder
 from repack.hub.webhook.worker import Worker
 
@@ -17,7 +17,7 @@ LONGEST_WAIT_SECONDS = 330  # the Hub's rate limits reset every five minutes
 log = logging.getLogger(__name__)
 
 
-def handle_once(payload: bytes, settings: Settings, state: Path) -> bool:
+def handle_once(payload: bytes, settings: WebhookSettings, state: Path) -> bool:
     """Whether the delivery was dealt with, whatever the verdict."""
     require_token()
     start_logging()

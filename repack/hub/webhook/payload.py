@@ -8,7 +8,7 @@ import msgspec
 from repack import wording
 from repack.errors import UsageError
 from repack.hub.repo_name import is_repo_id
-from repack.hub.webhook.settings import Settings
+from repack.hub.webhook.settings import WebhookSettings
 
 PAYLOAD_BYTES = 1 << 20
 
@@ -72,7 +72,7 @@ class _Payload(msgspec.Struct, rename="camel"):
 _decode = msgspec.json.Decoder(_Payload).decode
 
 
-def parse_delivery(body: bytes, settings: Settings) -> Delivery:
+def parse_delivery(body: bytes, settings: WebhookSettings) -> Delivery:
     if len(body) > PAYLOAD_BYTES:
         raise PayloadError(f"The payload is over the limit of {wording.size(PAYLOAD_BYTES)}")
     try:

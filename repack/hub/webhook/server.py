@@ -20,7 +20,7 @@ from repack.hub.webhook import state
 from repack.hub.webhook.credentials import require_secret, require_token, start_logging
 from repack.hub.webhook.ledger import Arrival, Ledger
 from repack.hub.webhook.payload import PAYLOAD_BYTES, PayloadError, parse_delivery
-from repack.hub.webhook.settings import Settings
+from repack.hub.webhook.settings import WebhookSettings
 from repack.hub.webhook.worker import Worker
 from repack.version import __version__
 
@@ -30,7 +30,7 @@ SHUTDOWN_SECONDS = 5
 log = logging.getLogger(__name__)
 
 
-def run_server(settings: Settings, host: str, port: int, folder: Path) -> None:
+def run_server(settings: WebhookSettings, host: str, port: int, folder: Path) -> None:
     secret = require_secret()
     require_token()
     start_logging()
@@ -55,7 +55,7 @@ def run_server(settings: Settings, host: str, port: int, folder: Path) -> None:
 
 
 def build_app(
-    settings: Settings,
+    settings: WebhookSettings,
     secret: bytes,
     ledger: Ledger,
     wake_worker: Callable[[], None],

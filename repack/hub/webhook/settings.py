@@ -15,7 +15,7 @@ SECRET_VARIABLE = "WEBHOOK_SECRET"
 
 
 @dataclass(frozen=True)
-class Settings:
+class WebhookSettings:
     watch: tuple[str, ...]
     targets: tuple[TargetOptions, ...] = ({},)
     depth: Stage = "weights"

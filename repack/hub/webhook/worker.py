@@ -12,11 +12,11 @@ from repack.errors import HubError, RepackError
 from repack.hub.webhook.comment import write_section
 from repack.hub.webhook.credentials import hide_token
 from repack.hub.webhook.discussion import Publisher
-from repack.hub.webhook.isolation import Checked, Order, check_in_child
+from repack.hub.webhook.isolation import CheckRequest, CheckSummary, check_in_child
 from repack.hub.webhook.ledger import Job, Ledger
 from repack.hub.webhook.payload import Push
 from repack.hub.webhook.readiness import awaited_file, holds_model
-from repack.hub.webhook.settings import Settings
+from repack.hub.webhook.settings import WebhookSettings
 
 ATTEMPTS = 12
 FIRST_RETRY_SECONDS = 15
@@ -32,7 +32,7 @@ class _UploadUnfinishedError(Exception):
 
 
 class Worker:
-    def __init__(self, settings: Settings, ledger: Ledger, scratch: Path) -> None:
+    def __init__(self, settings: WebhookSettings, ledger: Ledger, scratch: Path) -> None:
         self.wake = threading.Event()
         self._settings = settings
         self._ledger = ledger
@@ -96,14 +96,14 @@ class Worker:
             is_patient = time.time() < job.received + self._settings.patience
             if is_patient and (missing := awaited_file(store)):
                 raise _UploadUnfinishedError(missing)
-            order = Order(push.repo_id, push.commit, self._settings)
+            order = CheckRequest(push.repo_id, push.commit, self._settings)
             checked = check_in_child(order, self._scratch)
             if self._is_superseded(push):
                 return "superseded"
         else:
-            checked = Checked("incomplete", _NO_MODEL)
+            checked = CheckSummary("incomplete", _NO_MODEL)
 
-        section = write_section(push, Checked(checked.verdict, hide_token(checked.markdown)))
+        section = write_section(push, CheckSummary(checked.verdict, hide_token(checked.markdown)))
         discussion = self._publisher.publish(push, section, may_start=is_model)
         self._ledger.record(push, section.verdict, section.text, discussion)
         verdict = checked.verdict if is_model else "no model"

@@ -24,7 +24,7 @@ def side_by_side(a: Weight, b: Weight) -> tuple[Pairing, Pairing]:
     return _leading(rows_a, rows_b), _leading(columns_a, columns_b)
 
 
-class Pair(NamedTuple):
+class ModulePair(NamedTuple):
     """One module as each of the two models has it."""
 
     weights: tuple[Weight, Weight]
@@ -38,7 +38,7 @@ class Pair(NamedTuple):
 
 
 class Alignment:
-    def __init__(self, block: Iterable[Pair]) -> None:
+    def __init__(self, block: Iterable[ModulePair]) -> None:
         """`block` has the modules of one attention block or MLP."""
         self._block = [pair for pair in block if pair.fits]
         self._heads: dict[str, list[tuple[int, int]]] = {}
@@ -68,15 +68,15 @@ class Alignment:
         channels = self._channels.get(a.key)
         return channels if channels and channels.lengths == lengths else _leading(*lengths)
 
-    def _pair_heads(self, output: Pair) -> None:
+    def _pair_heads(self, output: ModulePair) -> None:
         """Live heads match in order, and so must the KV head that each one reads."""
         a, b = (layout.heads for layout in output.layouts)
         heads = list(zip(self._live_heads(output, 0), self._live_heads(output, 1), strict=False))
         kv_heads = [(i * a.kv_heads // a.heads, j * b.kv_heads // b.heads) for i, j in heads]
         self._heads = {"heads": heads, "kv heads": kv_heads}
 
-    def _live_heads(self, output: Pair, side: int) -> Iterator[int]:
-        def is_blank(pair: Pair, axis: int, head: int) -> bool:
+    def _live_heads(self, output: ModulePair, side: int) -> Iterator[int]:
+        def is_blank(pair: ModulePair, axis: int, head: int) -> bool:
             weight, unit = pair.weights[side], pair.layouts[side].sides[axis][0].unit
             spans = [slice(0, length) for length in weight.spec.shape]
             spans[axis] = slice(head * unit, (head + 1) * unit)

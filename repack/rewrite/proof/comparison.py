@@ -16,9 +16,15 @@ from repack.model.model import Model
 from repack.model.module import Module
 from repack.model.names import plain_kv_name, stem_of
 from repack.model.unstacking import unstacked
-from repack.rewrite.proof.alignment import Alignment, Layouts, Pair, are_comparable, side_by_side
+from repack.rewrite.proof.alignment import (
+    Alignment,
+    Layouts,
+    ModulePair,
+    are_comparable,
+    side_by_side,
+)
 from repack.rewrite.proof.exact import are_identical
-from repack.rewrite.proof.measure import Difference, Tally, measure
+from repack.rewrite.proof.measure import Difference, ErrorTally, measure
 from repack.rewrite.proof.pairing import Pairing
 from repack.rewrite.proof.settings import different_settings
 from repack.rewrite.proof.shuffle import straighten
@@ -134,7 +140,7 @@ def _tied_head(model: Model) -> dict[str, Module]:
 def _compare_block(block: _Block) -> Found:
     weights = [(a.weight(), b.weight()) for a, b in block.modules]
     pairs = {
-        module.name: Pair(both, block.layouts[module.name])
+        module.name: ModulePair(both, block.layouts[module.name])
         for (module, _), both in zip(block.modules, weights, strict=True)
         if module.name in block.layouts
     }
@@ -195,7 +201,7 @@ def _compare_tensors(
         return None
     if not {a.dtype, b.dtype} <= NUMPY_DTYPES.keys() - {"C64"}:
         return Difference("bytes differ")
-    tally = Tally()
+    tally = ErrorTally()
     for x, y in pieces:
         tally.add(x.astype(np.float64), y.astype(np.float64))
     return tally.difference()

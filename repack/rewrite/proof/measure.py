@@ -32,7 +32,7 @@ class Difference:
 
 
 @dataclass
-class Tally:
+class ErrorTally:
     squared_error: float = 0.0
     squared_size: float = 0.0
     largest: float = 0.0
@@ -62,7 +62,7 @@ def measure(a: Weight, b: Weight, rows: Pairing, columns: Pairing) -> Difference
         )
     from repack.formats import kernels
 
-    tally, is_rounding = Tally(), has_plain_padding(b, rows, columns)
+    tally, is_rounding = ErrorTally(), has_plain_padding(b, rows, columns)
     guide = a if a.column_major else b
     for (row_span, down), (span, across) in product(rows.spans, columns.spans):
         for band in guide.bands(row_span, 1):

@@ -12,7 +12,7 @@ from repack.checkpoint.json_file import Json
 from repack.checkpoint.source import is_hub_id
 from repack.errors import UnsupportedError
 from repack.validate.probe import text
-from repack.validate.probe.result import ProbeResult, Sample
+from repack.validate.probe.result import Completion, ProbeResult
 from repack.validate.probe.text import Prompt
 from repack.workers import Progress
 
@@ -124,7 +124,7 @@ class _Server:
         except _RefusedError:
             return []
 
-    def complete(self, model: str, prompt: Prompt) -> Sample:
+    def complete(self, model: str, prompt: Prompt) -> Completion:
         body: Json = {"model": model, "max_tokens": text.SAMPLE_TOKENS, "stream": False}
         body |= {"temperature": text.TEMPERATURE, "seed": 0}
         if prompt.is_chat:
@@ -138,7 +138,7 @@ class _Server:
         choice, message = choices[0], choices[0].message or _Message()
         thought = message.reasoning or message.reasoning_content or ""
         output = thought + (message.content or choice.text or "")
-        return Sample(prompt.text, output[:OUTPUT_CHARACTERS], _has_ended(choice, output))
+        return Completion(prompt.text, output[:OUTPUT_CHARACTERS], _has_ended(choice, output))
 
     def _call(self, route: str, body: Json | None, reply: type[Reply]) -> Reply:
         headers = {"Accept-Encoding": "identity"}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from repack.model.model import Model
 from repack.validate.probe.options import ProbeOptions
-from repack.validate.probe.result import Comparison
+from repack.validate.probe.result import Divergence
 
 RUINED_KL = 2.0
 DOUBTFUL_KL = {8: 0.15, 0: 0.6}
@@ -37,7 +37,7 @@ class Gate:
     def doubtful_kl(self) -> float:
         return next(kl for fewest, kl in DOUBTFUL_KL.items() if self.bits >= fewest)
 
-    def is_in_doubt(self, found: Comparison, bias: float = OPENING_BIAS) -> bool:
+    def is_in_doubt(self, found: Divergence, bias: float = OPENING_BIAS) -> bool:
         """Whether the figures of a longer text could lie on the other side of a limit."""
         limits = (self.doubtful_kl, RUINED_KL) if self.max_kl is None else (self.max_kl,)
         if any(_spans(found.kl_mean, found.kl_error, bias, limit) for limit in limits):

@@ -1,18 +1,18 @@
 """Tells output that is stuck from output that merely repeats itself a little."""
 
-from repack.validate.probe.result import Sample
+from repack.validate.probe.result import Completion
 
 FEWEST_CHARACTERS = 16
 REPEATS = 3
 
 
-def is_looping(sample: Sample) -> bool:
+def is_looping(sample: Completion) -> bool:
     """Whether all but the start of the output is one piece, said again and again."""
     tail = sample.output[len(sample.output) // 4 :]
     return not sample.finished and _repeats(tail, REPEATS)
 
 
-def is_stuck(sample: Sample) -> bool:
+def is_stuck(sample: Completion) -> bool:
     """Whether the output is one token from its start. A server hides special ones."""
     if sample.output.isspace():  # small healthy models do run into blank lines
         return False

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 import numpy as np
 
 from repack import wording
-from repack.engines.kernels.placement import unrounded_modules
+from repack.engines.kernels.sharded_layer import unrounded_modules
 from repack.errors import CheckpointError, UnsupportedError, UsageError
 from repack.model.model import Model
 from repack.runtime.device import find_device
@@ -21,9 +21,9 @@ from repack.validate.probe.options import ProbeOptions
 from repack.validate.probe.result import (
     CLEAR_EXCESS,
     COLLAPSED_SHARE,
+    Completion,
     PassageScore,
     ProbeResult,
-    Sample,
 )
 from repack.validate.subject import Subject
 from repack.workers import Progress
@@ -218,7 +218,7 @@ class _Probe:
                     f"{self._runtime.model.label}, so their predictions cannot be compared"
                 )
 
-    def _generate(self) -> list[Sample]:
+    def _generate(self) -> list[Completion]:
         runtime, tokenizer = self._runtime, self._tokenizer
         if not runtime.keeps_weights:
             raise UnsupportedError("each token would take another pass over the weights")
@@ -233,7 +233,7 @@ class _Probe:
         for prompt, ids in zip(prompts, outputs, strict=True):
             has_ended = end in ids and self._result.first_non_finite is None
             kept = ids[: ids.index(end) + 1] if has_ended else ids
-            samples.append(Sample(prompt.text, tokenizer.decode(kept), has_ended))
+            samples.append(Completion(prompt.text, tokenizer.decode(kept), has_ended))
         return samples
 
     def _encode_prompt(self, prompt: text.Prompt) -> list[int]:

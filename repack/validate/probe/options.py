@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from repack.errors import UsageError
+from repack.runtime.device_names import DEVICES
 
-DEVICES = ("auto", "cpu", "cuda")
 FEWEST_TOKENS = 16
 
 

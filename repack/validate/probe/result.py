@@ -2,9 +2,8 @@
 
 import math
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
-from repack.checkpoint.json_file import Json
+from repack.checkpoint.json_file import Json, with_nulls
 
 FLOAT16_MAX = 65504.0
 COLLAPSED_SHARE = 0.75
@@ -74,7 +73,7 @@ class Guesses:
 
 
 @dataclass(frozen=True)
-class Sample:
+class Completion:
     prompt: str
     output: str
     finished: bool = False
@@ -82,7 +81,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Divergence:
     """The model against its base, on the same tokens. KL divergence is in nats."""
 
     kl_mean: float
@@ -116,8 +115,8 @@ class ProbeResult:
     """What a sentence costs when it comes again, as a share of what it cost at first."""
 
     guesses: Guesses | None = None
-    samples: list[Sample] = field(default_factory=list)
-    endpoint_samples: list[Sample] = field(default_factory=list)
+    samples: list[Completion] = field(default_factory=list)
+    endpoint_samples: list[Completion] = field(default_factory=list)
     other_served_model: str | None = None
     """What the endpoint says that it runs, if that is not the checkpoint."""
 
@@ -127,7 +126,7 @@ class ProbeResult:
     first_non_finite: tuple[str, bool] | None = None
     """The first module to meet NaN or infinity, and whether that was in its input."""
 
-    comparison: Comparison | None = None
+    comparison: Divergence | None = None
     divergence: list[float] = field(default_factory=list)
     """The relative error of each layer's output against the base's."""
 
@@ -146,7 +145,7 @@ class ProbeResult:
         """Valid JSON: a number that is not finite becomes null."""
         unscored = {"perplexity": None, "bits_per_byte": None, "tokens": 0}
         peak = self.highest_peak
-        report: Json = _finite(
+        report: Json = with_nulls(
             {
                 **(self.score.to_dict() if self.score else unscored),
                 "passages": {p.name: p.score.to_dict() for p in self.passages},
@@ -180,7 +179,7 @@ class ProbeResult:
             rows.append(("Peak activation", f"{_number(peak[1])} in {peak[0]} ({share})"))
         if self.comparison:
             rows += _comparison_facts(self.comparison)
-        for label, samples in (("Sample", self.samples), ("Endpoint", self.endpoint_samples)):
+        for label, samples in (("Completion", self.samples), ("Endpoint", self.endpoint_samples)):
             rows += [(label, f"{quote(s.prompt)} -> {quote(s.output)}") for s in samples[:1]]
         return rows + [("Note", note) for note in self.notes]
 
@@ -190,7 +189,7 @@ def quote(text: str, most: int = 120) -> str:
     return repr(text if len(text) <= most else text[:most] + "...")
 
 
-def _comparison_facts(base: Comparison) -> list[tuple[str, str]]:
+def _comparison_facts(base: Divergence) -> list[tuple[str, str]]:
     tail = f"median {base.kl_median:.3g}, 99th percentile {base.kl_p99:.3g}, most {base.kl_max:.3g}"
     rows = [
         ("KL from base", f"{_figure(base.kl_mean, base.kl_error)} nats ({tail})"),
@@ -206,11 +205,3 @@ def _figure(value: float, error: float) -> str:
 
 def _number(value: float, digits: int = 4) -> str:
     return f"{value:,.0f}" if 10 ** (digits - 1) <= value < 1e7 else f"{value:.{digits}g}"
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -8,7 +8,7 @@ import numpy as np
 from repack.checkpoint.tensor import Array
 from repack.runtime.scoring import Predictions, Window
 from repack.runtime.tokenizer import Tokenizer
-from repack.validate.probe.result import Comparison, Guesses, Score
+from repack.validate.probe.result import Divergence, Guesses, Score
 
 OPENING_TOKENS = 16
 CUE_TOKENS = 2
@@ -39,7 +39,7 @@ def summarize_guesses(tokenizer: Tokenizer, predictions: Sequence[Predictions]) 
 
 def compare(
     predictions: Sequence[Predictions], lengths: Sequence[int], layers: dict[str, float]
-) -> Comparison:
+) -> Divergence:
     """Each window counts for its whole length, however much of it was scored.
 
     `layers` has each layer's relative error against the base.
@@ -54,7 +54,7 @@ def compare(
         ratio = float(np.exp(log_ratio))
         median, p99, most = np.percentile(kl, [50, 99, 100]).tolist()
         steps = np.diff([0, *layers.values()])
-    return Comparison(
+    return Divergence(
         *_mean_and_error(kl, weights),
         median,
         p99,

@@ -14,14 +14,14 @@ from repack.model.identify import text_config
 from repack.model.model import Model
 from repack.model.needs import CopyFile, EditJson, Need
 from repack.model.side_files import GENERATION_CONFIG, PROCESSOR_CONFIGS, TOKENIZER_CONFIG
-from repack.validate.edits import edit_text_settings
-from repack.validate.lineage import (
-    kinship_fault,
+from repack.validate.base_model import (
+    base_mismatch,
     lasting_name,
     lost_side_files,
-    restoring,
-    true_base,
+    matching_base,
+    needs_to_restore,
 )
+from repack.validate.edits import edit_text_settings
 from repack.validate.modules import comparable_kinds, is_partial, readers_of
 from repack.validate.subject import Subject, config_rule, header_rule
 
@@ -37,7 +37,7 @@ _GENERATION_KEYS = ("eos_token_id", "temperature", "top_p", "top_k", "repetition
 @config_rule("warning", remedy="Name the model that was quantized.")
 def wrong_base(subject: Subject) -> Iterator[Problem]:
     """The model named by `--base` cannot be the one that was quantized, so it is not compared."""
-    if subject.base and (fault := kinship_fault(subject.model, subject.base)):
+    if subject.base and (fault := base_mismatch(subject.model, subject.base)):
         yield Problem(SUSPICIOUS, f"{subject.base.label} is not this model's base: {fault}.")
 
 
@@ -51,7 +51,7 @@ def lost_file(subject: Subject) -> Iterator[Problem]:
 
     A lost tokenizer or processor is an error, as vLLM does not start without it.
     """
-    model, base = subject.model, true_base(subject.model, subject.base)
+    model, base = subject.model, matching_base(subject.model, subject.base)
     if base is None:
         return
     lost = lost_side_files(model, base)
@@ -78,7 +78,7 @@ def lost_tensor(subject: Subject) -> Iterator[Problem]:
     Quantizers save only what transformers builds, and so drop multi-token prediction layers: a
     warning, as only speculative decoding uses them. Anything else is an error.
     """
-    model, base = subject.model, true_base(subject.model, subject.base)
+    model, base = subject.model, matching_base(subject.model, subject.base)
     if base is None or not comparable_kinds(model) or is_partial(model.checkpoint):
         return
     # What the architecture lists is `missing-module`'s to report.
@@ -99,7 +99,7 @@ def lost_tensor(subject: Subject) -> Iterator[Problem]:
             f"The base model has {wording.listing(wording.module_patterns(names))}, and this one "
             "does not.",
             names,
-            restoring(model, base, names),
+            needs_to_restore(model, base, names),
             readers=readers_of(base, names),
         )
 
@@ -110,7 +110,7 @@ def changed_setting(subject: Subject) -> Iterator[Problem]:
 
     `fix` restores a value that was dropped. One that was changed may have been meant, so it stays.
     """
-    model, base = subject.model, true_base(subject.model, subject.base)
+    model, base = subject.model, matching_base(subject.model, subject.base)
     if base is None:
         return
     ours, theirs = _computing_settings(model), _computing_settings(base)

@@ -14,7 +14,7 @@ from repack.model.inventory import Inventory
 from repack.model.model import Model
 from repack.model.needs import DropTensors, Need
 from repack.validate.edits import edit_settings
-from repack.validate.modules import comparable_kinds, is_all_zero, is_draft, others
+from repack.validate.modules import comparable_kinds, is_all_zero, is_draft, n_more
 from repack.validate.subject import Subject, header_rule
 
 _SAMPLE_BYTES = 1 << 16
@@ -40,15 +40,15 @@ def undeclared_bias(subject: Subject) -> Iterator[Problem]:
     if live := _live_biases(model, extra):
         yield Problem(
             WRONG_NUMBERS,
-            f"{live[0]} is not zero{others(live)}, but the config gives its module no bias. vLLM "
+            f"{live[0]} is not zero{n_more(live)}, but the config gives its module no bias. vLLM "
             "skips it without an error.",
             live,
-            _declaring(model, live),
+            _needs_to_declare(model, live),
         )
     elif extra:
         yield Problem(
             REFUSED,
-            f"{extra[0]} is all zeros{others(extra)}, and the config gives its module no bias. "
+            f"{extra[0]} is all zeros{n_more(extra)}, and the config gives its module no bias. "
             "vLLM skips it, but stricter loaders refuse it.",
             extra,
             (DropTensors(tuple(extra)),),
@@ -76,7 +76,7 @@ def _is_in_text_model(model: Model, name: str) -> bool:
     return has_weight and (model.naming.is_text(name) or owner == model.naming.head)
 
 
-def _declaring(model: Model, live: list[str]) -> tuple[Need, ...]:
+def _needs_to_declare(model: Model, live: list[str]) -> tuple[Need, ...]:
     """Sets the config's flags, if they call for all of these biases and for no absent one."""
     assert model.architecture
     stock, settings, covered = model.architecture.inventory, {}, set()

@@ -23,7 +23,7 @@ from repack.validate.modules import (
     is_partial,
     is_placed,
     lost_files,
-    others,
+    n_more,
     phantom_tensors,
 )
 from repack.validate.subject import Subject, config_rule, header_rule
@@ -199,7 +199,7 @@ def stale_index(subject: Subject) -> Iterator[Problem]:
     elif needless := [n for n in phantom_tensors(subject.model) if is_placed(subject.model, n)]:
         yield Problem(
             SUSPICIOUS,
-            f"{INDEX} lists {needless[0]}{others(needless)}, which is neither stored nor needed.",
+            f"{INDEX} lists {needless[0]}{n_more(needless)}, which is neither stored nor needed.",
             needless,
             (Resave(),),
         )

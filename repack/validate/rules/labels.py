@@ -22,9 +22,8 @@ from repack.formats.spec import Scheme, WeightSpec
 from repack.model.model import Model
 from repack.model.module import Module
 from repack.model.needs import Convert, DropTensors, Need, RecoverConfig, Relabel
-from repack.validate.edits import edit_settings
-from repack.validate.modules import comparable_kinds, is_draft, others, readers_of, unexpected_names
-from repack.validate.settings import set_quantization
+from repack.validate.edits import edit_settings, set_quantization
+from repack.validate.modules import comparable_kinds, is_draft, n_more, readers_of, unexpected_names
 from repack.validate.subject import Subject, header_rule
 
 _USUAL_PROJECTION = re.compile(r"\.layers\..*\.([qkvo]|qkv|gate|up|gate_up|down)_proj$")
@@ -101,11 +100,11 @@ def float_module_targeted(subject: Subject) -> Iterator[Problem]:
     assert first.spec
     yield Problem(
         REFUSED if certain else SUSPICIOUS,
-        f"{first.name} is stored as {first.spec.dtype} with no scales{others(names)}, but the "
+        f"{first.name} is stored as {first.spec.dtype} with no scales{n_more(names)}, but the "
         f"config does not ignore it and so declares {first.declared.weights}. An engine that "
         "builds it quantized refuses the weight, or leaves its scale uninitialised.",
         names,
-        _ignoring(model, modules),
+        _needs_to_ignore(model, modules),
     )
 
 
@@ -129,10 +128,10 @@ def quantized_module_ignored(subject: Subject) -> Iterator[Problem]:
         assert modules[0].spec
         yield Problem(
             REFUSED if any(_is_certain(model, module) for module in modules) else SUSPICIOUS,
-            f"{names[0]} is stored as {modules[0].spec.encoding}{others(names)}, but the config "
+            f"{names[0]} is stored as {modules[0].spec.encoding}{n_more(names)}, but the config "
             "ignores it or does not target it. Engines build it as floats and cannot load it.",
             names,
-            _unignoring(model, modules),
+            _needs_to_unignore(model, modules),
         )
 
 
@@ -183,7 +182,7 @@ def saved_uncompressed(subject: Subject) -> Iterator[Problem]:
         yield Problem(
             REFUSED,
             f"The config's format is dense, and {names[0]} holds floats beside its scales"
-            f"{others(names)}. Engines load only compressed weights.",
+            f"{n_more(names)}. Engines load only compressed weights.",
             names,
             (Convert("compressed-tensors"),),
             readers=(ENGINE, OTHER_LOADERS),
@@ -283,12 +282,12 @@ def _is_certain(model: Model, module: Module) -> bool:
     return not (is_fused and any(n in e for n in names for e in model.method.ignore_lists.values()))
 
 
-def _ignoring(model: Model, modules: list[Module]) -> tuple[Need, ...]:
+def _needs_to_ignore(model: Model, modules: list[Module]) -> tuple[Need, ...]:
     names = [name for module in modules for name in module.listed_names]
     return set_quantization(model, model.method.ignoring(names)) or (Relabel(),)
 
 
-def _unignoring(model: Model, modules: list[Module]) -> tuple[Need, ...]:
+def _needs_to_unignore(model: Model, modules: list[Module]) -> tuple[Need, ...]:
     """Striking out the entries keeps the activation scheme, which tensors alone may not show."""
     listed = (name for module in modules for name in module.listed_names)
     names = {spelling for name in listed for spelling in model.naming.spellings(name)}

@@ -17,12 +17,12 @@ from repack.model.architecture import Architecture
 from repack.model.inventory import TOWER
 from repack.model.model import Model
 from repack.model.needs import DropKvScheme, Reencode, Resave
-from repack.validate.lineage import restoring
+from repack.validate.base_model import needs_to_restore
 from repack.validate.modules import (
     comparable_kinds,
     is_partial,
     is_placed,
-    others,
+    n_more,
     phantom_tensors,
     readers_of,
     with_quirk,
@@ -54,7 +54,7 @@ def missing_tensor(subject: Subject) -> Iterator[Problem]:
         if suffixes and kind[0].parts:
             by_suffixes[suffixes] += [module.name for module in kind]
     for suffixes, names in by_suffixes.items():
-        fault = f"{names[0]} has no {wording.listing(suffixes, 'or')}{others(names)}"
+        fault = f"{names[0]} has no {wording.listing(suffixes, 'or')}{n_more(names)}"
         if f"{names[0]}.{suffixes[0]}" in (model.checkpoint.index or ()):
             fault += f", although {INDEX} lists it"
         if suffixes == ("weight_shape",):
@@ -63,7 +63,7 @@ def missing_tensor(subject: Subject) -> Iterator[Problem]:
                 f"{fault}. The engine does without it, but compressed-tensors cannot unpack the "
                 "weight.",
                 names,
-                (Resave(),) * all(model.modules[name].slot for name in names),
+                (Resave(),) if all(model.modules[name].slot for name in names) else (),
                 remedy="Write the shape that the codes have.",
                 readers=(TRANSFORMERS,),
             )
@@ -73,12 +73,12 @@ def missing_tensor(subject: Subject) -> Iterator[Problem]:
             )
     if names := _codes_lost_elsewhere(model):
         yield Problem(
-            WRONG_NUMBERS, f"{names[0]} has scales but no weight{others(names)}. {UNCHECKED}", names
+            WRONG_NUMBERS, f"{names[0]} has scales but no weight{n_more(names)}. {UNCHECKED}", names
         )
     elif names := [name for name in phantom_tensors(model) if not is_placed(model, name)]:
         yield Problem(
             WRONG_NUMBERS,
-            f"{INDEX} lists {names[0]}{others(names)}, but no file has it. {UNCHECKED}",
+            f"{INDEX} lists {names[0]}{n_more(names)}, but no file has it. {UNCHECKED}",
             names,
             readers=readers_of(model, names),
         )
@@ -128,7 +128,7 @@ def missing_module(subject: Subject) -> Iterator[Problem]:
             f"{wording.listing(wording.module_patterns(names))} {verb} not in any file."
             f"{_likely_cause(model, names)} {outcome}",
             names,
-            restoring(model, subject.base, names),
+            needs_to_restore(model, subject.base, names),
             readers=readers_of(model, names) if is_needed else (TRANSFORMERS,),
         )
 
@@ -173,7 +173,7 @@ def missing_group_index(subject: Subject) -> Iterator[Problem]:
         if Quirk.NO_GROUP_INDEX not in subject.model.modules[name].declared.quirks
     ]
     if names and not is_partial(subject.model.checkpoint):
-        message = f"{names[0]} has no g_idx{others(names)}. Some loaders refuse that."
+        message = f"{names[0]} has no g_idx{n_more(names)}. Some loaders refuse that."
         yield Problem(REFUSED, message, names, (Reencode(),), readers=(OTHER_LOADERS,))
 
 
@@ -200,7 +200,7 @@ def missing_kv_scale(subject: Subject) -> Iterator[Problem]:
     if names and not is_partial(model.checkpoint):
         yield Problem(
             WRONG_NUMBERS,
-            f"The config has a kv_cache_scheme, but {names[0]} is missing{others(names)}.",
+            f"The config has a kv_cache_scheme, but {names[0]} is missing{n_more(names)}.",
             names,
             (DropKvScheme(),),
         )

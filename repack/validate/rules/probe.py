@@ -24,8 +24,8 @@ from repack.validate.probe.result import (
     DOUBTFUL_EXCESS,
     FLOAT16_MAX,
     RUINED_EXCESS,
+    Completion,
     ProbeResult,
-    Sample,
     quote,
 )
 from repack.validate.probe.text import LONG_PASSAGE
@@ -59,7 +59,7 @@ class Probed:
         return self.is_finite and guesses is not None and guesses.share >= COLLAPSED_SHARE
 
     @property
-    def is_lucid(self) -> bool:
+    def has_usable_logits(self) -> bool:
         """No fault has been found that would explain all the others."""
         return self.is_finite and not self.has_collapsed
 
@@ -71,7 +71,7 @@ class Probed:
         return f"Its first guesses read {quote(guesses.opening)}." if guesses else ""
 
     def peaks_over(self, limit: float) -> dict[str, float]:
-        peaks = self.result.peaks if self.is_lucid else {}
+        peaks = self.result.peaks if self.has_usable_logits else {}
         return {module: peak for module, peak in peaks.items() if peak > limit}
 
     @property
@@ -145,7 +145,7 @@ def output_loops(probed: Probed) -> Iterator[Problem]:
     error if every sample loops, and a warning if most do.
     """
     sampled = probed.result.samples[1:]
-    if probed.is_lucid and (problem := _loops(sampled)):
+    if probed.has_usable_logits and (problem := _loops(sampled)):
         yield problem
 
 
@@ -161,7 +161,7 @@ def low_quality(probed: Probed) -> Iterator[Problem]:
     """
     result = probed.result
     scored = [passage for passage in result.passages if passage.score.bytes > 0]
-    if not probed.is_lucid or not scored:
+    if not probed.has_usable_logits or not scored:
         return
     best = min(scored, key=lambda passage: passage.excess)
     if best.excess < DOUBTFUL_EXCESS:
@@ -185,7 +185,11 @@ def context_ignored(probed: Probed) -> Iterator[Problem]:
     perplexity is only mediocre. It is an error if it is also mediocre on every passage.
     """
     cost, excess = probed.result.repeat_cost, {p.name: p.excess for p in probed.result.passages}
-    if not probed.is_lucid or cost is None or excess.get(LONG_PASSAGE, math.inf) > FOREIGN_EXCESS:
+    if (
+        not probed.has_usable_logits
+        or cost is None
+        or excess.get(LONG_PASSAGE, math.inf) > FOREIGN_EXCESS
+    ):
         return  # the sentence is in English
     if cost > UNAIDED_REPEAT_COST and (best := min(excess.values())) < RUINED_EXCESS:
         yield Problem(
@@ -203,7 +207,7 @@ def long_input_decay(probed: Probed) -> Iterator[Problem]:
 
     More context should help. When it harms, positions are encoded otherwise than in training.
     """
-    if not probed.is_lucid or probed.result.long_input is None:
+    if not probed.has_usable_logits or probed.result.long_input is None:
         return
     start, end = probed.result.long_input
     if start.excess < RUINED_EXCESS and end.excess > LONG_INPUT_DECAY * max(start.excess, 1):
@@ -338,7 +342,7 @@ def endpoint_other_model(probed: Probed) -> Iterator[Problem]:
         yield Problem(NOT_KNOWN, f"The server runs {other!r:.200}, and this check is of {label}.")
 
 
-def _loops(samples: list[Sample]) -> Problem | None:
+def _loops(samples: list[Completion]) -> Problem | None:
     looping = [sample for sample in samples if is_looping(sample)]
     if 2 * len(looping) <= len(samples):
         return None
@@ -348,7 +352,7 @@ def _loops(samples: list[Sample]) -> Problem | None:
     )
 
 
-def _shown(sample: Sample) -> str:
+def _shown(sample: Completion) -> str:
     return f"After {quote(sample.prompt, 40)} it writes {quote(sample.output, 60)}"
 
 

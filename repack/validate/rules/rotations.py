@@ -7,8 +7,8 @@ import numpy as np
 
 from repack.engines.problem import OTHER_LOADERS, REFUSED, TRANSFORMERS, WRONG_NUMBERS, Problem
 from repack.model.rotations import find_rotations
-from repack.validate.modules import comparable_kinds, is_partial, others
-from repack.validate.scan.survey import Survey, value_rule
+from repack.validate.modules import comparable_kinds, is_partial, n_more
+from repack.validate.scan.results import ScanResults, value_rule
 from repack.validate.subject import Subject, header_rule
 
 REMEDY = "Take the matrices from a good copy, or quantize the model again."
@@ -32,7 +32,7 @@ def rotation_missing(subject: Subject) -> Iterator[Problem]:
         (module, rotation, size, _), names = lacking[0], [each.module for each in lacking]
         problem = Problem(
             WRONG_NUMBERS,
-            f"The config rotates the {rotation.location}s of {module}{others(names)}, and no "
+            f"The config rotates the {rotation.location}s of {module}{n_more(names)}, and no "
             f"{rotation.suffix} of [{size}, {size}] is stored.",
             list(dict.fromkeys(names)),
         )
@@ -51,14 +51,14 @@ def rotation_undeclared(subject: Subject) -> Iterator[Problem]:
     declared = {f"{each.module}.{each.rotation.suffix}" for each in find_rotations(model)}
     stored = filter(model.method.is_rotation_matrix, model.tensors)
     if names := [name for name in stored if name not in declared]:
-        message = f"{names[0]} is stored{others(names)}, and no rotation of the config uses it."
+        message = f"{names[0]} is stored{n_more(names)}, and no rotation of the config uses it."
         yield Problem(REFUSED, message, names)
 
 
 @value_rule(remedy=REMEDY)
-def rotation_damaged(survey: Survey) -> Iterator[Problem]:
+def rotation_damaged(scanned: ScanResults) -> Iterator[Problem]:
     """A stored rotation is not a Hadamard matrix, so it does not undo the one in the weights."""
-    model = survey.model
+    model = scanned.model
     for name, tensor in model.tensors.items():
         shape = tensor.shape
         if not model.method.is_rotation_matrix(name) or len(shape) != 2 or shape[0] != shape[1]:

@@ -9,7 +9,7 @@ from repack.engines.problem import SUSPICIOUS, Problem
 from repack.formats.reading import FORMATS
 from repack.model.module import Module
 from repack.validate.rules.values import REQUANTIZE
-from repack.validate.scan.survey import Survey, value_rule
+from repack.validate.scan.results import ScanResults, value_rule
 from repack.wording import layer_of
 
 _FINGERPRINT_BYTES = 64
@@ -73,14 +73,14 @@ value_rule.describe(
 
 
 @value_rule("warning", remedy="Pass --base to see whether the original has them too.")
-def identical_layers(survey: Survey) -> Iterator[Problem]:
+def identical_layers(scanned: ScanResults) -> Iterator[Problem]:
     """Modules of two layers are equal, byte for byte.
 
     A layer was saved twice, and another one was lost. It is a warning, as some merged models repeat
     layers on purpose.
     """
     alike: dict[bytes, list[Module]] = defaultdict(list)
-    for module in survey.model.modules.values():
+    for module in scanned.model.modules.values():
         if len({*(fingerprint := _fingerprint(module))}) >= _FEWEST_DISTINCT_BYTES:
             alike[fingerprint].append(module)
     twins = [

@@ -7,7 +7,7 @@ from dataclasses import replace
 from repack.engines.problem import ENGINE, WRONG_NUMBERS, Problem
 from repack.model.needs import Densify
 from repack.validate.scan import damage
-from repack.validate.scan.survey import Survey, value_rule
+from repack.validate.scan.results import ScanResults, value_rule
 
 REQUANTIZE = "Quantize the model again, or take these modules from a good copy."
 RECALIBRATE = "Calibrate again, with data that reaches every module and expert."
@@ -37,15 +37,15 @@ value_rule.describe(
 
 
 @value_rule("warning", remedy="Quantize again with scales that are not negative.")
-def negative_scale(survey: Survey) -> Iterator[Problem]:
+def negative_scale(scanned: ScanResults) -> Iterator[Problem]:
     """A scale is negative in a float format, or beside quantized activations.
 
     AutoRound's negative scales are valid for integer weights with 16-bit activations, and are not
     reported. It is an error where kernels read scales as unsigned (FP4), or take the largest of
     several (one scale for each tensor).
     """
-    if problem := survey.take(damage.NEGATIVE_SCALE):
-        specs = filter(None, (survey.model.modules[name].spec for name in problem.modules))
+    if problem := scanned.take(damage.NEGATIVE_SCALE):
+        specs = filter(None, (scanned.model.modules[name].spec for name in problem.modules))
         is_misread = any(s.scheme.strategy == "tensor" or s.scheme.global_scale for s in specs)
         yield replace(problem, consequence=WRONG_NUMBERS) if is_misread else problem
 
@@ -87,15 +87,15 @@ value_rule.describe(
     symptoms=(r"weight global scale is different for parallel layers", r"w1_weight_\w+ must match"),
     needs_geometry=True,
 )
-def fused_global_scales(survey: Survey) -> Iterator[Problem]:
+def fused_global_scales(scanned: ScanResults) -> Iterator[Problem]:
     """NVFP4 modules that engines fuse have different global scales.
 
     The fused module keeps one of them, and so scales the other members' weights wrongly. The only
     cure is to store those modules as floats.
     """
     groups: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
-    for name, scales in survey.scales.items():
-        slot = survey.model.modules[name].slot if scales.global_factor else None
+    for name, scales in scanned.scales.items():
+        slot = scanned.model.modules[name].slot if scales.global_factor else None
         if slot and scales.global_factor and slot.role != "expert_down":
             groups[name.rpartition(".")[0], slot.fused_name][name] = scales.global_factor
     uneven = [group for group in groups.values() if _spread(group) > GLOBAL_SCALE_TOLERANCE]

@@ -9,7 +9,7 @@ from repack.engines.readers.tables import registry_of
 from repack.model.needs import EditJson
 from repack.model.side_files import TOKENIZER
 from repack.model.tokenizer_file import is_large, library_refusal
-from repack.validate.scan.survey import Survey, value_rule
+from repack.validate.scan.results import ScanResults, value_rule
 from repack.validate.shapes import misfit_problems
 from repack.validate.subject import Subject, header_rule
 
@@ -40,9 +40,9 @@ def invalid_side_file(subject: Subject) -> Iterator[Problem]:
 
 
 @value_rule(remedy=REMEDY, symptoms=(r"Token `.*` out of vocabulary",))
-def invalid_vocabulary(survey: Survey) -> Iterator[Problem]:
+def invalid_vocabulary(scanned: ScanResults) -> Iterator[Problem]:
     """The tokenizers library refuses the vocabulary or the merges of a large tokenizer.json."""
-    side = survey.model.side_files
+    side = scanned.model.side_files
     if not (side.tokenizer and is_large(content := side.tokenizer_bytes)):
         return
     if (refusal := library_refusal(content, whole=True)) and not library_refusal(

@@ -10,7 +10,7 @@ from repack.engines.problem import (
 from repack.formats.spec import Quirk
 from repack.model.needs import Convert
 from repack.validate.modules import with_quirk
-from repack.validate.scan.survey import value_rule
+from repack.validate.scan.results import value_rule
 from repack.validate.subject import Subject, header_rule
 
 REDO = "Download the checkpoint again. If it is the same, compress the model again."

@@ -26,7 +26,7 @@ from repack.model.settings import keys_of
 from repack.validate.modules import (
     comparable_kinds,
     is_all_zero,
-    others,
+    n_more,
     readers_of,
     unexpected_names,
     with_quirk,
@@ -51,7 +51,7 @@ def misnamed_tensor(subject: Subject) -> Iterator[Problem]:
     architecture = model.architecture
     if not architecture and (names := list(filter(is_mangled, model.checkpoint.tensors))):
         yield Problem(
-            REFUSED, f"{names[0]} has a prefix that no loader looks for{others(names)}.", names
+            REFUSED, f"{names[0]} has a prefix that no loader looks for{n_more(names)}.", names
         )
     renamed = {name: right for name, right in model.renamed.items() if flat_spelling(right) != name}
     if not (renamed and architecture and comparable_kinds(model)):
@@ -61,7 +61,7 @@ def misnamed_tensor(subject: Subject) -> Iterator[Problem]:
         names = wrong or list(renamed)
         yield Problem(
             REFUSED,
-            f"{names[0]} should be {renamed[names[0]]}{others(names)}.",
+            f"{names[0]} should be {renamed[names[0]]}{n_more(names)}.",
             names,
             (Resave(),),
             readers=EVERY_READER if wrong else (OTHER_LOADERS,),
@@ -84,7 +84,7 @@ def vision_tower_names(subject: Subject) -> Iterator[Problem]:
         yield Problem(
             REFUSED,
             f"The engine looks for {model.renamed[names[0]]}, and refuses "
-            f"{names[0]}{others(names)}.",
+            f"{names[0]}{n_more(names)}.",
             needs=(Resave(), Relabel()) if model.method.raw else (Resave(),),
         )
 
@@ -110,10 +110,10 @@ def unexpected_tensor(subject: Subject) -> Iterator[Problem]:
         )
         yield Problem(
             REFUSED,
-            f"{names[0]} has {wording.listing(suffixes)}{others(names)}, which its scheme "
+            f"{names[0]} has {wording.listing(suffixes)}{n_more(names)}, which its scheme "
             f"({model.modules[names[0]].declared}) does not use. The engine refuses it.",
             names,
-            (DropTensors(tuple(strays)),) * is_idle,
+            (DropTensors(tuple(strays)),) if is_idle else (),
             readers=readers_of(model, names),
         )
     by_doubt: dict[bool, list[str]] = defaultdict(list)
@@ -173,7 +173,7 @@ def malformed_tensor(subject: Subject) -> Iterator[Problem]:
         )
         yield Problem(
             REFUSED,
-            f"{module.name}.{flaw.suffix} is {found}{others(names)}. A {list(module.spec.shape)} "
+            f"{module.name}.{flaw.suffix} is {found}{n_more(names)}. A {list(module.spec.shape)} "
             f"weight in {module.spec.encoding} needs {expected}.",
             names,
             readers=readers_of(model, names),
@@ -204,7 +204,7 @@ def scale_layout(subject: Subject) -> Iterator[Problem]:
             )
             yield Problem(
                 REFUSED,
-                f"{scales.name} is {list(scales.shape)}{others(names)}: {quirk} for a "
+                f"{scales.name} is {list(scales.shape)}{n_more(names)}: {quirk} for a "
                 f"{list(module.spec.shape)} weight in {module.spec.scheme}.",
                 names,
                 (Reencode(),),
@@ -242,7 +242,7 @@ def wrong_shape(subject: Subject) -> Iterator[Problem]:
         keys = dict.fromkeys(stored_key(key) for formula in wrong for key in keys_of(formula))
         yield Problem(
             REFUSED,
-            f"{names[0]} is {list(found)}{others(names)}. From "
+            f"{names[0]} is {list(found)}{n_more(names)}. From "
             f"{wording.listing(keys) or 'the config'} it should be {list(wanted)}.",
             names,
             readers=readers_of(model, names),
@@ -273,5 +273,5 @@ def vector_dtype(subject: Subject) -> Iterator[Problem]:
     ]
     if names:
         yield Problem(
-            WRONG_NUMBERS, f"{names[0]} is {model.tensors[names[0]].dtype}{others(names)}.", names
+            WRONG_NUMBERS, f"{names[0]} is {model.tensors[names[0]].dtype}{n_more(names)}.", names
         )

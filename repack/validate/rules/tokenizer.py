@@ -25,8 +25,8 @@ from repack.model.side_files import (
     TOKENIZER,
     TOKENIZER_CONFIG,
 )
+from repack.validate.base_model import lost_side_files, matching_base
 from repack.validate.edits import edit_text_settings
-from repack.validate.lineage import lost_side_files, true_base
 from repack.validate.subject import Subject, header_rule
 
 COPY = "Copy the files from the base model. With `--base`, `fix` does that."
@@ -206,7 +206,7 @@ def end_tokens(subject: Subject) -> Iterator[Problem]:
 
 
 def _stopping_as_the_base(subject: Subject, end: int) -> tuple[EditJson, ...]:
-    model, base = subject.model, true_base(subject.model, subject.base)
+    model, base = subject.model, matching_base(subject.model, subject.base)
     if base is None or end not in _stop_ids(base):
         return ()
     key = "eos_token_id"

@@ -17,7 +17,7 @@ from repack.model.model import Model
 from repack.model.needs import Resave
 from repack.validate.modules import is_draft
 from repack.validate.scan import damage
-from repack.validate.scan.survey import Survey, value_rule
+from repack.validate.scan.results import ScanResults, value_rule
 
 REQUANTIZE = "Download the checkpoint again. If it is the same, quantize the model again."
 COMPARED_ROWS = 512  # spread over the vocabulary, from its first token to its last
@@ -36,29 +36,29 @@ value_rule.describe(
 
 
 @value_rule(remedy=REQUANTIZE)
-def huge_weight(survey: Survey) -> Iterator[Problem]:
+def huge_weight(scanned: ScanResults) -> Iterator[Problem]:
     """A weight decodes to more than 10,000, or a norm or bias holds more than a million.
 
     Trained weights stay below a few hundred. One such value comes from a damaged byte or a scale
     that was never set. If every module has them, the scales are probably reciprocals.
     """
-    if problem := survey.take(damage.HUGE_WEIGHT):
-        if len(problem.modules) >= len(survey.scales) > 1:
+    if problem := scanned.take(damage.HUGE_WEIGHT):
+        if len(problem.modules) >= len(scanned.scales) > 1:
             message = "Every module is like this, so the scales may be stored as reciprocals."
             problem = replace(problem, message=message)
         yield problem
 
 
 @value_rule(remedy=REQUANTIZE)
-def all_zero_weight(survey: Survey) -> Iterator[Problem]:
+def all_zero_weight(scanned: ScanResults) -> Iterator[Problem]:
     """A whole matrix or norm is zero.
 
     It was never written, or its scales were never calibrated. It is only a warning for the two
     outputs of one layer, `o_proj` and `down_proj`, as merged models switch a layer off that way,
     and for modules outside the text model.
     """
-    if problem := survey.take(damage.ALL_ZERO):
-        is_meant = _may_be_switched_off(survey.model, problem.modules)
+    if problem := scanned.take(damage.ALL_ZERO):
+        is_meant = _may_be_switched_off(scanned.model, problem.modules)
         yield replace(problem, consequence=SUSPICIOUS) if is_meant else problem
 
 
@@ -120,13 +120,13 @@ value_rule.describe(
     remedy="Write the shape that the codes have.",
     symptoms=(r"shape '\[\d+, \d+\]' is invalid for input of size",),
 )
-def stored_shape(survey: Survey) -> Iterator[Problem]:
+def stored_shape(scanned: ScanResults) -> Iterator[Problem]:
     """`weight_shape`, or a bitmask's `shape`, is not the shape of the codes beside it.
 
     compressed-tensors cuts the unpacked weight to that shape.
     """
-    if problem := survey.take(damage.STORED_SHAPE):
-        is_settled = all(survey.model.modules[name].slot for name in problem.modules)
+    if problem := scanned.take(damage.STORED_SHAPE):
+        is_settled = all(scanned.model.modules[name].slot for name in problem.modules)
         yield replace(problem, needs=(Resave(),) if is_settled else ())
 
 
@@ -134,12 +134,12 @@ def stored_shape(survey: Survey) -> Iterator[Problem]:
     remedy="If the head was trained apart from the embedding, set tie_word_embeddings to false.",
     needs_geometry=True,
 )
-def tied_head_differs(survey: Survey) -> Iterator[Problem]:
+def tied_head_differs(scanned: ScanResults) -> Iterator[Problem]:
     """The config ties the head to the embedding, yet a different head is stored.
 
     vLLM then uses the embedding and transformers 5 the stored head, so they disagree.
     """
-    model = survey.model
+    model = scanned.model
     head = model.modules.get(model.naming.head)
     embedding = model.modules.get(model.naming.embedding)
     if not (model.architecture and model.architecture.tied and head and embedding):

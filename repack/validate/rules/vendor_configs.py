@@ -12,7 +12,7 @@ from repack.formats.methods.method import KEY
 from repack.formats.methods.quark import QuarkMethod
 from repack.model.model import Model
 from repack.model.needs import EditJson
-from repack.validate.settings import set_quantization
+from repack.validate.edits import set_quantization
 from repack.validate.subject import Subject, config_rule
 
 _QUARK_KEYS: Json = {"exclude": [], "layer_quant_config": {}, "layer_type_quant_config": {}}

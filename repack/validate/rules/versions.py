@@ -36,16 +36,20 @@ def legacy_config(subject: Subject) -> Iterator[Problem]:
     if not isinstance(model.method, CompressedTensors):
         return
     is_frozen = raw.get("quantization_status") == "frozen" and raw.get("format") != "dense"
-    faults = [f"is under {LEGACY_KEY}"] * (model.method.origin == LEGACY_KEY)
-    faults += ["has quantization_status: frozen"] * is_frozen
-    faults += ["has quant_method: sparseml"] * (raw.get("quant_method") == "sparseml")
+    signs = {
+        f"is under {LEGACY_KEY}": model.method.origin == LEGACY_KEY,
+        "has quantization_status: frozen": is_frozen,
+        "has quant_method: sparseml": raw.get("quant_method") == "sparseml",
+    }
+    faults = [sign for sign, is_shown in signs.items() if is_shown]
     if not faults or _sparse_format(model):  # renaming would lose the date of marlin-24 scales
         return
     file, path = quantization_place(model)
     current = raw | {"quant_method": CompressedTensors.name}
     current |= {"quantization_status": "compressed"} if is_frozen else {}
     needs = [EditJson(file, (*path[:-1], KEY), current)] if file == CONFIG else []
-    needs += [EditJson(file, path, delete=True)] * (model.method.origin == LEGACY_KEY)
+    if model.method.origin == LEGACY_KEY:
+        needs.append(EditJson(file, path, delete=True))
     yield Problem(
         WRONG_NUMBERS,
         f"The quantization config {wording.listing(faults)}. transformers 5 loads random or "

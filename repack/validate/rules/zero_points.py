@@ -16,29 +16,29 @@ from repack.engines.problem import (
 from repack.formats.spec import Quirk
 from repack.model.model import Model
 from repack.model.needs import Reencode
+from repack.validate.edits import set_quantization
 from repack.validate.modules import with_quirk
 from repack.validate.scan import damage
-from repack.validate.scan.survey import Survey, value_rule
-from repack.validate.settings import set_quantization
+from repack.validate.scan.results import ScanResults, value_rule
 from repack.validate.subject import Subject, header_rule
 
 
 @value_rule("warning", remedy="Label the zero points with the version that they follow.")
-def zero_point_version(survey: Survey) -> Iterator[Problem]:
+def zero_point_version(scanned: ScanResults) -> Iterator[Problem]:
     """Symmetric GPTQ zero points follow one version of the format, and the config names the other.
 
     Version 1 stores each zero point less one. A reader that trusts the label is off by one step
     in every weight. Marlin ignores `qzeros` in symmetric models, so this is an error only where
     the target's kernel reads them.
     """
-    model = survey.model
+    model = scanned.model
     for kind, version in ((damage.V2_ZEROS, 2), (damage.V1_ZEROS, 1)):
-        if (problem := survey.take(kind)) is None:
+        if (problem := scanned.take(kind)) is None:
             continue
         if _is_everywhere(model, problem, "qzeros"):
             edits = set_quantization(model, model.method.zero_version_setting(version))
             problem = replace(problem, needs=(*edits, Reencode()))
-        yield replace(problem, readers=_readers_of_zero_points(survey.subject))
+        yield replace(problem, readers=_readers_of_zero_points(scanned.subject))
 
 
 @header_rule(remedy="State the version of the zero points in config.json.")
@@ -68,15 +68,15 @@ def zero_point_version_unstated(subject: Subject) -> Iterator[Problem]:
 
 
 @value_rule(remedy="Say in the config that the weights are asymmetric.")
-def zero_points_not_symmetric(survey: Survey) -> Iterator[Problem]:
+def zero_points_not_symmetric(scanned: ScanResults) -> Iterator[Problem]:
     """The config says that weights are symmetric, but `qzeros` holds other zero points.
 
     vLLM believes the config and drops `qzeros`. If most zero points are off, the flag was edited
     to get the model to load. If a few are, the tensor is damaged.
     """
-    model = survey.model
+    model = scanned.model
     setting = model.method.asymmetric_setting
-    if problem := survey.take(damage.ASYMMETRIC_ZEROS):
+    if problem := scanned.take(damage.ASYMMETRIC_ZEROS):
         if _is_everywhere(model, problem, "qzeros"):
             problem = replace(problem, needs=set_quantization(model, setting))
         for key, value in setting.items():
@@ -86,7 +86,7 @@ def zero_points_not_symmetric(survey: Survey) -> Iterator[Problem]:
 
 
 @value_rule(remedy="Quantize again, symmetric or to a format that can store a zero point of 0.")
-def zero_point_wrap(survey: Survey) -> Iterator[Problem]:
+def zero_point_wrap(scanned: ScanResults) -> Iterator[Problem]:
     """GPTQ v1 cannot store a zero point of 0, and this checkpoint has one.
 
     AutoGPTQ sets every higher bit of the word, which loses the neighbouring zero points: an
@@ -94,8 +94,8 @@ def zero_point_wrap(survey: Survey) -> Iterator[Problem]:
     field by field read it wrongly: an error on those. If the config names neither, the bytes have
     two readings, and repack picks neither.
     """
-    if problem := survey.take(damage.WRAPPED_ZEROS):
-        yield replace(problem, readers=_readers_of_zero_points(survey.subject))
+    if problem := scanned.take(damage.WRAPPED_ZEROS):
+        yield replace(problem, readers=_readers_of_zero_points(scanned.subject))
 
 
 value_rule.describe(
@@ -109,15 +109,15 @@ value_rule.describe(
 
 
 @value_rule(remedy="Set desc_act to what g_idx shows.")
-def act_order_label(survey: Survey) -> Iterator[Problem]:
+def act_order_label(scanned: ScanResults) -> Iterator[Problem]:
     """The config's act-order flag does not match `g_idx`.
 
     With `desc_act: false`, vLLM drops a shuffled `g_idx` and gives most inputs the wrong scale:
     an error. With the flag set and every `g_idx` in natural order, the flag only keeps engines
     from loading the model: a warning.
     """
-    model = survey.model
-    undeclared, unused = survey.take(damage.UNDECLARED_ORDER), survey.take(damage.UNUSED_ORDER)
+    model = scanned.model
+    undeclared, unused = scanned.take(damage.UNDECLARED_ORDER), scanned.take(damage.UNUSED_ORDER)
     if undeclared:
         yield replace(undeclared, needs=set_quantization(model, model.method.act_order_setting))
     elif unused and _is_everywhere(model, unused, "g_idx", "weight_g_idx"):

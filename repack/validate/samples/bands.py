@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from repack.checkpoint.ranges import Span
+from repack.checkpoint.ranges import ByteSpan
 from repack.checkpoint.tensor import Array, Tensor
 from repack.formats.derived import Rows, Transposed, as_stored
 from repack.formats.format import Format
@@ -87,19 +87,19 @@ def banded_parts(weight: Format) -> list[Tensor]:
     return [part for part in large if len(part.shape) > 1]
 
 
-def stored_spans(weight: Format, rows: Array, columns: Array) -> Iterator[Span]:
+def stored_spans(weight: Format, rows: Array, columns: Array) -> Iterator[ByteSpan]:
     """All that must be fetched to decode where these rows and columns meet."""
     banded = banded_parts(weight)
     length = weight.spec.shape[is_stored_by_columns(weight)]
     for part in weight.parts.values():
         if part not in banded:
-            yield Span.of(part.whole if isinstance(part, Rows) else part)
+            yield ByteSpan.of(part.whole if isinstance(part, Rows) else part)
             continue
         for run in runs(columns if is_stored_by_columns(weight) else rows):
             yield _span(part, run, length)
 
 
-def _span(part: Tensor, run: slice, length: int) -> Span:
+def _span(part: Tensor, run: slice, length: int) -> ByteSpan:
     """A stored line may pack several of the module's, or be the scales of a group of them."""
     whole = part.whole if isinstance(part, Rows) else part
     lines = as_stored(whole).shape[0]
@@ -109,6 +109,6 @@ def _span(part: Tensor, run: slice, length: int) -> Span:
     start = first + max(run.start * own // length - slack, 0)
     stop = first + ceil_div(run.stop * own, length)
     line_bytes = whole.nbytes // lines
-    return Span(
+    return ByteSpan(
         whole.file.name, whole.offset + start * line_bytes, whole.offset + stop * line_bytes
     )

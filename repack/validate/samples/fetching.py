@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from repack.checkpoint.ranges import Span, SparseCopy
+from repack.checkpoint.ranges import ByteSpan, SparseCopy
 from repack.checkpoint.tensor import DTYPE_BITS, Tensor
 from repack.formats.spec import ceil_div
 from repack.model.model import Model, read_model
@@ -98,7 +98,7 @@ def fetch_sample(
     ours: Side,
     theirs: Side,
 ) -> None:
-    def spans(is_ours: bool) -> Iterator[Span]:
+    def spans(is_ours: bool) -> Iterator[ByteSpan]:
         for pair in pairs:
             rows, columns = sampling.positions(pair)
             if is_ours:
@@ -111,6 +111,6 @@ def fetch_sample(
             side.copy.fetch(spans(side is ours))
 
 
-def _start_of(tensor: Tensor) -> Span:
+def _start_of(tensor: Tensor) -> ByteSpan:
     most = ceil_div(LONGEST_VECTOR * DTYPE_BITS[tensor.dtype], 8)
-    return Span.of(tensor)._replace(stop=tensor.offset + min(tensor.nbytes, most))
+    return ByteSpan.of(tensor)._replace(stop=tensor.offset + min(tensor.nbytes, most))

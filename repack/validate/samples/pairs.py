@@ -18,7 +18,7 @@ from repack.model.module import Module
 from repack.model.names import KV_SUFFIXES
 from repack.model.resize import grown_sizes, side_maps
 from repack.model.unstacking import unstacked
-from repack.validate.lineage import lasting_name
+from repack.validate.base_model import lasting_name
 from repack.wording import layer_of
 
 LONGEST_VECTOR = 1 << 16

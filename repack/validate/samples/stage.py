@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from repack.validate.base_model import matching_base
 from repack.validate.check import Outcome
 from repack.validate.fleet import Outcomes
-from repack.validate.lineage import true_base
 from repack.validate.rule import judge
 from repack.validate.samples.compare import compare_with_base
 from repack.validate.samples.result import BaseComparison
@@ -17,7 +17,7 @@ def check_against_base(
 ) -> tuple[Outcomes, BaseComparison | None]:
     """The samples are taken once, however many targets there are."""
     subject = outcomes.by_target[0][0]
-    model, base = subject.model, true_base(subject.model, subject.base)
+    model, base = subject.model, matching_base(subject.model, subject.base)
     if base is None or any(m.unknown_format or not m.checkpoint.tensors for m in (model, base)):
         return outcomes, None
     comparison, problems = compare_with_base(model, base, progress)

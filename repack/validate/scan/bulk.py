@@ -54,7 +54,9 @@ def scan_chunk(chunk: Chunk) -> ChunkResult:
     bits = FLOAT_BITS.get(chunk.tensor.dtype)
     module = chunk.module
     is_sparse = bool(module and module.spec and module.spec.encoding.sparsity)
-    tally = sparsity.Tally(module, chunk.start, chunk.stop) if module and is_sparse else None
+    tally = (
+        sparsity.SparsityCounter(module, chunk.start, chunk.stop) if module and is_sparse else None
+    )
     peak = 0
     if bits or tally:
         for block in tally.blocks(data) if tally else blocks(data):

@@ -26,8 +26,8 @@ from repack.validate.scan import damage, holes, integers, scales, sparsity
 from repack.validate.scan.bulk import Chunk, chunks, scan_chunk
 from repack.validate.scan.checksums import verify_checksums
 from repack.validate.scan.positions import check_positions
-from repack.validate.scan.scales import Reach
-from repack.validate.scan.survey import Scales, Survey, value_rule
+from repack.validate.scan.results import Scales, ScanResults, value_rule
+from repack.validate.scan.scales import PeakRange
 from repack.validate.subject import Subject
 from repack.workers import Workers
 
@@ -53,7 +53,7 @@ class _Result(NamedTuple):
     empty: Array | None = None
     nonzero: int | None = None
     scales: Scales | None = None
-    reach: Reach | None = None
+    peak_range: PeakRange | None = None
 
 
 def scan_weights(subject: Subject, workers: Workers, *, checksums: bool = False) -> Scan:
@@ -64,10 +64,10 @@ def scan_weights(subject: Subject, workers: Workers, *, checksums: bool = False)
     tasks = [t for t in _tasks(model) if not isinstance(t, Chunk) or t.tensor.is_fetched]
     results = workers.run("Scanning values", _run_task, tasks, _task_bytes)
 
-    survey = Survey(subject)
+    scanned = ScanResults(subject)
     found: list[Problem] = []
     nonzero: Counter[str] = Counter()
-    reaches: dict[str, Reach] = {}
+    peak_ranges: dict[str, PeakRange] = {}
     empty: dict[tuple[str, Tensor], list[Array]] = defaultdict(list)
     for task, result in zip(tasks, results, strict=True):
         if result is None:
@@ -78,33 +78,30 @@ def scan_weights(subject: Subject, workers: Workers, *, checksums: bool = False)
                 empty[task.owner, task.tensor].append(result.empty)
             if result.nonzero is not None:
                 nonzero[task.owner] += result.nonzero
-        elif result.scales and result.reach:
-            survey.scales[task.name] = result.scales
+        elif result.scales and result.peak_range:
+            scanned.scales[task.name] = result.scales
             if not result.problems:
-                reaches[task.name] = result.reach
-    found += scales.compare_peaks(reaches)
+                peak_ranges[task.name] = result.peak_range
+    found += scales.compare_peaks(peak_ranges)
     found += holes.find_holes(model, empty)
     found += _check_vectors(model)
     if checksums:
         found += verify_checksums(model.checkpoint, workers)
-    survey.problems = merge(found)
+    scanned.problems = merge(found)
 
-    statistics = {name: ModuleStatistics(s.least, s.most) for name, s in survey.scales.items()}
+    statistics = {name: ModuleStatistics(s.least, s.most) for name, s in scanned.scales.items()}
     for name, count in nonzero.items():
         spec = model.modules[name].spec
         assert spec
         known = statistics.get(name, ModuleStatistics())
         statistics[name] = known._replace(sparsity=1 - count / prod(spec.shape))
-    refined = list(value_rule.problems(survey, has_geometry=model.architecture is not None))
-    return Scan(judge([*survey.problems, *refined], subject.target, "weights"), statistics)
+    refined = list(value_rule.problems(scanned, has_geometry=model.architecture is not None))
+    return Scan(judge([*scanned.problems, *refined], subject.target, "weights"), statistics)
 
 
 def _tasks(model: Model) -> Iterator[Chunk | Module]:
-    decodable: dict[int, bool] = {}
     for name, module in model.modules.items():
-        if (decodes := decodable.get(id(module.reading))) is None:
-            decodes = decodable[id(module.reading)] = module.reading.decodable
-        if not decodes or module.spec is None:
+        if not module.reading.decodable or module.spec is None:
             mistyped = {flaw.suffix for flaw in module.reading.flaws if flaw.kind == "dtype"}
             for suffix in sorted(module.parts.keys() - mistyped):
                 yield from chunks(name, module.parts[suffix], None)
@@ -166,7 +163,7 @@ def _scan_module(module: Module) -> _Result:
             problems.append(damage.ALL_ZERO.at(module.name, f"{module.name} is all zeros"))
     if check is None:
         return _Result(problems)
-    return _Result(problems, scales=check.scales, reach=Reach(check.floor, check.peak))
+    return _Result(problems, scales=check.scales, peak_range=PeakRange(check.floor, check.peak))
 
 
 def _is_all_zero(weight: Format) -> bool:

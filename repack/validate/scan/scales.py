@@ -17,8 +17,8 @@ from repack.formats.weight import strips
 from repack.validate.scan import damage
 from repack.validate.scan.bulk import LARGEST_WEIGHT
 from repack.validate.scan.floats import FLOAT_BITS, blocks, quote
+from repack.validate.scan.results import Scales
 from repack.validate.scan.sparsity import live_codes
-from repack.validate.scan.survey import Scales
 
 UNREMARKABLE_WEIGHT = 16.0
 OUTLIER_RATIO = 200
@@ -51,7 +51,7 @@ def check_activation_scale(owner: str, name: str, tensor: Values, fault: Problem
     return []
 
 
-class Reach(NamedTuple):
+class PeakRange(NamedTuple):
     """The largest weight that a module's scales can give: the least of them, and the greatest."""
 
     floor: float
@@ -60,14 +60,14 @@ class Reach(NamedTuple):
     peak: float
 
 
-def compare_peaks(reaches: Mapping[str, Reach]) -> Iterator[Problem]:
+def compare_peaks(peak_ranges: Mapping[str, PeakRange]) -> Iterator[Problem]:
     """The modules whose largest weight is far from that of the model's median module."""
-    ordered = sorted(reach.peak for reach in reaches.values() if reach.peak)
+    ordered = sorted(peak_range.peak for peak_range in peak_ranges.values() if peak_range.peak)
     usual = ordered[len(ordered) // 2] if ordered else 0
     least, most = PLAUSIBLE_PEAKS
     least = max(least, SMALLER_THAN_PEERS * min(usual, 1))  # padding's scale of 1 inflates it
     most = min(most, LARGER_THAN_PEERS * usual) if usual < UNREMARKABLE_WEIGHT else 0
-    for name, (floor, peak) in reaches.items():
+    for name, (floor, peak) in peak_ranges.items():
         is_plausible = least <= peak <= max(most, UNREMARKABLE_WEIGHT)
         if peak and (not is_plausible or floor > max(LARGER_THROUGHOUT * usual, 1)):
             detail = f"The scales of {name} give weights of up to {peak:.3g}"

@@ -22,7 +22,7 @@ _EACH_FLAG = np.uint32(0x0101_0101)
 """Multiplying by it sums a block's four one-byte flags into its top byte."""
 
 
-class Tally:
+class SparsityCounter:
     """Goes through part of a sparse module's codes, for which zero is what decodes to zero."""
 
     def __init__(self, module: Module, start: int, stop: int) -> None:

@@ -1,14 +1,14 @@
 from markdown_it import MarkdownIt
 
 from repack.hub.webhook.comment import parse_comment, write_comment, write_section
-from repack.hub.webhook.isolation import Checked
+from repack.hub.webhook.isolation import CheckSummary
 from repack.hub.webhook.payload import Push
 from tests.support.stand_in_hub import COMMENT_CHARACTERS
 
 
 def section(branch, verdict, text="Fine."):
     push = Push("acme/model", f"refs/heads/{branch}", None, "b" * 40)
-    return write_section(push, Checked(verdict, text))
+    return write_section(push, CheckSummary(verdict, text))
 
 
 def test_sections_are_read_back_with_failures_first():

@@ -7,8 +7,8 @@ import pytest
 import repack
 from repack.checkpoint.remote_calls import HubUnavailableError
 from repack.errors import HubError
-from repack.hub.webhook.isolation import Order, check_in_child
-from repack.hub.webhook.settings import Settings
+from repack.hub.webhook.isolation import CheckRequest, check_in_child
+from repack.hub.webhook.settings import WebhookSettings
 from tests.support.editing import copy_checkpoint, edit_tensors
 from tests.support.hub_models import HEALTHY
 from tests.support.stand_in_hub import files_of
@@ -22,7 +22,9 @@ def check(hub, tmp_path):
         scratch = tmp_path / "scratch"
         scratch.mkdir()
         commit = hub.add_repo(NAME, files).resolve("main")
-        checked = check_in_child(Order(NAME, commit, Settings(("acme",), **settings)), scratch)
+        checked = check_in_child(
+            CheckRequest(NAME, commit, WebhookSettings(("acme",), **settings)), scratch
+        )
         assert list(scratch.iterdir()) == []
         assert not list(tmp_path.rglob("*.safetensors"))
         return checked

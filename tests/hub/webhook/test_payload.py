@@ -10,10 +10,10 @@ from huggingface_hub import WebhookPayload
 from huggingface_hub.utils import validate_repo_id
 
 from repack.hub.webhook.payload import PAYLOAD_BYTES, PayloadError, Push, parse_delivery
-from repack.hub.webhook.settings import Settings
+from repack.hub.webhook.settings import WebhookSettings
 from tests.support.hub_webhook import discussion_payload, payload, push_payload
 
-SETTINGS = Settings(watch=("Acme", "solo/model"))
+SETTINGS = WebhookSettings(watch=("Acme", "solo/model"))
 OLD, NEW = "a" * 40, "b" * 40
 FUZZ_INPUTS = int(os.environ.get("REPACK_FUZZ_INPUTS", 3000))
 

@@ -8,10 +8,10 @@ import pytest
 import repack
 from repack.hub.webhook import worker as worker_module
 from repack.hub.webhook.comment import MARKER, parse_comment
-from repack.hub.webhook.isolation import Checked
+from repack.hub.webhook.isolation import CheckSummary
 from repack.hub.webhook.ledger import Ledger
 from repack.hub.webhook.payload import Push
-from repack.hub.webhook.settings import Settings
+from repack.hub.webhook.settings import WebhookSettings
 from repack.hub.webhook.worker import ATTEMPTS, Worker
 from tests.support.hub_models import BROKEN, HEALTHY, SHARDED, without
 from tests.support.stand_in_hub import ACCOUNT, TOKEN, Comment, new_id
@@ -19,7 +19,7 @@ from tests.support.stand_in_hub import ACCOUNT, TOKEN, Comment, new_id
 NAME = "acme/model"
 INDEX = "model.safetensors.index.json"
 LAST_SHARD = "model-00004-of-00004.safetensors"
-SETTINGS = Settings(watch=("acme",))
+SETTINGS = WebhookSettings(watch=("acme",))
 
 
 class Rig:
@@ -33,7 +33,7 @@ class Rig:
     def check(self, order, scratch):
         self.checked.append(order.commit)
         report = repack.check(order.repo_id, revision=order.commit)
-        return Checked(report.verdict, report.to_markdown())
+        return CheckSummary(report.verdict, report.to_markdown())
 
     def deliver(self, update):
         push = Push(NAME, update["ref"], update["oldSha"], update["newSha"])

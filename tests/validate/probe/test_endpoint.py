@@ -10,7 +10,7 @@ import repack
 from repack.errors import UnsupportedError
 from repack.validate.probe.endpoint import KEY_VARIABLE, sample_endpoint
 from repack.validate.probe.loops import is_looping, is_stuck
-from repack.validate.probe.result import Sample
+from repack.validate.probe.result import Completion
 from repack.workers import no_progress
 from tests.support.editing import edit_json
 
@@ -134,7 +134,7 @@ def test_a_reply_of_another_shape_is_explained(reply, server):
     ],
 )
 def test_what_counts_as_stuck(output, loops, stuck):
-    assert (is_looping(Sample("", output)), is_stuck(Sample("", output))) == (loops, stuck)
+    assert (is_looping(Completion("", output)), is_stuck(Completion("", output))) == (loops, stuck)
 
 
 @pytest.mark.parametrize("source", ["", "config.json"])

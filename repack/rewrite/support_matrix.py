@@ -11,9 +11,9 @@ from repack.engines.memory.weights import weight_bytes
 from repack.engines.predict import predict
 from repack.errors import CheckpointError, FixRefusedError
 from repack.rewrite.offer import repair_from_headers
-from repack.rewrite.plan import make_plan, survey_of
-from repack.rewrite.request import Request
-from repack.rewrite.survey import Survey
+from repack.rewrite.plan import index_source, make_plan
+from repack.rewrite.request import FixRequest
+from repack.rewrite.source_index import SourceIndex
 from repack.validate.finding import Finding
 from repack.validate.subject import Subject
 
@@ -40,20 +40,20 @@ def usual_gpus() -> list[Gpu]:
     return [find_gpu(name) for name in GPUS]
 
 
-def reach(
+def support_matrix(
     subject: Subject, findings: tuple[Finding, ...], gpus: Sequence[Gpu], tp_sizes: Sequence[int]
 ) -> list[Cell]:
     """`findings` are those of the header rules."""
     model = sample = subject.model
     if model.architecture:
-        kinds = Survey(model).kinds
+        kinds = SourceIndex(model).kinds
         sample = replace(model, modules={kind: model.modules[kind] for kind in kinds})
     is_damaged = any(f.severity == "error" and not f.predicted for f in findings)
     is_doubtful = any(f.verdict == "incomplete" and not f.predicted for f in findings)
-    source = survey = None
+    source = source_index = None
     with suppress(FixRefusedError, CheckpointError):
         source = repair_from_headers(subject, findings)
-        survey = survey_of(source)
+        source_index = index_source(source)
 
     def cell(gpu: Gpu, tp: int, nbytes: int) -> Cell:
         target = replace(subject.target, gpu=gpu, tp=tp)
@@ -71,8 +71,8 @@ def reach(
                 return with_memory("unknown", {})
             return with_memory("runs slowly" if prediction.slow else "runs", prediction.kernels)
         with suppress(FixRefusedError, CheckpointError):
-            if source and survey:
-                plan = make_plan(source, Request([target]), survey)
+            if source and source_index:
+                plan = make_plan(source, FixRequest([target]), source_index)
                 fixed = with_memory("fixable", plan.draft.predictions[0].kernels, plan.draft.growth)
                 return replace(fixed, is_lossy=plan.needs_consent)
         return with_memory("no", {})

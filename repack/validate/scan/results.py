@@ -19,7 +19,7 @@ class Scales(NamedTuple):
 
 
 @dataclass
-class Survey:
+class ScanResults:
     subject: Subject
     problems: list[Problem] = field(default_factory=list)
     """One for each cause. Those that no rule takes are reported as they are."""
@@ -38,5 +38,5 @@ class Survey:
         return found
 
 
-value_rule = RuleSet[Survey]("weights")
+value_rule = RuleSet[ScanResults]("weights")
 """Rules that judge the stored values."""

@@ -17,14 +17,14 @@ from repack.formats.reading import Reading, full_layout
 from repack.formats.spec import Scheme, WeightSpec
 from repack.model.architecture import Architecture
 from repack.model.model import Model
-from repack.model.module import Module
+from repack.model.module import Kind, Module
 from repack.model.names import KV_SUFFIXES
 from repack.rewrite.conversion import common_scheme
 from repack.rewrite.transforms.fold import can_sort
 
 
 @dataclass
-class Survey:
+class SourceIndex:
     model: Model
     singled_out: frozenset[str] = frozenset()
     """Modules that a finding wants dense, which makes each a kind apart from its fellows."""
@@ -38,12 +38,11 @@ class Survey:
         """The modules. For a lone config, they are as its quantizer would store them."""
         if not self.model.checkpoint.config_only:
             return self.model.modules
-        readings: dict[Hashable, Reading] = {}
+        readings: dict[Kind, Reading] = {}
         modules = {}
         for name, module in self.model.modules.items():
             assert module.slot
-            key = module.slot.blueprint, id(module.declared)
-            if key not in readings:
+            if (key := module.kind) not in readings:
                 shape = module.slot.blueprint.matrix
                 readings[key] = Reading(WeightSpec(shape, module.declared, self.float_dtype), ())
             modules[name] = replace(module, reading=readings[key])
@@ -167,8 +166,7 @@ class Survey:
         return (
             place,
             module.slot and module.slot.is_draft,
-            id(module.declared),
-            id(module.reading),
+            module.reading,
             treatment,
         )
 

@@ -29,7 +29,7 @@ TO_COMPRESSED_TENSORS = Convert("compressed-tensors")
 TO_DENSE = Convert("dense")
 
 
-class Outcome(NamedTuple):
+class Reaction(NamedTuple):
     """What an engine does with a shape that it cannot take."""
 
     sentence: str
@@ -37,7 +37,7 @@ class Outcome(NamedTuple):
 
 
 @dataclass(slots=True)
-class Placement:
+class ShardedLayer:
     target: Target
     chip: Chip
     dtype: str
@@ -93,17 +93,17 @@ class Placement:
         return (*self.shard.outputs, self.shard.inputs) if self.shard else ()
 
     @property
-    def wrong_scales(self) -> Outcome:
+    def wrong_scales(self) -> Reaction:
         release = self.target.release
         sentence = f"{release} loads this without an error and applies the wrong scales."
-        return Outcome(sentence, WRONG_NUMBERS)
+        return Reaction(sentence, WRONG_NUMBERS)
 
     @property
-    def asserts(self) -> Outcome:
-        return Outcome(f"{self.target.release.title} stops with a bare AssertionError.")
+    def asserts(self) -> Reaction:
+        return Reaction(f"{self.target.release.title} stops with a bare AssertionError.")
 
-    def stops_with(self, error: str) -> Outcome:
-        return Outcome(f'{self.target.release.title} stops with "{error}".')
+    def stops_with(self, error: str) -> Reaction:
+        return Reaction(f'{self.target.release.title} stops with "{error}".')
 
     def has(self, span: Span) -> bool:
         return self.target.release.has(span)
@@ -173,7 +173,7 @@ class Placement:
         error = f"torch.{self.dtype} is not supported for quantization method {method}"
         return self.require_dtype(dtype, error, *cures)
 
-    def require_whole_groups(self, outcome: Outcome, *cuts: Cut) -> bool:
+    def require_whole_groups(self, outcome: Reaction, *cuts: Cut) -> bool:
         """Whether a rank's inputs, or else these cuts, end where a group does."""
         size = self.scheme.group_size
         if self.shard is None or not size:

@@ -23,7 +23,7 @@ _SAMPLED_ROWS = 128
 _SAMPLED_MODULES = 12
 
 
-def kinship_fault(model: Model, base: Model) -> str | None:
+def base_mismatch(model: Model, base: Model) -> str | None:
     """Why `base` cannot be what `model` was made from. Widths and heads may have been padded."""
     if not base.config:
         return "it has no config that can be read"
@@ -42,8 +42,8 @@ def kinship_fault(model: Model, base: Model) -> str | None:
     return None
 
 
-def true_base(model: Model, base: Model | None) -> Model | None:
-    return base if base and model.config and not kinship_fault(model, base) else None
+def matching_base(model: Model, base: Model | None) -> Model | None:
+    return base if base and model.config and not base_mismatch(model, base) else None
 
 
 def lasting_name(name: str) -> str:
@@ -53,7 +53,7 @@ def lasting_name(name: str) -> str:
 
 def lost_side_files(model: Model, base: Model | None) -> list[str]:
     """The base's files that loaders read, unless the model has the same in another form."""
-    if (base := true_base(model, base)) is None:
+    if (base := matching_base(model, base)) is None:
         return []
     files, side = model.checkpoint.store.files, model.side_files
     wanted = [GENERATION_CONFIG, TOKENIZER_CONFIG]
@@ -66,9 +66,9 @@ def lost_side_files(model: Model, base: Model | None) -> list[str]:
     return [name for name in wanted if name in base.checkpoint.store.files and name not in files]
 
 
-def restoring(model: Model, base: Model | None, names: list[str]) -> tuple[Need, ...]:
+def needs_to_restore(model: Model, base: Model | None, names: list[str]) -> tuple[Need, ...]:
     """Copies these modules and tensors from the base, if they would be the same there."""
-    if (base := true_base(model, base)) is None:
+    if (base := matching_base(model, base)) is None:
         return ()
     tensors = []
     for name in names:
