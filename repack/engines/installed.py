@@ -24,6 +24,7 @@ AFTER_LOADING = {
     "channel-scales-lost": "the kernel reads an empty tensor",
     "fp8-at-load": "weights are quantized on the GPU",
     "gpu-too-new": "the build has no kernels for the GPU",
+    "routing-settings": "the router loads, and scores its experts with the wrong function",
     "out-of-memory": "nothing is allocated",
 }
 WHILE_LOADING = {

@@ -11,6 +11,7 @@ from repack.engines.kernels.weight_only import (
     mixed_precision,
     require_act_order,
 )
+from repack.engines.problem import NOT_KNOWN
 from repack.model.needs import Convert
 
 
@@ -89,6 +90,11 @@ def _fp8_inputs(layer: ShardedLayer) -> str | None:
         layer.refuse_scheme("vLLM runs int4 weights with FP8 activations on sm_90 (H100) only.")
         return None
     if layer.dtype == "bfloat16" and layer.fits(inputs=128, outputs=128):
+        message = (
+            "CUTLASS takes int4 weights with FP8 activations. On an H100 its logits were 9% off in "
+            "one run and 81% in another, and repack does not know why."
+        )
+        layer.report(NOT_KNOWN, "unknown-kernel", message)
         return "CUTLASS"
     reason = "CUTLASS needs bfloat16, and multiples of 128 inputs and outputs on each rank"
     if not layer.has(features.HUMMING):
