@@ -20,7 +20,8 @@ OPTIONS = {"tp": 2, "gpu": "a100"}
 
 # Runs the command, and signals itself on the nth call of a function of `os`.
 SIGNALLED = """
-import itertools, os, sys
+import itertools, os, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
 from repack.cli import main
 function, nth, number = sys.argv.pop(1), int(sys.argv.pop(1)), int(sys.argv.pop(1))
 real, calls = getattr(os, function), itertools.count(1)
