@@ -16,6 +16,7 @@ from tools.architectures.samples import first_sample, variants, with_tying
 from tools.architectures.tracer import sub_config_class
 from tools.architectures.vendors import vendor_keys
 
+_PATH = re.compile(r"/\S*site-packages/")
 _REFUSAL = re.compile(
     "are not supported for now|was supported in vLLM until|not found in the forward method"
     "|does not dispatch through the Transformers attention|is not compatible with vLLM"
@@ -67,7 +68,9 @@ def make_entry(engine, cls, sub_types, vendor_names=()):
         offset_norms=_has_offset_norms(first.model),
     )
     if error := _observe(engine, first, found).error:
-        return replace(entry, failure=error[:200], is_refused=bool(_REFUSAL.search(error))), samples
+        return replace(
+            entry, failure=_PATH.sub("", error)[:200], is_refused=bool(_REFUSAL.search(error))
+        ), samples
     groups, observations = _place(engine, samples, found)
     whole = observations[id(first)].whole
     if "model.pooler.dense.weight" in whole["parameters"]:
