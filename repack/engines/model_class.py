@@ -31,6 +31,7 @@ def class_problems(model: Model, target: Target) -> Iterator[Problem]:
     yield from required_keys(architecture, release)
     yield from _unloaded(model, architecture)
     yield from _idle_experts(architecture)
+    yield from _blocks_across_heads(model, architecture)
     if architecture.tied and architecture.generates and not model_class.ties:
         has_head = model.checkpoint.config_only or model.naming.head in model.modules
         if not has_head:
@@ -134,6 +135,16 @@ def _idle_experts(architecture: Architecture) -> Iterator[Problem]:
         message = "num_experts is set without enable_moe_block, so vLLM looks for experts."
         edit = EditJson(CONFIG, (*text.path.split(".")[:-1], "num_experts"), None)
         yield Problem(REFUSED, message, needs=(edit,), code="missing-setting")
+
+
+def _blocks_across_heads(model: Model, architecture: Architecture) -> Iterator[Problem]:
+    """BLOOM stores q, k and v head by head, and vLLM sorts their scales as it sorts their rows."""
+    for kind in model.kinds if architecture.model_type == "bloom" else ():
+        scheme = kind[0].declared.weights
+        is_fused = kind[0].name.endswith("query_key_value")
+        if is_fused and scheme and architecture.axes.head_dim % scheme.block_rows:
+            message = "A block of scales spans several heads, and vLLM stops while sorting them."
+            yield Problem(REFUSED, message, [module.name for module in kind], code=_CODE)
 
 
 def _unloaded(model: Model, architecture: Architecture) -> Iterator[Problem]:

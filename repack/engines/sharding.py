@@ -160,6 +160,10 @@ def _count_of(part: OutputPart, blueprint: Blueprint, architecture: Architecture
     if not value:
         return None
     key = next(reversed(keys_of(part.heads)), "")
+    if (
+        part.sharing == "copied" and key == architecture.axes.heads_key
+    ):  # as in multi-query attention
+        return Count(architecture.axes.kv_heads_key, value, part.sharing)
     return Count(key, value, architecture.model_class.sharing.get(key, part.sharing))
 
 

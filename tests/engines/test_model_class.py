@@ -40,3 +40,10 @@ def test_gemma_4_may_not_count_experts_that_it_lacks(tmp_path):
 def test_an_unquantized_laguna_lacks_its_routers_bias(tmp_path):
     save_network(tmp_path, "laguna", **CASES["laguna"])
     assert errors(tmp_path) == ["unsupported-architecture"]
+
+
+@pytest.mark.parametrize(("heads", "codes"), [(4, ["unsupported-architecture"]), (2, [])])
+def test_blooms_blocks_must_not_span_heads(heads, codes, tmp_path):
+    config = {"model_type": "bloom", "architectures": ["BloomForCausalLM"], "vocab_size": 256}
+    config |= {"hidden_size": 256, "n_head": heads, "n_layer": 1, "dtype": "bfloat16"}
+    assert errors(write_checkpoint(tmp_path / "m", config, "ct-fp8-block")) == codes

@@ -161,8 +161,8 @@ def _sharing_of_count(engine, sample, key, is_in_qkv):
             name: sum(each.get("outputs", ())) for name, each in answer.get("layers", {}).items()
         }
 
-    if sample.settings.get(key) < TP and is_in_qkv:  # the sample itself has fewer, and it runs
-        return "copied"
+    if sample.settings.get(key) < TP:  # the sample itself has fewer, and it runs
+        return "copied" if is_in_qkv or sample.settings.get(key) > 1 else "single"
     # Some classes want two counts to be equal, such as the KV heads and an indexer's.
     value, heads = sample.settings.get(key), sample.text_key("num_attention_heads")
     counts = (k for k in sample.keys if COUNT.search(k) and k != heads and "vision" not in k)
