@@ -31,7 +31,7 @@ def class_problems(model: Model, target: Target) -> Iterator[Problem]:
     yield from required_keys(architecture, release)
     yield from _unloaded(model, architecture)
     yield from _idle_experts(architecture)
-    yield from _blocks_across_heads(model, architecture)
+    yield from _unsortable_qkv(model, architecture)
     if architecture.tied and architecture.generates and not model_class.ties:
         has_head = model.checkpoint.config_only or model.naming.head in model.modules
         if not has_head:
@@ -137,13 +137,16 @@ def _idle_experts(architecture: Architecture) -> Iterator[Problem]:
         yield Problem(REFUSED, message, needs=(edit,), code="missing-setting")
 
 
-def _blocks_across_heads(model: Model, architecture: Architecture) -> Iterator[Problem]:
-    """BLOOM stores q, k and v head by head, and vLLM sorts their scales as it sorts their rows."""
+def _unsortable_qkv(model: Model, architecture: Architecture) -> Iterator[Problem]:
+    """BLOOM stores q, k and v head by head, and vLLM sorts every tensor of theirs like the rows."""
     for kind in model.kinds if architecture.model_type == "bloom" else ():
-        scheme = kind[0].declared.weights
-        is_fused = kind[0].name.endswith("query_key_value")
-        if is_fused and scheme and architecture.axes.head_dim % scheme.block_rows:
-            message = "A block of scales spans several heads, and vLLM stops while sorting them."
+        encoding = kind[0].declared
+        if not (encoding.weights and kind[0].name.endswith("query_key_value")):
+            continue
+        spans_heads = architecture.axes.head_dim % encoding.weights.block_rows
+        if spans_heads or encoding.format == "pack-quantized":
+            what = "a scale that spans heads" if spans_heads else "weight_shape"
+            message = f"vLLM sorts these modules' tensors by head, and stops on {what}."
             yield Problem(REFUSED, message, [module.name for module in kind], code=_CODE)
 
 
