@@ -124,7 +124,9 @@ def fix_anything(outcomes, config, scheme, tp, gpu, format, engine, expert_paral
         outcomes.append("rewritten" if result.steps else "copied")
         for size in str(tp).split(","):
             report = repack.check(out, tp=int(size), depth="weights", **target)
-            assert report.verdict != "fail"  # an old release is incomplete at best
+            doubts = {finding.code for finding in report.findings if finding.verdict != "pass"}
+            assert report.verdict == ("incomplete" if doubts else "pass")
+            assert doubts <= {"unknown-release", "unknown-kernel"}
         before, after = layer_output(source), layer_output(out)
         tolerance = 1e-12 if result.exact else 0.03
         assert np.linalg.norm(after - before) <= tolerance * np.linalg.norm(before)
