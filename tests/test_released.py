@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 import repack
 from repack import cli
-from repack.hub.webhook.ledger import Ledger
+from repack.hub.webhook.jobs import JobStore
 from repack.hub.webhook.payload import Push
 from tests.support.editing import copy_checkpoint
 from tests.support.paths import ROOT
@@ -58,6 +58,6 @@ def test_a_receipt_is_carried_whole_into_the_next(tmp_path):
 def test_the_webhooks_database_keeps_its_jobs_and_reports(tmp_path):
     with closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as database:
         database.executescript((RELEASED / "jobs.sql").read_text())
-    ledger = Ledger(tmp_path / "jobs.sqlite")
-    assert ledger.was_checked(Push("acme/model", "refs/heads/main", None, "a" * 40))
-    assert ledger.next_job().push == Push("acme/model", "refs/pr/1", None, "b" * 40)
+    jobs = JobStore(tmp_path / "jobs.sqlite")
+    assert jobs.was_checked(Push("acme/model", "refs/heads/main", None, "a" * 40))
+    assert jobs.next_job().push == Push("acme/model", "refs/pr/1", None, "b" * 40)

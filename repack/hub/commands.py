@@ -2,16 +2,17 @@
 
 import os
 import sys
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from repack import options
 from repack.errors import MissingExtraError
 from repack.hub.webhook.settings import WebhookSettings
-from repack.validate.finding import STAGES, Stage
+from repack.validate.finding import STAGES
 
 if TYPE_CHECKING:
     from repack.report.console import Console
@@ -136,22 +137,7 @@ def upload(console: "Console", source: str, repo_id: str, **choices: Any) -> Non
     default=WebhookSettings.patience,
     help="Seconds without a push before missing files count as a fault.",
 )
-def serve(
-    watch: tuple[str, ...],
-    host: str,
-    port: int,
-    state: Path,
-    depth: Stage,
-    target: tuple[str, ...],
-    base: Literal["auto", "none"],
-    scheduler: str | None,
-    time_limit: int,
-    memory_limit: float,
-    download_limit: float,
-    settle: int,
-    patience: int,
-    **shared: Any,
-) -> None:
+def serve(host: str, port: int, state: Path, target: tuple[str, ...], **choices: Any) -> None:
     """Check every push to some Hub repos, and report there.
 
     Needs WEBHOOK_SECRET and a Hub token. If WEBHOOK_PAYLOAD is set, as it is in a Hugging Face
@@ -164,19 +150,9 @@ def serve(
     from repack.engines.fleet import fleet_options, parse_fleet
     from repack.hub.webhook.once import handle_once
 
-    parse_fleet(target, shared)  # a bad one should stop the server, and not each check
-    settings = WebhookSettings(
-        watch=watch,
-        targets=fleet_options(target, shared),
-        depth=depth,
-        base=base,
-        scheduler=scheduler,
-        time_limit=time_limit,
-        memory_limit=memory_limit,
-        download_limit=download_limit,
-        settle=settle,
-        patience=patience,
-    )
+    own = {f.name: choices.pop(f.name) for f in fields(WebhookSettings) if f.name in choices}
+    parse_fleet(target, choices)  # a bad one should stop the server, and not each check
+    settings = WebhookSettings(targets=fleet_options(target, choices), **own)
     if (payload := os.environ.get("WEBHOOK_PAYLOAD")) is not None:
         sys.exit(0 if handle_once(os.fsencode(payload), settings, state.expanduser()) else 2)
     try:

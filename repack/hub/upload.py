@@ -19,9 +19,7 @@ from repack.checkpoint.remote_calls import HubUnavailableError, call_hub
 from repack.checkpoint.source import Source, expand_home
 from repack.checkpoint.store import FolderStore, JoinedStore, Store
 from repack.errors import HubError, SourceError, UsageError
-from repack.hub.card import read_card, require_hub_accepts
-from repack.hub.card_advice import card_advice
-from repack.hub.gaps import stopped_short
+from repack.hub.card import card_advice, read_card, require_hub_accepts
 from repack.hub.repo_name import is_repo_id
 from repack.hub.secrets import refuse_secrets
 from repack.hub.selection import select_files
@@ -49,7 +47,7 @@ class UploadResult(Result):
 
     @cached_property
     def notes(self) -> list[str]:
-        advice = self.plan and card_advice(self.report, self.plan)
+        advice = self.plan and card_advice(self.report, is_sent=CARD in self.plan.add)
         return [advice] if advice else []
 
     @property
@@ -153,9 +151,9 @@ def _find_folder(source: Source) -> Path:
 def _check(after: Store, plan: UploadPlan, depth: Stage, **options: Any) -> Report:
     checkpoint = read_checkpoint(after)
     if elsewhere := [name for name in checkpoint.shards if name not in plan.add]:
-        headers_only = read_checkpoint(_seen_in(None, after))
+        headers_only = read_checkpoint(_with_folder(None, after))
         gap = f"{wording.listing(elsewhere)} is in the repo, and not in the folder"
-        return stopped_short(api.check(headers_only, depth="headers", **options), depth, gap)
+        return api.check(headers_only, depth="headers", **options).stopped_short(depth, gap)
     if depth != "probe" or options.get("scheduler"):  # a cluster sees only the folder itself
         return api.check(checkpoint, depth=depth, **options)
     with _with_kept_tokenizer(checkpoint, plan) as whole:
@@ -179,10 +177,10 @@ def _with_kept_tokenizer(checkpoint: Checkpoint, plan: UploadPlan) -> Iterator[C
                 path.write_bytes(read_file(store, name, limits.INDEX_BYTES))
             else:
                 path.symlink_to(store.folder / name)
-        yield read_checkpoint(_seen_in(Path(scratch), store))
+        yield read_checkpoint(_with_folder(Path(scratch), store))
 
 
-def _seen_in(folder: Path | None, store: Store) -> Store:
+def _with_folder(folder: Path | None, store: Store) -> Store:
     return JoinedStore(store.label, dict.fromkeys(store.tree, store), folder)
 
 

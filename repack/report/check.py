@@ -23,7 +23,7 @@ from repack.report.document import (
 from repack.report.plot import by_layer
 from repack.report.result import STAMP, Result
 from repack.validate.check import Outcome
-from repack.validate.finding import Finding, Stage
+from repack.validate.finding import STAGES, Finding, Stage
 from repack.validate.fleet import Outcomes
 from repack.validate.probe.result import ProbeResult
 from repack.validate.samples.result import BaseComparison
@@ -50,6 +50,14 @@ class Report(Result):
         if not others:
             return first
         return replace(first, outcome=outcomes.merged(), by_target=(first, *others))
+
+    def stopped_short(self, depth: Stage, reason: str) -> "Report":
+        """With `reason` for why no stage after the headers ran in full, up to `depth`."""
+        outcome = self.outcome
+        for stage in STAGES[1 : STAGES.index(depth) + 1]:
+            outcome = outcome.extended(stage, [], reason)
+        by_target = tuple(each.stopped_short(depth, reason) for each in self.by_target)
+        return replace(self, outcome=outcome, by_target=by_target)
 
     @property
     def serve_command(self) -> str:

@@ -6,84 +6,72 @@ import shutil
 import sys
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from repack import api, wording
+from repack.checkpoint.card import base_in_card
 from repack.checkpoint.checkpoint import Checkpoint, read_checkpoint
 from repack.checkpoint.ranges import with_scales
-from repack.checkpoint.remote import RemoteStore
+from repack.checkpoint.remote import RemoteStore, look_up
 from repack.checkpoint.remote_calls import HubUnavailableError
-from repack.engines.problem import worst
-from repack.errors import HubError
-from repack.hub.gaps import stopped_short
-from repack.hub.webhook.base import find_base
+from repack.errors import HubError, RepackError, UsageError
 from repack.hub.webhook.isolation import CheckReply, CheckRequest, CheckSummary
 from repack.hub.webhook.settings import GIGABYTE
+from repack.model.model import read_model
+from repack.model.opening import open_sound
 from repack.report import markdown
 from repack.report.check import Report
-from repack.validate.finding import Stage
 
 
-def main(order_file: Path, answer_file: Path) -> None:
-    order = msgspec.json.decode(order_file.read_bytes(), type=CheckRequest)
+def main(request_file: Path, reply_file: Path) -> None:
+    request = msgspec.json.decode(request_file.read_bytes(), type=CheckRequest)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     os.nice(5)  # answering deliveries comes first
-    limit = int(order.settings.memory_limit * GIGABYTE)
+    limit = int(request.settings.memory_limit * GIGABYTE)
     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))  # mapped files do not count
 
-    def answer(value: CheckReply) -> None:
-        draft = answer_file.with_suffix(".draft")
-        draft.write_bytes(msgspec.json.encode(value))
-        draft.replace(answer_file)
+    def write(reply: CheckReply) -> None:
+        draft = reply_file.with_suffix(".draft")
+        draft.write_bytes(msgspec.json.encode(reply))
+        draft.replace(reply_file)
 
-    depth, scratch = order.settings.depth, answer_file.parent
     try:
-        store = RemoteStore(order.repo_id, order.commit, order.commit)
-        checkpoint = read_checkpoint(store)
-        headers = _check(order, checkpoint, "headers")
-        # This stands if a limit ends the process in a deeper stage.
-        answer(
-            CheckReply(
-                _summary([stopped_short(r, depth, "the check was stopped") for r in headers])
-            )
-        )
-        if depth == "headers":
-            return
-        base, notes = find_base(checkpoint) if order.settings.base == "auto" else (None, ())
-        if obstacle := _why_not_download(order, store, scratch):
-            reports = _check_scales(order, checkpoint, base, scratch, obstacle)
-        else:
-            store.download()
-            reports = _check(order, read_checkpoint(store), depth, base, order.settings.scheduler)
-        reports[0] = replace(reports[0], remarks=notes)
-        answer(CheckReply(_summary(reports)))
+        for report in _reports(request, reply_file.parent):
+            write(CheckReply(CheckSummary(report.verdict, markdown.render(report.document()))))
     except HubError as error:
         wait = error.retry_after if isinstance(error, HubUnavailableError) else None
-        answer(CheckReply(hub_error=str(error), retry_after=wait))
+        write(CheckReply(hub_error=str(error), retry_after=wait))
 
 
-def _check(
-    order: CheckRequest,
-    checkpoint: Checkpoint,
-    depth: Stage,
-    base: Checkpoint | None = None,
-    scheduler: str | None = None,
-) -> list[Report]:
-    """The base is sampled once, as what it shows holds for every target."""
-    return [
-        api.check(
-            checkpoint, depth=depth, base=None if later else base, scheduler=scheduler, **target
-        )
-        for later, target in enumerate(order.settings.targets)
-    ]
+def _reports(request: CheckRequest, scratch: Path) -> Iterator[Report]:
+    """That of the headers, which stands if a limit ends the process, and then the whole one."""
+    settings, depth = request.settings, request.settings.depth
+    check = partial(api.check, target=settings.targets)
+    store = RemoteStore(request.repo_id, request.commit, request.commit)
+    headers = read_checkpoint(store)
+    yield check(headers, depth="headers").stopped_short(depth, "the check was stopped")
+    if depth == "headers":
+        return
+    base, remarks = _find_base(headers) if settings.base == "auto" else (None, ())
+    limit = settings.download_limit * GIGABYTE
+    if reason := _why_not_download(store, limit, scratch):
+        scales = with_scales(headers, scratch, limit)
+        report = check(scales, depth="weights", base=base)
+        gap = report.outcome.gaps.get("weights", f"{reason}. {_what_was_read(scales)}")
+        report = report.stopped_short(depth, gap)
+    else:
+        store.download()
+        report = check(read_checkpoint(store), depth=depth, base=base, scheduler=settings.scheduler)
+    yield replace(report, remarks=remarks)
 
 
-def _why_not_download(order: CheckRequest, store: RemoteStore, scratch: Path) -> str | None:
-    needed, limit = sum(store.needed_files().values()), order.settings.download_limit * GIGABYTE
+def _why_not_download(store: RemoteStore, limit: float, scratch: Path) -> str | None:
+    needed = sum(store.needed_files().values())
     if needed > limit:
         return f"it needs {wording.size(needed)}, over the download limit of {wording.size(limit)}"
     if needed > shutil.disk_usage(scratch).free:
@@ -91,31 +79,41 @@ def _why_not_download(order: CheckRequest, store: RemoteStore, scratch: Path) ->
     return None
 
 
-def _check_scales(
-    order: CheckRequest, headers: Checkpoint, base: Checkpoint | None, scratch: Path, obstacle: str
-) -> list[Report]:
-    checkpoint = with_scales(headers, scratch, order.settings.download_limit * GIGABYTE)
+def _what_was_read(checkpoint: Checkpoint) -> str:
     tensors = checkpoint.tensors.values()
     unread = [tensor.nbytes for tensor in tensors if not tensor.is_fetched]
     scanned = sum(tensor.nbytes for tensor in tensors) - sum(unread)
-    gap = (
-        f"{obstacle}. Every scale, zero point, norm and bias was scanned "
-        f"({wording.size(scanned)}). The weights themselves were left unread "
+    return (
+        f"Every scale, zero point, norm and bias was scanned ({wording.size(scanned)}). "
+        "The weights themselves were left unread "
         f"({wording.size(sum(unread))}, in {wording.count(len(unread), 'tensor')})"
     )
-    return [
-        stopped_short(report, order.settings.depth, report.outcome.gaps.get("weights", gap))
-        for report in _check(order, checkpoint, "weights", base)
-    ]
 
 
-def _summary(reports: Sequence[Report]) -> CheckSummary:
-    """The reports as one, with the worst first."""
-    verdict = worst(each.verdict for each in reports)
-    failures_first = sorted(reports, key=lambda each: each.verdict != verdict)
-    return CheckSummary(
-        verdict, "\n".join(markdown.render(each.document()) for each in failures_first)
-    )
+def _find_base(pushed: Checkpoint) -> tuple[Checkpoint | None, tuple[str, ...]]:
+    """The headers of the base that a quantized model's card names, or a note on why not."""
+    try:
+        name = base_in_card(pushed.store)
+    except UsageError:
+        return None, ()
+    if not read_model(pushed).method.raw:  # the card of a fine-tune names a base too
+        return None, ()
+    try:
+        repo = look_up(name, None)
+        if not repo.private or _may_show_private(pushed.store.label, repo.repo_id):
+            base = read_checkpoint(RemoteStore(repo.repo_id, repo.commit))
+            return open_sound(base).checkpoint, ()
+    except HubUnavailableError:
+        raise
+    except RepackError:
+        pass
+    return None, (f"It was not compared with its base, as {name} is missing, closed or damaged.",)
+
+
+def _may_show_private(pushed: str, base: str) -> bool:
+    """A report tells of the base, so whoever can push must not learn of any repo the token sees."""
+    owners = {name.partition("/")[0].lower() for name in (pushed, base)}
+    return len(owners) == 1 and look_up(pushed, None).private
 
 
 def _exit_with_parent() -> None:

@@ -39,31 +39,31 @@ class CheckReply(msgspec.Struct):
     """Set if the error may pass."""
 
 
-def check_in_child(order: CheckRequest, scratch: Path) -> CheckSummary:
+def check_in_child(request: CheckRequest, scratch: Path) -> CheckSummary:
     with tempfile.TemporaryDirectory(dir=scratch) as name:
-        answer_file = Path(name, "answer.json")
-        trouble = _run(order, answer_file)
-        written = answer_file.read_bytes() if answer_file.exists() else b"{}"
-    answer = msgspec.json.decode(written, type=CheckReply)
-    if answer.hub_error and answer.retry_after is not None:
-        raise HubUnavailableError(answer.hub_error, answer.retry_after)
-    if answer.hub_error:
-        raise HubError(answer.hub_error)
-    checked = answer.checked or CheckSummary("incomplete", "**INCOMPLETE**\n")
+        reply_file = Path(name, "reply.json")
+        trouble = _run(request, reply_file)
+        written = reply_file.read_bytes() if reply_file.exists() else b"{}"
+    reply = msgspec.json.decode(written, type=CheckReply)
+    if reply.hub_error and reply.retry_after is not None:
+        raise HubUnavailableError(reply.hub_error, reply.retry_after)
+    if reply.hub_error:
+        raise HubError(reply.hub_error)
+    checked = reply.checked or CheckSummary("incomplete", "**INCOMPLETE**\n")
     return CheckSummary(checked.verdict, f"{trouble}\n\n{checked.markdown}") if trouble else checked
 
 
-def _run(order: CheckRequest, answer_file: Path) -> str | None:
+def _run(request: CheckRequest, reply_file: Path) -> str | None:
     """Why the child did not finish, in words fit for a public comment."""
-    folder = answer_file.parent
-    order_file, output_file = folder / "order.json", folder / "output.txt"
-    order_file.write_bytes(msgspec.json.encode(order))
+    folder = reply_file.parent
+    request_file, output_file = folder / "request.json", folder / "output.txt"
+    request_file.write_bytes(msgspec.json.encode(request))
     caches = {"HF_HUB_CACHE": str(folder / "hub"), "HF_XET_CACHE": str(folder / "xet")}
     caches["TMPDIR"] = str(folder)
     with (
         output_file.open("wb") as output,
         subprocess.Popen(
-            [sys.executable, "-P", "-m", "repack.hub.webhook.child", order_file, answer_file],
+            [sys.executable, "-P", "-m", "repack.hub.webhook.child", request_file, reply_file],
             env=os.environ | caches | {SECRET_VARIABLE: "", "HF_HUB_DISABLE_PROGRESS_BARS": "1"},
             stdin=subprocess.PIPE,
             stdout=output,
@@ -72,17 +72,17 @@ def _run(order: CheckRequest, answer_file: Path) -> str | None:
         ) as child,
     ):
         try:
-            status = child.wait(order.settings.time_limit)
+            status = child.wait(request.settings.time_limit)
         except subprocess.TimeoutExpired:
             child.kill()
-            return f"The check reached its time limit of {order.settings.time_limit:,} s."
+            return f"The check reached its time limit of {request.settings.time_limit:,} s."
     if status == -signal.SIGTERM:
         raise InterruptedError("the check was told to stop")
     if status == 0:
         return None
-    last_words = output_file.read_bytes()[-LOGGED_BYTES:].decode(errors="replace")
-    log.warning("%s: the check ended with status %d: %r", order.repo_id, status, last_words)
-    limit = wording.size(order.settings.memory_limit * GIGABYTE)
+    output_tail = output_file.read_bytes()[-LOGGED_BYTES:].decode(errors="replace")
+    log.warning("%s: the check ended with status %d: %r", request.repo_id, status, output_tail)
+    limit = wording.size(request.settings.memory_limit * GIGABYTE)
     return (
         f"The check stopped early, at its memory limit of {limit} or on an error "
         "that is in the server's log."

@@ -16,9 +16,8 @@ from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 
 from repack.errors import UsageError
-from repack.hub.webhook import state
 from repack.hub.webhook.credentials import require_secret, require_token, start_logging
-from repack.hub.webhook.ledger import Arrival, Ledger
+from repack.hub.webhook.jobs import DATABASE, Arrival, JobStore, lock_state
 from repack.hub.webhook.payload import PAYLOAD_BYTES, PayloadError, parse_delivery
 from repack.hub.webhook.settings import WebhookSettings
 from repack.hub.webhook.worker import Worker
@@ -34,12 +33,12 @@ def run_server(settings: WebhookSettings, host: str, port: int, folder: Path) ->
     secret = require_secret()
     require_token()
     start_logging()
-    with _listen(host, port) as listener, state.claim(folder) as scratch:
-        ledger = Ledger(folder / state.LEDGER)
-        worker = Worker(settings, ledger, scratch)
+    with _listen(host, port) as listener, lock_state(folder) as scratch:
+        jobs = JobStore(folder / DATABASE)
+        worker = Worker(settings, jobs, scratch)
         thread = threading.Thread(target=worker.run_forever, daemon=True)
         thread.start()
-        app = build_app(settings, secret, ledger, worker.wake.set, thread.is_alive)
+        app = build_app(settings, secret, jobs, worker.wake.set, thread.is_alive)
         config = uvicorn.Config(
             app,
             log_config=None,
@@ -57,12 +56,12 @@ def run_server(settings: WebhookSettings, host: str, port: int, folder: Path) ->
 def build_app(
     settings: WebhookSettings,
     secret: bytes,
-    ledger: Ledger,
+    jobs: JobStore,
     wake_worker: Callable[[], None],
     is_working: Callable[[], bool],
 ) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    intake = _Intake(ledger, settings.settle)
+    intake = _Intake(jobs, settings.settle)
 
     async def receive(request: Request) -> JSONResponse:
         given = request.headers.get("X-Webhook-Secret", "").encode("latin-1")
@@ -87,9 +86,7 @@ def build_app(
 
     def health(request: Request) -> JSONResponse:
         status, code = ("ok", 200) if is_working() else ("the worker has stopped", 503)
-        return JSONResponse(
-            {"status": status, "version": __version__, "jobs": ledger.counts()}, code
-        )
+        return JSONResponse({"status": status, "version": __version__, "jobs": jobs.counts()}, code)
 
     app.add_route("/webhook", receive, ["POST"])
     app.add_route("/health", health, ["GET"])
@@ -99,8 +96,8 @@ def build_app(
 class _Intake:
     """Deliveries that arrive together share one transaction, and so one wait for the disk."""
 
-    def __init__(self, ledger: Ledger, delay: float) -> None:
-        self._ledger = ledger
+    def __init__(self, jobs: JobStore, delay: float) -> None:
+        self._jobs = jobs
         self._delay = delay
         self._turn = asyncio.Lock()
         self._batch: list[Arrival] = []
@@ -116,7 +113,7 @@ class _Intake:
     async def _write_batch(self) -> list[int]:
         async with self._turn:
             batch, self._batch = self._batch, []
-            return await asyncio.to_thread(self._ledger.add, batch, self._delay)
+            return await asyncio.to_thread(self._jobs.add, batch, self._delay)
 
 
 async def _read_body(request: Request) -> bytes | None:

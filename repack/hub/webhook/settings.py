@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from repack.errors import UsageError
-from repack.hub.repo_name import is_owner, is_repo_id
 from repack.validate.finding import Stage
 
 TargetOptions = dict[str, Any]
@@ -28,6 +27,8 @@ class WebhookSettings:
     base: Literal["auto", "none"] = "auto"
 
     def __post_init__(self) -> None:
+        from repack.hub.repo_name import is_owner, is_repo_id  # --help should not wait for it
+
         for name in self.watch:
             if not (is_owner(name) or is_repo_id(name)):
                 raise UsageError(f"--watch takes an owner or owner/repo, not {name!r:.120}")

@@ -106,7 +106,7 @@ def test_rate_limits_and_server_errors_are_retried(running):
     assert len(hub.seen("POST .*flaky/discussions")) == 2
 
 
-def test_credentials_stay_out_of_logs_and_the_ledger(running):
+def test_credentials_stay_out_of_logs_and_the_database(running):
     hub, server = running
     repo = hub.add_repo("acme/echo")
     echo = lambda request, _: Answer({"error": request.headers["Authorization"]}, 403)  # noqa: E731

@@ -42,10 +42,16 @@ def test_values_are_scanned_by_default_and_no_download_is_left(check, hub):
     assert len(downloads(hub)) == 1
 
 
-def test_the_worst_target_decides_and_comes_first(check):
+def test_one_report_covers_all_targets_and_the_worst_decides(check):
     checked = check(targets=({"tp": 1}, {"tp": 7}))
     assert checked.verdict == "fail"
-    assert checked.markdown.index("FAIL") < checked.markdown.index("PASS")
+    assert "TP 1 | pass" in checked.markdown and "TP 7 | fail" in checked.markdown
+
+
+def test_no_target_passes_on_a_scan_that_was_cut_short(check):
+    checked = check(targets=({"gpu": "l4"}, {"gpu": "h100"}), download_limit=1e-5)
+    assert checked.markdown.count("| incomplete |") == 2
+    assert "Serve it with" not in checked.markdown
 
 
 def test_past_the_download_limit_it_says_what_was_left_unread(check, hub):

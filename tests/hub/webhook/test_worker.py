@@ -9,7 +9,7 @@ import repack
 from repack.hub.webhook import worker as worker_module
 from repack.hub.webhook.comment import MARKER, parse_comment
 from repack.hub.webhook.isolation import CheckSummary
-from repack.hub.webhook.ledger import Ledger
+from repack.hub.webhook.jobs import JobStore
 from repack.hub.webhook.payload import Push
 from repack.hub.webhook.settings import WebhookSettings
 from repack.hub.webhook.worker import ATTEMPTS, Worker
@@ -25,19 +25,19 @@ SETTINGS = WebhookSettings(watch=("acme",))
 class Rig:
     def __init__(self, hub, folder):
         self.repo = hub.add_repo(NAME)
-        self.ledger = Ledger(folder / "jobs.sqlite")
-        self.worker = Worker(SETTINGS, self.ledger, folder)
+        self.jobs = JobStore(folder / "jobs.sqlite")
+        self.worker = Worker(SETTINGS, self.jobs, folder)
         self.checked = []
         self.skipped_seconds = 0
 
-    def check(self, order, scratch):
-        self.checked.append(order.commit)
-        report = repack.check(order.repo_id, revision=order.commit)
+    def check(self, request, scratch):
+        self.checked.append(request.commit)
+        report = repack.check(request.repo_id, revision=request.commit)
         return CheckSummary(report.verdict, report.to_markdown())
 
     def deliver(self, update):
         push = Push(NAME, update["ref"], update["oldSha"], update["newSha"])
-        self.ledger.add([(new_id(24), [push])])
+        self.jobs.add([(new_id(24), [push])])
         self.worker.run_due_jobs()
 
     def push(self, files, ref="refs/heads/main"):
@@ -73,7 +73,7 @@ def rig(hub, tmp_path, monkeypatch):
 def test_no_discussion_without_a_failure(rig, hub, files):
     rig.push(files)
     assert hub.seen("POST") == []
-    assert rig.ledger.counts()["done"] == 1
+    assert rig.jobs.counts()["done"] == 1
 
 
 @pytest.mark.parametrize("missing", [[LAST_SHARD], [INDEX, LAST_SHARD], [INDEX]])
@@ -89,7 +89,7 @@ def test_a_slow_upload_raises_no_alarm(rig, hub, missing):
 
 def test_an_abandoned_upload_is_reported(rig):
     rig.push(without(SHARDED, LAST_SHARD))
-    assert rig.ledger.counts()["waiting"] == 1
+    assert rig.jobs.counts()["waiting"] == 1
     rig.wait(SETTINGS.patience)
     assert LAST_SHARD in rig.repo.reports()[0].text
 
@@ -168,7 +168,7 @@ def test_a_failure_mended_during_its_check_is_not_posted(rig, hub):
 def test_a_repo_that_moved_to_another_owner_is_left_alone(rig):
     rig.repo.name = "stranger/model"
     rig.push(BROKEN)
-    assert (rig.checked, rig.ledger.counts()["failed"]) == ([], 1)
+    assert (rig.checked, rig.jobs.counts()["failed"]) == ([], 1)
 
 
 def test_a_long_outage_is_waited_out(rig, hub):
@@ -188,7 +188,7 @@ def test_retries_end(rig, hub):
     for _ in range(ATTEMPTS + 2):
         rig.wait(3600)
     assert len(hub.seen("/revision/")) == ATTEMPTS
-    assert rig.ledger.counts()["failed"] == 1
+    assert rig.jobs.counts()["failed"] == 1
 
 
 def test_a_token_in_a_checkpoint_is_not_repeated(rig):

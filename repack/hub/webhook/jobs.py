@@ -1,5 +1,7 @@
-"""The SQLite file of jobs and reports. A job stays queued until it is finished, so none is lost."""
+"""The state folder, and its SQLite file of jobs and reports. A job stays until it is finished."""
 
+import fcntl
+import shutil
 import sqlite3
 import threading
 import time
@@ -12,6 +14,7 @@ from typing import Literal
 from repack.errors import UsageError
 from repack.hub.webhook.payload import Push
 
+DATABASE = "jobs.sqlite"
 VERSION = 1
 KEEP_SECONDS = 30 * 86_400
 
@@ -63,7 +66,7 @@ class Job:
     attempts: int
 
 
-class Ledger:
+class JobStore:
     def __init__(self, path: Path) -> None:
         self._lock = threading.Lock()
         try:
@@ -156,3 +159,30 @@ class Ledger:
 def _columns(push: Push) -> tuple[str, str, str, str]:
     """No NULLs, as UNIQUE takes any two of them to differ."""
     return push.repo_id, push.ref, push.previous or "", push.commit or ""
+
+
+def make_private_folder(folder: Path) -> Path:
+    """It will hold private repos' weights and reports."""
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"--state {folder}: {error.strerror}") from None
+    return folder.absolute()
+
+
+@contextmanager
+def lock_state(folder: Path) -> Iterator[Path]:
+    """Hold `folder` against a second server, which would post twice. Gives empty scratch space."""
+    home = make_private_folder(folder)
+    scratch = home / "repack-downloads"
+    try:
+        lock = (home / "lock").open("w")
+    except OSError as error:
+        raise UsageError(f"--state {folder}: {error.strerror}") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"Another repack serve is using {folder}.") from None
+        shutil.rmtree(scratch, ignore_errors=True)  # what a killed server left
+        yield make_private_folder(scratch)
