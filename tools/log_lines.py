@@ -23,7 +23,7 @@ RECORDED = CHECKPOINTS.parent / "log-lines.json"
 
 def damaged(scratch: Path) -> Iterator[tuple[Path, int]]:
     """Each with a TP size."""
-    yield from ((case.write(scratch), 1) for case in CASES if case.expect == "fail")
+    yield from ((case.write(scratch), 1) for case in CASES if not case.warns)
     for case in REPORTED:
         case.write(scratch / case.write.__name__)
         yield scratch / case.write.__name__, 1

@@ -8,8 +8,8 @@ import repack
 from repack.checkpoint import ranges
 from repack.checkpoint.source import open_checkpoint
 from tests.support.editing import copy_checkpoint, edit_tensors
+from tests.support.hub_models import files_of
 from tests.support.paths import CHECKPOINTS
-from tests.support.stand_in_hub import files_of
 
 NAME = "acme/model"
 

@@ -15,9 +15,9 @@ from repack.checkpoint import remote, remote_calls
 from repack.checkpoint.header import FIRST_READ
 from repack.checkpoint.source import open_checkpoint
 from repack.errors import HubError
-from tests.support.hub_models import without
+from tests.support.hub_models import files_of, without
+from tests.support.loopback import Answer
 from tests.support.paths import CHECKPOINTS
-from tests.support.stand_in_hub import Answer, files_of
 
 NAME = "acme/model"
 SHARDED = CHECKPOINTS / "ct-w4a16-sharded"

@@ -11,8 +11,9 @@ import repack
 from repack.checkpoint import remote_calls
 from repack.hub.commands import upload as upload_command
 from tests.support.hub_models import BROKEN, HEALTHY, SHARDED, without
+from tests.support.loopback import Answer
 from tests.support.paths import CHECKPOINTS
-from tests.support.stand_in_hub import TOKEN, Answer
+from tests.support.stand_in_hub import TOKEN
 
 NAME = "acme/model"
 WRITE = "^(POST|PUT)"

@@ -20,7 +20,7 @@ def cases(keep):
     return pytest.mark.parametrize("case", [*filter(keep, CASES)], ids=lambda case: case.name)
 
 
-@cases(lambda case: case.repair == "exact")
+@cases(lambda case: case.exact)
 def test_an_exact_repair_gives_back_the_producers_weights(case, tmp_path):
     source = case.write(tmp_path)
     result = repack.fix(source, tmp_path / "out")
@@ -33,7 +33,7 @@ def test_an_exact_repair_gives_back_the_producers_weights(case, tmp_path):
     assert not repack.diff(original, tmp_path / "out").differences
 
 
-@cases(lambda case: case.expect == "fail" and case.repair == "none")
+@cases(lambda case: not (case.warns or case.exact))
 def test_other_damage_is_refused(case, tmp_path):
     with pytest.raises(repack.FixRefusedError, match=LOSSY.get(case.name)):
         repack.fix(case.write(tmp_path), tmp_path / "out")

@@ -1,6 +1,7 @@
 """What a check says about a checkpoint itself, in a form that is short to assert on."""
 
 import repack
+from tests.support.paths import CHECKPOINTS
 
 ABOUT_THE_PRODUCER = ("transformers-misreads", "weight-file-names", "legacy-config")
 
@@ -8,6 +9,13 @@ ABOUT_THE_PRODUCER = ("transformers-misreads", "weight-file-names", "legacy-conf
 def faults(folder, depth="weights", *, skip=ABOUT_THE_PRODUCER, **options):
     findings = repack.check(folder, depth=depth, **options).findings
     return [f for f in findings if not f.predicted and f.code not in skip]
+
+
+def new_findings(report, fixture):
+    """Those that the fixture did not have before it was edited."""
+    original = repack.check(CHECKPOINTS / fixture, depth="weights")
+    before = {(f.code, f.message) for f in original.findings}
+    return [f for f in report.findings if (f.code, f.message) not in before]
 
 
 def sole_fault(folder, code, severity, *texts, **options):

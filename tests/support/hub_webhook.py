@@ -9,7 +9,7 @@ import time
 from http.client import HTTPConnection
 from pathlib import Path
 
-from tests.support.stand_in_hub import new_id
+from tests.support.hub_models import new_id
 
 SECRET = "a-secret-for-the-tests"
 REPACK = Path(sys.executable).with_name("repack")

@@ -4,152 +4,25 @@ import base64
 import hashlib
 import json
 import re
-import threading
-from contextlib import suppress
-from dataclasses import dataclass, field
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import count
 from pathlib import Path
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import unquote
+
+from tests.support.hub_models import ACCOUNT, CREATED, Comment, Refusal, Repo, new_id
+from tests.support.hub_models import files_of as files_of
+from tests.support.loopback import Answer, LoopbackServer
 
 TOKEN = "hf_standInTokenThatMustNeverLeak"
-ACCOUNT = "repack-bot"
-CREATED = "2026-01-01T00:00:00.000Z"
 TREE_PAGE = 5
 COMMENT_CHARACTERS = 65_536
 REPO = r"(?P<repo>[^/]+/[^/]+)"
 THREAD = rf"/api/models/{REPO}/discussions/(?P<thread>\d+)"
 
-_serial = count(1)
 
-
-def new_id(length):
-    return hashlib.sha1(b"%d" % next(_serial)).hexdigest()[:length]
-
-
-def files_of(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
-
-
-@dataclass
-class Comment:
-    author: str
-    text: str
-    id: str = field(default_factory=lambda: new_id(24))
-    edits: int = 0
-    hidden: bool = False
-
-    def to_json(self):
-        latest = {"raw": "This comment has been hidden" if self.hidden else self.text}
-        data = {"edited": self.edits > 0, "hidden": self.hidden, "latest": latest}
-        author = {"name": self.author}
-        return {
-            "id": self.id,
-            "type": "comment",
-            "createdAt": CREATED,
-            "author": author,
-            "data": data,
-        }
-
-
-@dataclass
-class Thread:
-    number: int
-    title: str
-    author: str
-    is_pull_request: bool
-    comments: list
-    status: str = "open"
-
-
-@dataclass
-class Repo:
-    name: str
-    private: bool = False
-    gated: bool = False
-    commits: dict = field(default_factory=dict)
-    refs: dict = field(default_factory=dict)
-    threads: dict = field(default_factory=dict)
-
-    def commit(self, files, ref="refs/heads/main"):
-        """Make `files` the whole content of `ref`. Returns the entry of a webhook's updatedRefs."""
-        sha = new_id(40)
-        self.commits[sha] = dict(files)
-        old, self.refs[ref] = self.refs.get(ref), sha
-        return {"ref": ref, "oldSha": old, "newSha": sha}
-
-    def open_thread(self, title, author, text, is_pull_request=False):
-        number = max(self.threads, default=0) + 1
-        thread = Thread(number, title, author, is_pull_request, [Comment(author, text)])
-        self.threads[number] = thread
-        return thread
-
-    def resolve(self, revision):
-        sha = self.refs.get(revision) or self.refs.get(f"refs/heads/{revision}") or revision
-        if sha not in self.commits:
-            raise Refusal(404, "RevisionNotFound")
-        return sha
-
-    def files(self, revision="main"):
-        return self.commits[self.resolve(revision)]
-
-    def reports(self):
-        """Every comment by the token's account."""
-        comments = (comment for thread in self.threads.values() for comment in thread.comments)
-        return [comment for comment in comments if comment.author == ACCOUNT]
-
-
-@dataclass
-class Request:
-    method: str
-    path: str
-    query: dict
-    headers: object
-    body: bytes
-    sent: int = 0
-
-    @property
-    def json(self):
-        return json.loads(self.body)
-
-
-@dataclass
-class Answer:
-    body: object = b""
-    status: int = 200
-    headers: dict = field(default_factory=dict)
-
-
-class Refusal(Exception):
-    def __init__(self, status, code):
-        self.answer = Answer({"error": code}, status, {"X-Error-Code": code})
-
-
-@dataclass
-class Interception:
-    pattern: str
-    handle: object
-    times: float
-
-
-class StandInHub:
+class StandInHub(LoopbackServer):
     def __init__(self):
+        super().__init__()
         self.repos = {}
-        self.requests = []
         self._large_files = {}
-        self._interceptions = []
-        self._lock = threading.RLock()
-        self._server = _Server(("127.0.0.1", 0), _Handler)
-        self._server.hub = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
-
-    def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self._server.shutdown()
-        self._server.server_close()
 
     def environment(self, home):
         """What points a new process's huggingface_hub at this Hub and nowhere else."""
@@ -168,33 +41,7 @@ class StandInHub:
         repo.commit(files or {".gitattributes": b"*.safetensors filter=lfs\n"})
         return repo
 
-    def intercept(self, pattern, handle, times=1):
-        """Answer requests whose "METHOD /path" matches with `handle(request, usual_answer)`."""
-        self._interceptions.append(Interception(pattern, handle, times))
-
-    def fail(self, pattern, status, times=1, headers=None, *, after_acting=False):
-        def handle(request, usual):
-            if after_acting:
-                usual()
-            return Answer({"error": "Stand-in failure"}, status, headers or {})
-
-        self.intercept(pattern, handle, times)
-
-    def seen(self, pattern):
-        return [each for each in self.requests if re.search(pattern, f"{each.method} {each.path}")]
-
-    def answer(self, request):
-        with self._lock:
-            self.requests.append(request)
-            line = f"{request.method} {request.path}"
-            live = (each for each in self._interceptions if each.times > 0)
-            interception = next((each for each in live if re.search(each.pattern, line)), None)
-            if interception is None:
-                return self._route(request)
-            interception.times -= 1
-        return interception.handle(request, lambda: self._route(request))
-
-    def _route(self, request):
+    def route(self, request):
         routes = {
             "GET /api/whoami-v2": self._whoami,
             "POST /api/repos/create": self._create_repo,
@@ -216,7 +63,7 @@ class StandInHub:
         try:
             for pattern, handle in routes.items():
                 if match := re.fullmatch(pattern, f"{request.method} {request.path}"):
-                    with self._lock:
+                    with self.lock:
                         result = handle(request, **self._arguments(request, match))
                     return result if isinstance(result, Answer) else Answer(result)
             raise Refusal(404, "NoSuchRoute")
@@ -260,12 +107,8 @@ class StandInHub:
             if nested:
                 entries[top] = {"type": "directory", "path": top, "size": 0, "oid": "0" * 40}
             if recursive or not nested:
-                entries[path] = {
-                    "type": "file",
-                    "path": path,
-                    "size": len(content),
-                    "oid": _oid(content),
-                }
+                size, oid = len(content), _oid(content)
+                entries[path] = {"type": "file", "path": path, "size": size, "oid": oid}
         end = int(request.query.get("cursor", 0)) + TREE_PAGE
         more = f'<{self.url}{request.path}?recursive={recursive}&cursor={end}>; rel="next"'
         page = list(entries.values())[end - TREE_PAGE : end]
@@ -294,12 +137,8 @@ class StandInHub:
             large = path.endswith(".safetensors")
             oid = _oid(present[path], large) if path in present else None
             skip = any(map(Path(path).match, ignored.split()))
-            return {
-                "path": path,
-                "uploadMode": "lfs" if large else "regular",
-                "shouldIgnore": skip,
-                "oid": oid,
-            }
+            mode = "lfs" if large else "regular"
+            return {"path": path, "uploadMode": mode, "shouldIgnore": skip, "oid": oid}
 
         return {"files": [describe(file["path"]) for file in request.json["files"]]}
 
@@ -395,37 +234,3 @@ def _checked(text):
     if len(text) > COMMENT_CHARACTERS:
         raise Refusal(400, "The comment is too long")
     return text
-
-
-class _Server(ThreadingHTTPServer):
-    request_queue_size = 128
-
-
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def handle(self):
-        with suppress(ConnectionError):
-            super().handle()
-
-    def respond(self):
-        url = urlsplit(self.path)
-        sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        request = Request(self.command, url.path, dict(parse_qsl(url.query)), self.headers, sent)
-        answer = self.server.hub.answer(request)
-        body = answer.body if isinstance(answer.body, bytes) else json.dumps(answer.body).encode()
-        headers = {"Content-Length": len(body)} | answer.headers
-        self.close_connection = headers["Content-Length"] != len(body)
-        self.send_response(answer.status)
-        for name, value in headers.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command != "HEAD":
-            request.sent = len(body)
-            self.wfile.write(body)
-
-    do_GET = do_HEAD = do_POST = do_PUT = respond
-
-    def log_message(self, *_):
-        pass

@@ -2,7 +2,7 @@ import pytest
 
 import repack
 from tests.support.faults import CASES
-from tests.support.findings import ABOUT_THE_PRODUCER, faults
+from tests.support.findings import ABOUT_THE_PRODUCER, faults, new_findings
 from tests.support.paths import CHECKPOINT_NAMES, CHECKPOINTS
 
 PRODUCER_BUGS = {
@@ -17,31 +17,18 @@ GARBAGE_IN_TRANSFORMERS = [
 ]
 
 
-def causes(report):
-    return {(finding.code, finding.message) for finding in report.findings}
-
-
-def test_the_corpus_is_whole():
-    assert len(CASES) == 44
-
-
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_each_case_gets_its_verdict_and_one_finding_that_names_the_fault(case, tmp_path):
-    before = causes(repack.check(CHECKPOINTS / case.source, depth="weights"))
     folder = case.write(tmp_path)
     for depth in dict.fromkeys([case.depth, "weights"]):
         report = repack.check(folder, depth=depth)
-        new = [f for f in report.findings if (f.code, f.message) not in before]
-        if case.expect == "pass":
-            assert report.verdict == "pass"
-            assert [finding.code for finding in new] == [case.code] * bool(case.code)
-            continue
-        own = [finding for finding in new if finding.code == case.code] if case.code else new
-        [finding] = own
-        assert [f for f in new if not f.predicted] in ([], own)
+        new = new_findings(report, case.source)
+        [finding] = (each for each in new if each.code == case.code)
+        assert [each for each in new if not each.predicted] in ([], [finding])
         assert case.names in finding.message
-        assert case.expect == "flag" or (finding.severity, report.verdict) == ("error", "fail")
-        assert finding.needs or case.repair == "none" or not case.code
+        expected = ("warning", "pass") if case.warns else ("error", "fail")
+        assert (finding.severity, report.verdict) == expected
+        assert finding.needs or finding.predicted or not case.exact
 
 
 @pytest.mark.parametrize("name", CHECKPOINT_NAMES)

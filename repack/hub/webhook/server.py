@@ -61,7 +61,7 @@ def build_app(
     is_working: Callable[[], bool],
 ) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    intake = _Intake(jobs, settings.settle)
+    group_commit = _GroupCommit(jobs, settings.settle)
 
     async def receive(request: Request) -> JSONResponse:
         given = request.headers.get("X-Webhook-Secret", "").encode("latin-1")
@@ -73,7 +73,8 @@ def build_app(
             delivery = parse_delivery(body, settings)
             if delivery.ignored_because:
                 return JSONResponse({"ignored": delivery.ignored_because})
-            queued = await intake.store((request.headers.get("Webhook-Id", ""), delivery.pushes))
+            delivery_id = request.headers.get("Webhook-Id", "")
+            queued = await group_commit.store((delivery_id, delivery.pushes))
         except (PayloadError, ClientDisconnect) as error:
             return _refusal(400, str(error))
         except sqlite3.Error as error:
@@ -93,7 +94,7 @@ def build_app(
     return app
 
 
-class _Intake:
+class _GroupCommit:
     """Deliveries that arrive together share one transaction, and so one wait for the disk."""
 
     def __init__(self, jobs: JobStore, delay: float) -> None:

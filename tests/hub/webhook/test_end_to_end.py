@@ -12,7 +12,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from repack.hub.webhook.payload import PAYLOAD_BYTES
-from tests.support.hub_models import BROKEN, HEALTHY
+from tests.support.hub_models import ACCOUNT, BROKEN, HEALTHY
 from tests.support.hub_webhook import (
     REPACK,
     SECRET,
@@ -21,7 +21,8 @@ from tests.support.hub_webhook import (
     push_payload,
     wait_for,
 )
-from tests.support.stand_in_hub import ACCOUNT, TOKEN, Answer, StandInHub
+from tests.support.loopback import Answer
+from tests.support.stand_in_hub import TOKEN, StandInHub
 
 NAME = "acme/model"
 WATCH = ("--watch", "acme")

@@ -10,8 +10,7 @@ from repack.errors import HubError
 from repack.hub.webhook.isolation import CheckRequest, check_in_child
 from repack.hub.webhook.settings import WebhookSettings
 from tests.support.editing import copy_checkpoint, edit_tensors
-from tests.support.hub_models import HEALTHY
-from tests.support.stand_in_hub import files_of
+from tests.support.hub_models import HEALTHY, files_of
 
 NAME = "acme/model"
 

@@ -13,8 +13,8 @@ from repack.hub.webhook.jobs import JobStore
 from repack.hub.webhook.payload import Push
 from repack.hub.webhook.settings import WebhookSettings
 from repack.hub.webhook.worker import ATTEMPTS, Worker
-from tests.support.hub_models import BROKEN, HEALTHY, SHARDED, without
-from tests.support.stand_in_hub import ACCOUNT, TOKEN, Comment, new_id
+from tests.support.hub_models import ACCOUNT, BROKEN, HEALTHY, SHARDED, Comment, new_id, without
+from tests.support.stand_in_hub import TOKEN
 
 NAME = "acme/model"
 INDEX = "model.safetensors.index.json"

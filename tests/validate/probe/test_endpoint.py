@@ -1,8 +1,6 @@
 """`--endpoint`, against a stand-in on loopback. docs/probe.md has the run against a real server."""
 
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -13,45 +11,34 @@ from repack.validate.probe.loops import is_looping, is_stuck
 from repack.validate.probe.result import Completion
 from repack.workers import no_progress
 from tests.support.editing import edit_json
+from tests.support.loopback import Answer, LoopbackServer
 
 SENSE = " a city on the Seine, and home to about two million people."
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.answer(200, {"data": [m if "root" in m else {"id": m} for m in self.server.models]})
+class StandInEngine(LoopbackServer):
+    def __init__(self):
+        super().__init__()
+        self.models, self.refused, self.field = ["served"], {}, "content"
+        self.reply = lambda prompt: SENSE
 
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.seen.append((self.path, body["model"], self.headers["Authorization"]))
-        is_chat = "messages" in body
-        reply = self.server.reply(body["messages"][0]["content"] if is_chat else body["prompt"])
-        if self.path in self.server.refused:
-            self.answer(self.server.refused[self.path], {"error": "no"})
-        elif isinstance(reply, str):
-            choice = {"message": {self.server.field: reply}} if is_chat else {"text": reply}
-            self.answer(200, {"choices": [choice | {"finish_reason": "length"}]})
-        else:
-            self.answer(200, reply)
-
-    def answer(self, status, body):
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write(json.dumps(body).encode())
-
-    def log_message(self, *arguments):
-        pass
+    def route(self, request):
+        if request.method == "GET":
+            return Answer({"data": [m if "root" in m else {"id": m} for m in self.models]})
+        if request.path in self.refused:
+            return Answer({"error": "no"}, self.refused[request.path])
+        messages = request.json.get("messages")
+        reply = self.reply(messages[0]["content"] if messages else request.json["prompt"])
+        if not isinstance(reply, str):
+            return Answer(reply)
+        choice = {"message": {self.field: reply}} if messages else {"text": reply}
+        return Answer({"choices": [choice | {"finish_reason": "length"}]})
 
 
 @pytest.fixture
 def server():
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        server.models, server.refused, server.seen, server.field = ["served"], {}, [], "content"
-        server.reply = lambda prompt: SENSE
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    with StandInEngine() as server:
         yield server
-        server.shutdown()
 
 
 def check(folder, server):
@@ -94,7 +81,8 @@ def test_any_usual_url_the_served_name_and_the_key(path, server, monkeypatch):
     server.models = ["other", "org/mine"]
     sample_endpoint(server.url + path, "./mine", no_progress)
     routes = "/v1/completions", "/v1/chat/completions"
-    assert set(server.seen) == {(route, "org/mine", "Bearer key") for route in routes}
+    sent = {(r.path, r.json["model"], r.headers["Authorization"]) for r in server.seen("POST")}
+    assert sent == {(route, "org/mine", "Bearer key") for route in routes}
 
 
 def test_a_missing_route_is_noted(server):
@@ -153,7 +141,7 @@ def test_the_root_chooses_the_model_and_another_root_clears_nothing(coder, serve
     other = {"id": coder.name, "root": str(tmp_path)}
     server.models = [other, {"id": "production", "root": str(coder)}]
     assert check(coder, server).verdict == "pass"
-    assert {model for _, model, _ in server.seen} == {"production"}
+    assert {request.json["model"] for request in server.seen("POST")} == {"production"}
     server.models = [other]
     report = check(coder, server)
     assert (report.verdict, report.findings[0].code) == ("incomplete", "endpoint-other-model")
