@@ -3,7 +3,9 @@
 import fcntl
 import os
 import shutil
+import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from repack.errors import CheckpointError, OutputError, UsageError
 from repack.mapping import cut_short
 
 SPARE_BYTES = 1 << 20
+FLUSH_SECONDS = 0.1
 
 _unfinished: set[Path] = set()
 
@@ -36,8 +39,8 @@ def staged_folder(out: Path, nbytes: int) -> Iterator[Path]:
                 for leftover in staging.iterdir():  # from a run that was killed
                     shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
                 _require_space(staging, out, nbytes)
-                yield staging
-                flush(staging)
+                with _flushing(staging):
+                    yield staging
                 refuse_unsafe_output(out)
                 staging.rename(out)
             except BaseException:
@@ -57,7 +60,26 @@ def remove_unfinished() -> None:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def flush(folder: Path) -> None:
+@contextmanager
+def _flushing(folder: Path) -> Iterator[None]:
+    """Keeps the disk at work while the cores write and prove, so that little is left at the end."""
+    is_over = threading.Event()
+
+    def keep_flushing() -> None:
+        while not is_over.wait(FLUSH_SECONDS):
+            _flush(folder)
+
+    with ThreadPoolExecutor(1) as background:
+        flushes = background.submit(keep_flushing)
+        try:
+            yield
+        finally:
+            is_over.set()
+    flushes.result()  # a failed write is reported to one fsync only
+    _flush(folder)
+
+
+def _flush(folder: Path) -> None:
     """Wait until everything in `folder` is on the disk."""
     for path in (*folder.rglob("*"), folder):
         with _opened(path) as descriptor:

@@ -1,6 +1,5 @@
 """Carries out a plan: writes it, reads it back, proves it and checks it, and only then shows it."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from repack.checkpoint.checkpoint import Checkpoint, read_checkpoint
 from repack.checkpoint.json_file import dump_json
 from repack.checkpoint.manifest import INDEX, RECEIPT
-from repack.checkpoint.staging import flush, staged_folder
+from repack.checkpoint.staging import staged_folder
 from repack.checkpoint.store import FolderStore
 from repack.checkpoint.writer import index_of
 from repack.errors import FixRefusedError
@@ -50,14 +49,11 @@ def carry_out(plan: Plan, out: Path, shard_bytes: int, workers: Workers) -> Writ
         if carried.needs_index and not (folder / INDEX).exists():
             (folder / INDEX).write_bytes(index_of(read_checkpoint(FolderStore(folder))))
         carried.write(folder)
-        with ThreadPoolExecutor(1) as background:
-            flushing = background.submit(flush, folder)  # the disk works while the cores prove
-            written = read_model(read_checkpoint(FolderStore(folder, str(out))))
-            _require_library_opens(folder, written.checkpoint)
-            warnings = _require_pass(written, plan, workers)
-            proof = compare(plan.source.model, written, workers, "Proving")
-            _require_proof(proof, plan)
-            flushing.result()
+        written = read_model(read_checkpoint(FolderStore(folder, str(out))))
+        _require_library_opens(folder, written.checkpoint)
+        warnings = _require_pass(written, plan, workers)
+        proof = compare(plan.source.model, written, workers, "Proving")
+        _require_proof(proof, plan)
         (folder / RECEIPT).write_bytes(dump_json(make_receipt(plan, proof)))
     # What a producer lost stays lost, though the new format no longer shows it.
     codes = {warning.code for warning in warnings}

@@ -61,3 +61,17 @@ def test_one_value_that_is_not_the_nearest_is_seen(dtype, position):
     assert sums == pytest.approx([errors @ errors, values @ values, abs(errors).max()], rel=1e-5)
     rounded.view(np.uint16)[position] ^= 1
     assert not kernels.measure(coded_floats(values), coded_floats(rounded, FLOATS[dtype]))[3]
+
+
+@pytest.mark.parametrize("bits", [4, 8, 16])
+@pytest.mark.parametrize("most", [2, 3, 4])
+def test_counting_agrees_with_unpacked_fields(bits, most):
+    random, zero = np.random.default_rng(bits), 1 << bits - 1
+    is_live = random.permuted(np.arange(4) < random.integers(3, size=(256, 1)), axis=1)
+    is_live[random.integers(256)] = random.permutation(4) < most
+    others = zero ^ random.integers(1, 1 << bits, is_live.shape)
+    fields = np.where(is_live, others, zero).astype(f"u{max(bits // 8, 1)}").reshape(1, -1)
+    data = frozen(pack(fields, bits).view(np.uint8)[0])
+    zeros = sum(zero << shift for shift in range(0, 64, bits))
+    found = kernels.count_nonzero(data, bits, np.uint64(zeros), ~np.uint64(0))
+    assert found == (is_live.sum(), most > 2)

@@ -7,9 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from repack.checkpoint.tensor import DTYPE_BITS, Array, Tensor
-from repack.engines.problem import (
-    Problem,
-)
+from repack.engines.problem import Problem
 from repack.formats.derived import as_stored
 from repack.formats.spec import round_up
 from repack.model.module import Module
@@ -53,16 +51,17 @@ def scan_chunk(chunk: Chunk) -> ChunkResult:
     data = chunk.tensor.raw()[chunk.start : chunk.stop]
     bits = FLOAT_BITS.get(chunk.tensor.dtype)
     module = chunk.module
-    is_sparse = bool(module and module.spec and module.spec.encoding.sparsity)
-    tally = (
-        sparsity.SparsityCounter(module, chunk.start, chunk.stop) if module and is_sparse else None
-    )
+    counter = None
+    if module and module.spec and module.spec.encoding.sparsity:
+        counter = sparsity.SparsityCounter(module, chunk.start, chunk.stop)
     peak = 0
-    if bits or tally:
-        for block in tally.blocks(data) if tally else blocks(data):
-            peak = max(peak, bits.peak(block)) if bits else 0
-    problems = tally.problems() if tally else []
-    if bits and peak:
+    for block in blocks(data):  # each stays in cache for both
+        if bits:
+            peak = max(peak, bits.peak(block))
+        if counter:
+            counter.add(block)
+    problems = counter.finish() if counter else []
+    if peak:
         problems += _judge_peak(chunk, data, peak)
     if module and module.spec and module.spec.midpoint and chunk.tensor.dtype == "I8":
         problems += _check_range(chunk, module, data.view(np.int8))
@@ -73,7 +72,7 @@ def scan_chunk(chunk: Chunk) -> ChunkResult:
         start = chunk.tensor.offset + chunk.start + int(erased[0]) * CELL
         detail = f"{chunk.tensor.name} is all 0xFF from byte {start:,} of {chunk.tensor.file.name}"
         problems.append(damage.ERASED.at(chunk.owner, detail))
-    return ChunkResult(problems, cells, tally.nonzero if tally else None)
+    return ChunkResult(problems, cells, counter.nonzero if counter else None)
 
 
 def _check_range(chunk: Chunk, module: Module, codes: Array) -> list[Problem]:

@@ -5,9 +5,7 @@ import re
 from pathlib import Path
 
 from repack.checkpoint.checkpoint import Checkpoint
-from repack.engines.problem import (
-    Problem,
-)
+from repack.engines.problem import Problem
 from repack.validate.scan import damage
 from repack.workers import Workers
 

@@ -6,9 +6,7 @@ import numpy as np
 
 from repack import wording
 from repack.checkpoint.tensor import Array, Tensor
-from repack.engines.problem import (
-    Problem,
-)
+from repack.engines.problem import Problem
 from repack.errors import CheckpointError
 from repack.formats.bitmask import Bitmask
 from repack.formats.format import Format

@@ -5,9 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from repack.checkpoint.tensor import Tensor
-from repack.engines.problem import (
-    Problem,
-)
+from repack.engines.problem import Problem
 from repack.errors import CheckpointError
 from repack.formats.awq import Awq
 from repack.formats.bits import WORD_BITS, constant_row

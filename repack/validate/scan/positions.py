@@ -5,16 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from repack.checkpoint.tensor import Array
-from repack.engines.problem import (
-    Problem,
-)
+from repack.engines.problem import Problem
 from repack.formats.bitmask import Bitmask, Bitmask24
 from repack.formats.format import Format
 from repack.formats.marlin24 import Marlin24
 from repack.formats.weight import strips
 from repack.validate.scan import damage
 from repack.validate.scan.floats import blocks
-from repack.validate.scan.sparsity import count_fours, describe_block
+from repack.validate.scan.sparsity import check_blocks, describe_block
 
 FULL_RANGE = 126  # an 8-bit row scaled by its largest weight reaches at least this code
 LEAST_SHARE_OF_SHORT_ROWS = 0.05
@@ -28,7 +26,7 @@ def check_positions(weight: Format) -> Iterator[Problem]:
     elif isinstance(weight, Bitmask):
         yield from _check_offsets(weight)
         if weight.spec.encoding.sparsity == "2:4":
-            yield from _mask_blocks(weight, damage.NOT_TWO_OF_FOUR, allowed=(0, 1, 2))
+            yield from _check_mask(weight, damage.NOT_TWO_OF_FOUR, fewest=0)
 
 
 def _check_metadata(weight: Marlin24) -> list[Problem]:
@@ -60,18 +58,13 @@ def _check_pairs(weight: Bitmask24) -> list[Problem]:
 
     if all(map(has_pairs, blocks(weight.parts["bitmask"].raw()))):
         return []
-    return list(_mask_blocks(weight, damage.BAD_MASK, allowed=(2,)))
+    return list(_check_mask(weight, damage.BAD_MASK, fewest=2))
 
 
-def _mask_blocks(weight: Bitmask, fault: Problem, allowed: tuple[int, ...]) -> Iterator[Problem]:
+def _check_mask(weight: Bitmask, fault: Problem, fewest: int) -> Iterator[Problem]:
     for rows in weight.row_strips(bytes_per_weight=1):
-        counts = count_fours(weight.mask(rows))
-        wrong = (counts < min(allowed)) | (counts > max(allowed))
-        if wrong.any():
-            row, block = map(int, np.unravel_index(wrong.argmax(), wrong.shape))
-            place = describe_block(weight.module, rows.start + row, block)
-            detail = f"{place} has {counts[row, block]} positions marked in its bitmask"
-            yield fault.at(weight.module, detail, int(np.count_nonzero(wrong)))
+        flags, noun = weight.mask(rows), "positions marked in its bitmask"
+        yield from check_blocks(weight.module, flags, rows.start, noun, fewest=fewest, fault=fault)
 
 
 def _check_offsets(weight: Bitmask) -> Iterator[Problem]:

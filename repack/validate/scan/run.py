@@ -8,10 +8,7 @@ from math import prod
 from typing import NamedTuple
 
 from repack.checkpoint.tensor import Array, Tensor
-from repack.engines.problem import (
-    Problem,
-    merge,
-)
+from repack.engines.problem import Problem, merge
 from repack.errors import CheckpointError
 from repack.formats.bitmask import SparseVector
 from repack.formats.format import Format, Parts

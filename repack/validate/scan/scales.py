@@ -7,9 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from repack.checkpoint.tensor import Array, Tensor, Values
-from repack.engines.problem import (
-    Problem,
-)
+from repack.engines.problem import Problem
 from repack.formats.derived import as_stored
 from repack.formats.format import Format, companion_suffixes
 from repack.formats.spec import Scheme

@@ -1,23 +1,22 @@
 """Counts the zeros of sparse modules, and verifies every block of four that stores them."""
 
-from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 
 from repack.checkpoint.tensor import Array
-from repack.engines.problem import (
-    Problem,
-)
+from repack.engines.problem import Problem
 from repack.errors import CheckpointError
 from repack.formats.bitmask import Bitmask
+from repack.formats.coded import frozen
 from repack.formats.format import Format
 from repack.formats.marlin24 import Marlin24
 from repack.formats.weight import strips
 from repack.model.module import Module
 from repack.validate.scan import damage
-from repack.validate.scan.floats import blocks
 
+_WHOLE_WORD = (1 << 64) - 1
 _EACH_FLAG = np.uint32(0x0101_0101)
 """Multiplying by it sums a block's four one-byte flags into its top byte."""
 
@@ -28,104 +27,65 @@ class SparsityCounter:
     def __init__(self, module: Module, start: int, stop: int) -> None:
         self.weight = weight = module.weight()
         self.nonzero = 0
-        self._stores_zeros = not isinstance(weight, Bitmask | Marlin24)
         self._codes = module.parts[weight.main]
         self._bits = 8 if self._codes.dtype == "I8" else weight.bits
         self._row_bytes = max(self._codes.nbytes // weight.spec.shape[0], 1)
         self._rows = slice(start // self._row_bytes, stop // self._row_bytes)
-        self._crowded = 0
-        self._first_crowded = ""
+        self._is_compressed = isinstance(weight, Bitmask | Marlin24)
+        self._is_crowded = False
 
-    def blocks(self, data: Array) -> Iterator[Array]:
-        """The pieces of `data`, each tallied and so in cache."""
-        if not self._stores_zeros:
-            for block in blocks(data):
-                self.nonzero += self._count_kept(block)
-                yield block
-        elif self._zero_has_one_code():
-            first = self._rows.start
-            for rows in strips(len(data) // self._row_bytes, self._row_bytes):
-                block = data[rows.start * self._row_bytes : rows.stop * self._row_bytes]
-                self._tally_raw(block, slice(first + rows.start, first + rows.stop))
-                yield block
-        else:
-            with suppress(CheckpointError):  # the zero points have two readings
-                self._tally_decoded()
-            yield from blocks(data)
+    def add(self, block: Array) -> None:
+        """Takes the next bytes of the codes."""
+        if self._is_compressed or self._has_plain_blocks:
+            nonzero, is_crowded = self._count_stored(block)
+            self.nonzero += nonzero
+            self._is_crowded |= is_crowded
 
-    def problems(self) -> list[Problem]:
-        name = self.weight.module
-        if self._crowded:
-            return [damage.NOT_TWO_OF_FOUR.at(name, self._first_crowded, self._crowded)]
+    def finish(self) -> list[Problem]:
+        is_suspect = self._is_crowded and self.weight.spec.encoding.sparsity == "2:4"
+        if not self._is_compressed and (is_suspect or not self._has_plain_blocks):
+            with suppress(CheckpointError):  # zero points have two readings, or a code is too wide
+                return self._count_decoded()
         return []
 
-    def _zero_has_one_code(self) -> bool:
+    @cached_property
+    def _has_plain_blocks(self) -> bool:
         """Whether rows lie on disk as plain runs of whole blocks, with no zero points."""
         weight = self.weight
         scheme = weight.spec.encoding.weights
         return (
-            self._bits in (4, 8, 16, 32, 64)
+            self._bits in (4, 8, 16)
+            and not weight.column_major
+            and weight.spec.shape[1] * self._bits == 8 * self._row_bytes
             and weight.spec.shape[1] % 16 == 0
             and (scheme is None or scheme.symmetric)
         )
 
-    def _count_kept(self, block: Array) -> int:
-        if self._bits == 4:
-            return 2 * len(block) - _count_bits(self._zero_nibbles(block))
-        return int(np.count_nonzero(self._live(block)))
+    def _count_stored(self, data: Array) -> tuple[int, bool]:
+        from repack.formats import kernels
 
-    def _tally_raw(self, block: Array, rows: slice) -> None:
-        if self._bits == 4:
-            zeros = self._zero_nibbles(block)
-            self.nonzero += 2 * len(block) - _count_bits(zeros)
-            fours = zeros.view(np.uint16)
-            fours &= fours - 1  # clears one zero's flag, and another must remain
-            is_crowded = fours.min() == 0
+        signs = sum(1 << bit for bit in range(self._bits - 1, 64, self._bits))
+        if self._codes.dtype == "I8":
+            zeros, kept = 0, _WHOLE_WORD
+        elif self.weight.spec.midpoint:  # packed integers, whose zero is their top bit
+            zeros, kept = signs, _WHOLE_WORD
         else:
-            flags = self._live(block)
-            self.nonzero += int(np.count_nonzero(flags))
-            fours = flags.view(np.uint32)
-            fours *= _EACH_FLAG
-            is_crowded = fours.max() >> 24 > 2
-        if is_crowded and self.weight.spec.encoding.sparsity == "2:4":
-            with suppress(CheckpointError):  # a code is wider than declared
-                self._note_crowded(count_fours(live_codes(self.weight, rows)), rows.start)
+            zeros, kept = 0, _WHOLE_WORD - signs
+        if spare := -len(data) % 8:
+            data = np.pad(data, (0, spare), constant_values=zeros & 0xFF)
+        return kernels.count_nonzero(frozen(data), self._bits, np.uint64(zeros), np.uint64(kept))
 
-    def _tally_decoded(self) -> None:
+    def _count_decoded(self) -> list[Problem]:
         weight, span = self.weight, self._rows
+        nonzero, problems = 0, []
         for strip in strips(span.stop - span.start, weight.spec.shape[1], multiple=8):
             rows = slice(span.start + strip.start, span.start + strip.stop)
             flags = live_codes(weight, rows)
-            self.nonzero += int(np.count_nonzero(flags))
+            nonzero += int(np.count_nonzero(flags))
             if weight.spec.encoding.sparsity == "2:4":
-                self._note_crowded(count_fours(flags), rows.start)
-
-    def _live(self, block: Array) -> Array:
-        """A flag for each value of 8 bits or more that is not zero."""
-        dtype, size = self._codes.dtype, self._bits // 8
-        if dtype == "I8":
-            return _differs(block, 0)
-        if dtype == "I32":
-            return _differs(block, 0x80)
-        values: Array = block.view(f"u{size}")
-        return _differs(values + values, 0)  # doubling drops the sign bit
-
-    def _zero_nibbles(self, block: Array) -> Array:
-        """Bit 3 of each nibble is set if its code is zero: 8 in integers, 0 or 8 in FP4."""
-        flags: Array = block & 0x77
-        np.subtract(0x88, flags, out=flags)
-        if self.weight.spec.scheme.type == "int":
-            flags &= block
-        flags &= 0x88
-        return flags
-
-    def _note_crowded(self, counts: Array, first_row: int) -> None:
-        crowded = counts > 2
-        if not self._crowded and crowded.any():
-            row, block = np.unravel_index(crowded.argmax(), crowded.shape)
-            place = describe_block(self.weight.module, first_row + int(row), int(block))
-            self._first_crowded = f"{place} has {counts[row, block]} non-zero weights"
-        self._crowded += int(np.count_nonzero(crowded))
+                problems += check_blocks(weight.module, flags, rows.start, "non-zero weights")
+        self.nonzero = nonzero
+        return problems
 
 
 def live_codes(weight: Format, rows: slice, columns: slice | None = None) -> Array:
@@ -144,14 +104,24 @@ def live_weights(weight: Format, rows: slice, columns: slice | None = None) -> A
     return live
 
 
-def count_fours(flags: Array) -> Array:
+def check_blocks(
+    module: str,
+    flags: Array,
+    first_row: int,
+    noun: str,
+    *,
+    fewest: int = 0,
+    fault: Problem = damage.NOT_TWO_OF_FOUR,
+) -> list[Problem]:
+    """The blocks of four columns with more than two flags set, or too few."""
     whole = np.ascontiguousarray(flags[:, : flags.shape[1] // 4 * 4])
-    counts: Array = whole.view(np.uint32) * _EACH_FLAG >> 24
-    return counts
-
-
-def _count_bits(flags: Array) -> int:
-    return int(np.bitwise_count(flags.view(np.uint64)).sum(dtype=np.uint32))
+    counts = whole.view(np.uint32) * _EACH_FLAG >> 24
+    wrong = (counts < fewest) | (counts > 2)
+    if not wrong.any():
+        return []
+    row, block = map(int, np.unravel_index(wrong.argmax(), wrong.shape))
+    detail = f"{describe_block(module, first_row + row, block)} has {counts[row, block]} {noun}"
+    return [fault.at(module, detail, int(np.count_nonzero(wrong)))]
 
 
 def describe_block(module: str, row: int, block: int) -> str:
