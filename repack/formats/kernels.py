@@ -100,7 +100,7 @@ def round_to_bytes(values: Array, size: int, steps: Array, codes: Array) -> None
 
 
 @kernel
-def count_nonzero(data: Array, bits: int, zeros: int, kept: int) -> tuple[int, bool]:
+def count_nonzero(data: Array, bits: int, zeros: np.uint64, kept: np.uint64) -> tuple[int, bool]:
     """How many fields are not zero, and whether over two in a block of four are not.
 
     A field is zero if, in a 64-bit word of them, its `kept` bits are those of `zeros`.
