@@ -16,11 +16,11 @@ from nbclient import NotebookClient
 
 import repack
 from repack import cli
-from repack.validate import rule, subject
 from tests.support import geometries as real
 from tests.support.editing import copy_checkpoint, edit_json
 from tests.support.hub_models import HEALTHY
 from tests.support.paths import CHECKPOINTS, ROOT
+from tools.architectures.coverage import coverage
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FOLDERS = {
@@ -57,7 +57,7 @@ def blocks(page, *languages):
 
 
 def commands(page):
-    lines = "\n".join(blocks(page, "sh", "")).replace("\\\n", "").splitlines()
+    lines = "\n".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
     return [line.strip() for line in lines if re.match(r"\s*(echo .*\| )?repack ", line)]
 
 
@@ -101,32 +101,59 @@ def test_the_commands_run(page, desk):
             )
 
 
-@pytest.mark.parametrize(
-    "name", ["README.md", "docs/api.md", "docs/hub.md", "docs/contributing.md"]
-)
-def test_the_python_runs(name, desk, monkeypatch):
-    monkeypatch.setattr(subject.config_rule, "checks", dict(subject.config_rule.checks))
-    monkeypatch.setattr(rule, "RULES", dict(rule.RULES))
-    (code,) = (block for block in blocks(ROOT / name, "python") if "(Method)" not in block)
+@pytest.mark.parametrize("name", ["README.md", "docs/api.md", "docs/hub.md"])
+def test_the_python_raises_nothing(name, desk):
+    (code,) = blocks(ROOT / name, "python")
     exec(f"import repack\n{code}", {})
 
 
-def test_the_recipe_for_a_method_needs_no_other_file(tmp_path):
-    (code,) = (b for b in blocks(ROOT / "docs/contributing.md", "python") if "(Method)" in b)
-    shutil.copytree(ROOT / "repack", tmp_path / "repack")
-    (tmp_path / "repack/formats/methods/fbgemm.py").write_text(code)
-    source = copy_checkpoint("ct-fp8-dynamic-channel", tmp_path / "source")
-    with edit_json(source / "config.json") as config:
-        config["quantization_config"] = {"quant_method": "fbgemm_fp8"}
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "toml")], ids=lambda page: page.name
+)
+def test_a_repack_toml_is_taken_as_it_stands(page, desk):
+    Path("repack.toml").write_text(*blocks(page, "toml"))
+    arguments = ["check", "org/model-w4a16", "--json"]
+    report = json.loads(CliRunner().invoke(cli.repack, arguments, catch_exceptions=False).stdout)
+    assert [each["target"]["gpu"] for each in report["targets"]] == ["L4", "H100"]
+
+
+@pytest.fixture
+def follow_recipe(tmp_path):
+    """Adds the docs' code to a copy of the package as one file, and gives that copy's command."""
 
     def run(*words):
         command = [sys.executable, "-m", "repack", *words, "--json"]
         return json.loads(subprocess.run(command, cwd=tmp_path, capture_output=True).stdout)
 
+    def follow(marker, path):
+        (code,) = (b for b in blocks(ROOT / "docs/contributing.md", "python") if marker in b)
+        shutil.copytree(ROOT / "repack", tmp_path / "repack")
+        (tmp_path / "repack" / path).write_text(code)
+        return run
+
+    return follow
+
+
+def test_the_recipe_for_a_rule_needs_no_other_file(follow_recipe, tmp_path):
+    run = follow_recipe("@config_rule", "validate/rules/cache.py")
+    (tmp_path / "config.json").write_text(json.dumps(real.LLAMA_8B | {"use_cache": False}))
+    assert [finding["code"] for finding in run("check", "config.json")["findings"]] == ["cache-off"]
+
+
+def test_the_recipe_for_a_method_needs_no_other_file(follow_recipe, tmp_path):
+    run = follow_recipe("(Method)", "formats/methods/fbgemm.py")
+    source = copy_checkpoint("ct-fp8-dynamic-channel", tmp_path / "source")
+    with edit_json(source / "config.json") as config:
+        config["quantization_config"] = {"quant_method": "fbgemm_fp8"}
+
     findings = run("check", "source", "--depth", "weights")["findings"]
     assert {finding["code"] for finding in findings} <= {"unknown-kernel", "unsupported-format"}
     run("fix", "source", "out", "--format", "compressed-tensors")
     assert not repack.diff(CHECKPOINTS / "ct-fp8-dynamic-channel", tmp_path / "out").differences
+
+
+def test_the_page_of_covered_architectures_is_up_to_date():
+    assert (ROOT / "docs/coverage.md").read_text() == f"{coverage()}\n", "run `make docs`"
 
 
 def test_the_notebook_runs_and_shows_html():
