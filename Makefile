@@ -42,7 +42,6 @@ bench: $(VENV)/.installed-dev $(VLLM_VENV)/.installed
 
 conformance: $(VENV)/.installed-dev $(VLLM_VENV)/.installed
 	$(BIN)/python -m tools.engines.conformance $(VLLM_VENV)/bin/python $(ARGS)
-	$(BIN)/python -m tools.engines.fixes $(VLLM_VENV)/bin/python vllm sglang
 
 record: $(VENV)/.installed-dev $(VLLM_VENV)/.installed
 	$(BIN)/python -m tools.engines.record $(VLLM_VENV)/bin/python $(RELEASE) $(ARGS)

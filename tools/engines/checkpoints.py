@@ -52,7 +52,8 @@ def write_headers(config: Json, folder: Path) -> Path:
         )
         scale_dtype = "F32" if model.method.name == "fp8" and encoding.weights else "BF16"
         scale_dtype = getattr(FORMATS[encoding.format], "scale_dtype", scale_dtype)
-        layout = full_layout(WeightSpec(slot.blueprint.matrix, encoding, scale_dtype))
+        shape = slot.blueprint.stored_shape(() if encoding.weights else ("weight",))
+        layout = full_layout(WeightSpec(shape, encoding, scale_dtype))
         entries |= {f"{name}.{end}": Entry(p.dtype, p.shape or ()) for end, p in layout.items()}
     folder.mkdir(parents=True)
     create_shards(folder, [entries])

@@ -2,8 +2,9 @@
 
     python -m tools.engines.conformance BASE_PYTHON [--seed N] [--count N] [--record] [RELEASE ...]
 
-With no RELEASE, it takes every one that has a profile. The exit status is 1 if there is a false
-pass, or if 1% of a release's cases are false errors.
+With no RELEASE, it takes every one that has a profile. Each engine's newest also loads a fix of
+every fixture. The exit status is 1 if there is a false pass, if 1% of a row's cases are false
+errors, or if a fix fails.
 """
 
 import argparse
@@ -11,80 +12,58 @@ import random
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
-from itertools import groupby
 from pathlib import Path
+from typing import get_args
 
 import msgspec
 
-from repack.engines.chips import CHIPS, Chip
-from repack.engines.oracle.client import Oracle
-from repack.engines.releases import TITLES, Release, parse_release, recorded_releases
+from repack.engines.chips import CHIPS, Chip, Platform
+from repack.engines.releases import TITLES, newest, parse_release, recorded_releases
 from tools.engines import evidence
+from tools.engines.answers import Answers, Trial
 from tools.engines.draw import draw
-from tools.engines.environment import python_of
-from tools.engines.evidence import Trial
+from tools.engines.fixes import fixes_load, sample_of_fixes
 
 MOST_FALSE_ERRORS = 0.01
+OLDEST_CAPABILITY = 75
+HEADING = f"| Target | Cases | {' | '.join(map(str.capitalize, evidence.OUTCOMES))} |"
 
 
-def ask(release: Release, python: str, cases: list, scratch: Path) -> list[Trial]:
-    trials = []
-    for (chip, has_toolkit), its_cases in groupby(
-        cases, lambda case: (case.chip, case.cuda_toolkit)
-    ):
-        with Oracle(python, release.engine, CHIPS[chip], has_toolkit) as oracle:
-            for case in its_cases:
-                request = evidence.request_of(case, evidence.write_case(case, scratch))
-                trials.append(Trial(case, oracle.ask(request)))
-    return trials
+def chips_of(platform: Platform) -> list[Chip]:
+    """One for each kind that engines tell apart."""
+    chips = (chip for chip in CHIPS.values() if chip.platform == platform and chip.like is None)
+    return [chip for chip in chips if chip.capability >= OLDEST_CAPABILITY]
 
 
-def report(title: str, release: Release, trials: list[Trial], scratch: Path) -> bool:
-    """Print every difference and the tally. Returns whether `check` conforms."""
-    tally: Counter[str] = Counter()
-    for trial in trials:
-        if trial.answer.fell_short:
-            tally["oracle fell short"] += 1
+def conforms(answers: Answers, options: argparse.Namespace) -> bool:
+    """Prints every difference, and a row for each platform that the release has a profile for."""
+    release, results = answers.release, []
+    for platform in get_args(Platform):
+        chips = [c for c in chips_of(platform) if not options.chips or c.name in options.chips]
+        if not any(map(release.profile.covers, chips)):
             continue
-        outcome, detail, kernels_agree = evidence.compare(trial, release, scratch)
-        tally[outcome] += 1
-        tally["other kernel"] += not kernels_agree
-        if outcome.startswith("false"):
-            print(f"{outcome}: {detail:.300}\n  {msgspec.json.encode(trial.case).decode()}")
-    print(f"{title}: {len(trials)} cases, {dict(sorted(tally.items()))}", flush=True)
-    return not tally["false pass"] and tally["false error"] < MOST_FALSE_ERRORS * len(trials)
-
-
-def conforms(release: Release, python: str, options: argparse.Namespace, scratch: Path) -> bool:
-    results = []
-    for platform, chips in _platforms(release, options.chips).items():
-        trials = ask(
-            release, python, draw(options.seed, options.count, chips, options.cuda_toolkit), scratch
-        )
-        trials = [_confirmed(trial, release, python, scratch) for trial in trials]
+        cases = draw(options.seed, options.count, chips, options.cuda_toolkit)
+        trials = [answers.ask(case) for case in cases]
+        judged = [judge(trial, answers) for trial in trials]
+        tally = Counter(outcome for _, outcome in judged)
+        cells = " | ".join(str(tally[outcome]) for outcome in evidence.OUTCOMES)
+        print(f"| {release}, {platform} | {len(cases)} | {cells} |", flush=True)
         if options.record:
-            answered = [trial for trial in trials if not trial.answer.fell_short]
+            answered = [trial for trial, outcome in judged if outcome != evidence.NO_ANSWER]
             evidence.write_trials(evidence.evidence_path(release, platform), answered)
-        results.append(report(f"{release} on {platform}", release, trials, scratch))
+        most = MOST_FALSE_ERRORS * (len(cases) - tally[evidence.NO_ANSWER])
+        results.append(not tally["false pass"] and tally["false error"] < most)
     return all(results)
 
 
-def _confirmed(trial: Trial, release: Release, python: str, scratch: Path) -> Trial:
-    """One model can leave settings behind that break a later one, so ask again in a new process."""
-    if trial.answer.is_sound or trial.answer.fell_short:
-        return trial
-    is_false = evidence.compare(trial, release, scratch).outcome == "false pass"
-    return ask(release, python, [trial.case], scratch)[0] if is_false else trial
-
-
-def _platforms(release: Release, wanted: Sequence[str]) -> dict[str, list[Chip]]:
-    """The chips of the release's profile."""
-    platforms: dict[str, list[Chip]] = {}
-    for chip in map(CHIPS.get, wanted or CHIPS):
-        if chip.like is None and release.profile.covers(chip):
-            platforms.setdefault(chip.platform, []).append(chip)
-    return platforms
+def judge(trial: Trial, answers: Answers) -> tuple[Trial, str]:
+    """A false pass is asked again, in case an earlier model had left its settings behind."""
+    outcome, detail, _ = evidence.compare(trial, answers.release, answers.scratch)
+    if outcome == "false pass" and not trial.is_alone:
+        return judge(answers.ask(trial.case, alone=True), answers)
+    if outcome.startswith("false"):
+        print(f"{outcome}: {detail:.300}\n  {msgspec.json.encode(trial.case).decode()}")
+    return trial, outcome
 
 
 def argument_parser(description: str) -> argparse.ArgumentParser:
@@ -105,18 +84,15 @@ def main() -> int:
     parser.add_argument("releases", nargs="*", type=parse_release, metavar="RELEASE")
     parser.add_argument("--record", action="store_true", help="keep the answers for the tests")
     options = parser.parse_intermixed_args()
-    print(f"seed {options.seed}", flush=True)
+    print(f"seed {options.seed}\n{HEADING}", flush=True)
     every = [release for engine in TITLES for release in recorded_releases(engine)]
+    results = []
     with tempfile.TemporaryDirectory() as scratch:
-        results = [
-            conforms(
-                release,
-                python_of(release, options.python, options.environments),
-                options,
-                Path(scratch),
-            )
-            for release in options.releases or every
-        ]
+        for release in options.releases or every:
+            with Answers(release, options.python, options.environments, Path(scratch)) as answers:
+                results.append(conforms(answers, options))
+            if release == newest(release.engine):
+                results.append(fixes_load(release, answers.python, sample_of_fixes(options.seed)))
     return int(not all(results))
 
 

@@ -9,14 +9,19 @@ from repack.checkpoint.json_file import Json
 from repack.engines.chips import Chip
 from tests.support.synthetic import SCHEMES
 from tools.cases import draw_cases
+from tools.engines.case import Case
 from tools.engines.checkpoints import quantized
 from tools.engines.families import MODEL_TYPES, VENDOR_KEYS, small_config
+from tools.engines.producers import EXPORTS
 from tools.engines.schemes import CT, usual_schemes, variants
+
+PRODUCERS = 0.25
+"""The share of models that a real producer saved."""
 
 OTHER_FORMATS = 0.25
 """The share of models in the formats that `tools.cases` does not draw."""
 
-OTHER_FAMILIES = 0.25
+OTHER_FAMILIES = 0.3
 """The same for its families."""
 
 WITH_VENDOR_KEYS = 0.9
@@ -24,19 +29,9 @@ _USUAL_SCHEMES = (
     *("dense", "w4a16", "w4a16-g64", "w8a16", "w8a8", "gptq", "awq"),
     *("ct-fp8", "ct-fp8-block", "fp8", "fp8-block", "nvfp4"),
 )
+_TP_SIZES = (1, 1, 2, 2, 4)
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _FEWER = {60: 6, 64: 8}  # loading takes time for each expert, and shows nothing more
-
-
-class Case(msgspec.Struct, frozen=True, omit_defaults=True):
-    config: Json
-    chip: str
-    tp: int = 1
-    dtype: str = "auto"
-    quantization: str | None = None
-    expert_parallel: bool = False
-    cuda_toolkit: bool = False
-    has_tensors: bool = True
 
 
 def draw(seed: int, count: int, chips: Sequence[Chip], cuda_toolkit: bool = False) -> list[Case]:
@@ -50,6 +45,9 @@ def draw(seed: int, count: int, chips: Sequence[Chip], cuda_toolkit: bool = Fals
 
 def _case(random: Random, drawn: Json, chip: Chip) -> Case:
     config, at_load = drawn["config"], drawn["quantization"]
+    if random.random() < PRODUCERS:
+        name = random.choice(list(EXPORTS))
+        return Case(export=name, chip=chip.name, tp=random.choice(_TP_SIZES))
     if random.random() < OTHER_FAMILIES:
         return _of_any_family(random, chip)
     config |= {key: _FEWER[config[key]] for key in _EXPERT_COUNTS if config.get(key) in _FEWER}
@@ -60,9 +58,8 @@ def _case(random: Random, drawn: Json, chip: Chip) -> Case:
     if random.random() < WITH_VENDOR_KEYS:
         config = config | VENDOR_KEYS.get(config["model_type"], {})
     options = {key: drawn[key] for key in ("tp", "dtype", "quantization", "expert_parallel")}
-    return Case(
-        config, chip.name, **options, has_tensors=not (is_wrapper or at_load or has_cache_scales)
-    )
+    has_tensors = not (is_wrapper or at_load or has_cache_scales)
+    return Case(config=config, chip=chip.name, has_tensors=has_tensors, **options)
 
 
 def _of_any_family(random: Random, chip: Chip) -> Case:
@@ -73,7 +70,7 @@ def _of_any_family(random: Random, chip: Chip) -> Case:
         config = _in_another_format(random, config)
     else:
         config = quantized(config, SCHEMES[random.choice(_USUAL_SCHEMES)])
-    return Case(config, chip.name, random.choice((1, 1, 2, 2, 4)))
+    return Case(config=config, chip=chip.name, tp=random.choice(_TP_SIZES))
 
 
 def _in_another_format(random: Random, config: Json) -> Json:

@@ -1,8 +1,6 @@
 """What a release answered about random cases, and how `check` stands to those answers."""
 
 import gzip
-import hashlib
-from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,66 +10,42 @@ import repack
 from repack.checkpoint.checkpoint import CONFIG
 from repack.engines.installed import AFTER_LOADING, WHILE_LOADING
 from repack.engines.kernels.names import METHOD_NAMES, short_name
-from repack.engines.oracle.client import Answer, Request
+from repack.engines.oracle.client import Answer
 from repack.engines.problem import WRONG_NUMBERS
 from repack.engines.releases import Release
-from repack.report.check import Report
 from tests.support.paths import ROOT
-from tools.engines.checkpoints import write_headers
-from tools.engines.draw import Case
+from tools.engines.answers import Trial
 
 FOLDER = ROOT / "fixtures" / "engines"
-AGREEMENTS = ("both run", "both fail", "fails later")
+NO_ANSWER = "no answer"
+OUTCOMES = (
+    "both run",
+    "both fail",
+    "fails later",
+    "incomplete",
+    NO_ANSWER,
+    "false pass",
+    "false error",
+)
 _SIDE_FILES = ("tokenizer-missing", "processor-missing")  # a case has none, and needs none
 _ROLES = {"fused_qkv_a": "qkv_a", "kv_a_proj_with_mqa": "kv_a"}
 
 
-class Trial(msgspec.Struct, frozen=True):
-    case: Case
-    answer: Answer
-
-
 class Comparison(NamedTuple):
     outcome: str
-    """One of `AGREEMENTS`, `incomplete`, `false pass` or `false error`."""
+    """One of `OUTCOMES`."""
 
     detail: str = ""
     kernels_agree: bool = True
 
 
-def write_case(case: Case, scratch: Path) -> Path:
-    folder = (
-        scratch / hashlib.sha256(msgspec.json.encode([case.config, case.has_tensors])).hexdigest()
-    )
-    if case.has_tensors:
-        return write_headers(case.config, folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / CONFIG).write_bytes(msgspec.json.encode(case.config))
-    return folder
-
-
-def request_of(case: Case, folder: Path) -> Request:
-    return Request(str(folder), case.tp, case.dtype, case.quantization, case.expert_parallel)
-
-
-def target_options(case: Case, release: Release) -> dict[str, object]:
-    keys = "tp", "dtype", "quantization", "expert_parallel", "cuda_toolkit"
-    return {key: getattr(case, key) for key in keys} | {
-        "gpu": case.chip,
-        "engine": release.requirement,
-    }
-
-
-@lru_cache(maxsize=1024)
-def _report(source: Path, **target: object) -> Report:
-    return repack.check(source, depth="headers", **target)
-
-
 def compare(trial: Trial, release: Release, scratch: Path) -> Comparison:
     case, answer = trial.case, trial.answer
-    folder = write_case(case, scratch)
+    if answer.fell_short:
+        return Comparison(NO_ANSWER, answer.fault)
+    folder = case.write(scratch)
     source = folder if case.has_tensors else folder / CONFIG
-    report = _report(source, **target_options(case, release))
+    report = repack.check(source, depth="headers", **case.target_options(release))
     fault = answer.fault
     findings = [f for f in report.findings if f.verdict != "pass" and f.code not in _SIDE_FILES]
     errors = [finding for finding in findings if finding.severity == "error"]

@@ -7,9 +7,9 @@ from random import Random
 from repack.checkpoint.json_file import Json
 
 MODEL_TYPES = """
-    cohere2 deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 exaone4 gemma gemma2 gemma3
-    gemma3_text gemma4 gemma4_text glm4 glm4_moe glm4_moe_lite glm_moe_dsa gpt_neox
-    granite granitemoe idefics3 lfm2 llama llama4 llama4_text
+    cohere2 deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 exaone4 falcon gemma gemma2 gemma3
+    gemma3_text gemma4 gemma4_text glm4 glm4_moe glm4_moe_lite glm_moe_dsa gpt2 gpt_neox
+    granite granitemoe idefics3 lfm2 llama llama4 llama4_text llava
     minimax_m2 ministral3 mistral mistral3 mixtral nemotron_h olmo2 olmo3 opt phi phi3 qwen2
     qwen2_5_vl qwen2_moe qwen2_vl qwen3 qwen3_5 qwen3_5_moe qwen3_moe qwen3_next qwen3_vl
     qwen3_vl_moe smollm3 starcoder2

@@ -10,16 +10,29 @@ import shutil
 import sys
 import tempfile
 from collections import Counter
-from itertools import product
+from itertools import groupby, product, starmap
+from operator import attrgetter
 from pathlib import Path
+from random import Random
+from typing import NamedTuple
 
 import repack
 from repack.engines.chips import CHIPS
 from repack.engines.oracle.client import Oracle, Request
 from repack.engines.releases import Release, parse_release
 from repack.rewrite.request import parse_tp_sizes
+from repack.rewrite.support_matrix import TP_SIZES
 from tests.support.paths import CHECKPOINTS, EXPORTS
 from tools.engines.environment import python_of
+
+CHIP_NAMES = ("sm_80", "sm_90")
+SOURCES = sorted([*CHECKPOINTS.iterdir(), *EXPORTS.iterdir()])
+
+
+class Job(NamedTuple):
+    chip: str
+    source: Path
+    tp: int
 
 
 def try_fix(oracle: Oracle, source: Path, out: Path, tp: int, **options: object) -> str:
@@ -38,19 +51,24 @@ def try_fix(oracle: Oracle, source: Path, out: Path, tp: int, **options: object)
     return "oracle fell short" if answer.fell_short else "failed"
 
 
-def fixes_load(release: Release, options: argparse.Namespace) -> bool:
-    python, tally = python_of(release, options.python, options.environments), Counter()
-    sources = sorted([*CHECKPOINTS.iterdir(), *EXPORTS.iterdir()])
-    for chip in options.chips.split(","):
-        target = {"gpu": chip, "engine": release.requirement, "format": options.format}
+def sample_of_fixes(seed: int) -> list[Job]:
+    """Each fixture once."""
+    random = Random(seed)
+    return sorted(Job(random.choice(CHIP_NAMES), each, random.choice(TP_SIZES)) for each in SOURCES)
+
+
+def fixes_load(release: Release, python: str, jobs: list[Job], format: str | None = None) -> bool:
+    tally = Counter()
+    for chip, its_jobs in groupby(jobs, attrgetter("chip")):
+        target = {"gpu": chip, "engine": release.requirement, "format": format}
         with (
             Oracle(python, release.engine, CHIPS[chip]) as oracle,
             tempfile.TemporaryDirectory() as scratch,
         ):
-            for source, tp in product(sources, options.tp):
+            for _, source, tp in its_jobs:
                 out = Path(scratch, f"{source.name}-{tp}")  # SGLang keeps configs by their path
                 tally[try_fix(oracle, source, out, tp, **target)] += 1
-    print(f"{release}: {dict(sorted(tally.items()))}", flush=True)
+    print(f"fixes for {release}: {dict(sorted(tally.items()))}", flush=True)
     return not tally["failed"]
 
 
@@ -58,12 +76,16 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("python")
     parser.add_argument("releases", nargs="+", type=parse_release, metavar="RELEASE")
-    parser.add_argument("--chips", default="sm_80,sm_90")
-    parser.add_argument("--tp", type=parse_tp_sizes, default="1,2,4,8")
+    parser.add_argument("--chips", type=lambda names: names.split(","), default=CHIP_NAMES)
+    parser.add_argument("--tp", type=parse_tp_sizes, default=TP_SIZES)
     parser.add_argument("--format")
     parser.add_argument("--environments", type=Path, default=Path("build/engines"))
     options = parser.parse_args()
-    results = [fixes_load(release, options) for release in options.releases]
+    jobs = list(starmap(Job, product(options.chips, SOURCES, options.tp)))
+    results = []
+    for release in options.releases:
+        python = python_of(release, options.python, options.environments)
+        results.append(fixes_load(release, python, jobs, options.format))
     return int(not all(results))
 
 

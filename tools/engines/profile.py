@@ -1,17 +1,13 @@
 """Puts small models to a release of an engine, and writes its answers as its profile."""
 
-import hashlib
-import json
-from functools import cache
+from functools import cache, partial
 from itertools import product
-from pathlib import Path
 
 import msgspec
 
 from repack.checkpoint.json_file import Json
 from repack.engines.chips import Chip, Feature
 from repack.engines.gpus import Gpu
-from repack.engines.oracle.client import Answer, Oracle, Request
 from repack.engines.predict import predict
 from repack.engines.profiles.profile import (
     LACKING,
@@ -34,13 +30,16 @@ from repack.formats.methods.modelopt import ALGORITHMS
 from repack.model.model import Model
 from tests.support.families import family_config
 from tests.support.synthetic import SCHEMES
-from tools.engines.checkpoints import quantized, read_config, write_headers
+from tools.engines.answers import Answers
+from tools.engines.case import Case
+from tools.engines.checkpoints import quantized, read_config
 from tools.engines.families import (
     MODEL_TYPES,
     small_config,
     with_tied_head,
     without_each_vendor_key,
 )
+from tools.engines.producers import EXPORTS
 from tools.engines.schemes import Choice, usual_schemes, variants
 from tools.readers.tables import write_table
 
@@ -65,76 +64,81 @@ FAMILY_SCHEMES = [
 ]
 
 
-class Prober:
-    def __init__(self, scratch: Path) -> None:
-        self._scratch = scratch
-
-    def observe(self, oracle: Oracle, config: Json, **options: object) -> Observation | None:
-        name = hashlib.sha256(json.dumps(config).encode()).hexdigest()
-        answer = oracle.ask(Request(str(write_headers(config, self._scratch / name)), **options))
-        if answer.fell_short:
-            print(f"fell short on {config['model_type']}: {answer.error:.200} in {answer.where}")
-            return None
-        # A key that a library forbids is a fault of that config, and rules of their own judge it.
-        return None if "Extra inputs" in (answer.error or "") else observation(answer)
-
-    def scheme_rows(self, oracle: Oracle, chip: Chip) -> dict[str, Row]:
-        rows: dict[str, Row] = {}
-        dtypes = ("bfloat16", "float16") if chip.has(Feature.BFLOAT16) else ("float16",)
-        for dtype, is_routed in product(dtypes, (False, True)):
-            in_bfloat16 = rows.get(scheme_row(chip, "bfloat16", is_routed=is_routed), {})
-            linear = rows.get(scheme_row(chip, dtype, is_routed=False), {})
-            row = rows[scheme_row(chip, dtype, is_routed=is_routed)] = {}
-            for usual in usual_schemes():
-                for choice in (usual, *variants(*usual)):
-                    key, config = _scheme_probe(choice, is_routed)
-                    if is_routed and not (key in linear and linear[key].is_sound):
-                        found = None  # its attention would be refused first
-                    else:
-                        found = self.observe(oracle, config, dtype=dtype)
-                    if found:
-                        row[key] = found
-                    is_news = found and found.is_sound and found != in_bfloat16.get(key)
-                    if choice == usual and not is_news:
-                        break
-        return rows
-
-    def family_rows(self, oracle: Oracle, release: Release, chip: Chip) -> dict[str, Row]:
-        rows: dict[str, Row] = {}
-        for model_type in MODEL_TYPES:
-            config = small_config(model_type)
-            plain = self.observe(oracle, config)
-            if not (plain and plain.is_sound):
-                continue
-            tried = {TIED: self.observe(oracle, with_tied_head(config))}
-            if not read_config(config).architecture.has_latent_attention:
-                # A loader that expects smaller heads takes a slice of the stored ones in silence.
-                tried[OWN_HEAD_SIZE] = self.observe(oracle, small_config(model_type, hidden=1024))
-            for key, lacking in without_each_vendor_key(config).items():
-                tried[LACKING + key] = self.observe(oracle, lacking)
-            for choice in FAMILY_SCHEMES:
-                labelled = quantized(config, choice)
-                model = read_config(labelled)
-                if tp := next(
-                    (tp for tp in (2, 1) if _is_expected_to_run(model, release, chip, tp)), 0
-                ):
-                    tried[family_key(*choice)] = self.observe(oracle, labelled, tp=tp)
-            failed = {key: found for key, found in tried.items() if found and not found.is_sound}
-            rows[family_row(model_type, chip.platform)] = failed
-        return rows
-
-
-def record_profile(release: Release, python: str, chips: list[Chip], scratch: Path) -> None:
-    """Families come last, so that they hold only what the schemes do not explain."""
-    prober, rows = Prober(scratch), {}
+def record_profile(answers: Answers, chips: list[Chip]) -> None:
+    """Adds the rows that it lacks. Families come last, to hold only what schemes do not explain."""
+    release = answers.release
+    rows = dict(release.profile or {})
     for chip in chips:
-        with Oracle(python, release.engine, chip) as oracle:
-            rows |= prober.scheme_rows(oracle, chip)
+        if scheme_row(chip, "float16", is_routed=False) not in rows:
+            rows |= _scheme_rows(answers, chip)
     _write(release, rows)
     for chip in (chip for chip in chips if chip.name in FAMILY_CHIPS):
-        with Oracle(python, release.engine, chip) as oracle:
-            rows |= prober.family_rows(oracle, release, chip)
+        for model_type in sorted({*MODEL_TYPES, *(each.model_type for each in EXPORTS.values())}):
+            key = family_row(model_type, chip.platform)
+            if key not in rows and (row := _family_row(answers, chip, model_type)) is not None:
+                rows[key] = row
     _write(release, rows)
+
+
+def _observe(answers: Answers, chip: Chip, **case: object) -> Observation | None:
+    answer = answers.ask(Case(chip=chip.name, **case)).answer
+    # A key that a library forbids is a fault of that config, and rules of their own judge it.
+    if answer.fell_short or "Extra inputs" in (answer.error or ""):
+        return None
+    if answer.error:
+        first_line = answer.error.strip().partition("\n")[0]
+        return Observation(error=first_line[:LONGEST_ERROR].strip())
+    if answer.unloaded:
+        return Observation(unloaded=answer.unloaded[0])
+    kernels = answer.kernels.get("experts") or answer.kernels.get("down", ())
+    return Observation(kernel="+".join(kernels))
+
+
+def _scheme_rows(answers: Answers, chip: Chip) -> dict[str, Row]:
+    rows: dict[str, Row] = {}
+    dtypes = ("bfloat16", "float16") if chip.has(Feature.BFLOAT16) else ("float16",)
+    for dtype, is_routed in product(dtypes, (False, True)):
+        in_bfloat16 = rows.get(scheme_row(chip, "bfloat16", is_routed=is_routed), {})
+        linear = rows.get(scheme_row(chip, dtype, is_routed=False), {})
+        row = rows[scheme_row(chip, dtype, is_routed=is_routed)] = {}
+        for usual in usual_schemes():
+            for choice in (usual, *variants(*usual)):
+                key, config = _scheme_probe(choice, is_routed)
+                if is_routed and not (key in linear and linear[key].is_sound):
+                    found = None  # its attention would be refused first
+                else:
+                    found = _observe(answers, chip, config=config, dtype=dtype)
+                if found:
+                    row[key] = found
+                is_news = found and found.is_sound and found != in_bfloat16.get(key)
+                if choice == usual and not is_news:
+                    break
+    return rows
+
+
+def _family_row(answers: Answers, chip: Chip, model_type: str) -> Row | None:
+    """What fails for the family, or None if no model of it is seen to run."""
+    observe = partial(_observe, answers, chip)
+    if model_type not in MODEL_TYPES:  # only its producer can write it
+        names = (name for name, export in EXPORTS.items() if export.model_type == model_type)
+        return {} if any((seen := observe(export=n)) and seen.is_sound for n in names) else None
+    config = small_config(model_type)
+    plain = observe(config=config)
+    if not (plain and plain.is_sound):
+        return None
+    tried = {TIED: observe(config=with_tied_head(config))}
+    if not read_config(config).architecture.has_latent_attention:
+        # A loader that expects smaller heads takes a slice of the stored ones in silence.
+        tried[OWN_HEAD_SIZE] = observe(config=small_config(model_type, hidden=1024))
+    for key, lacking in without_each_vendor_key(config).items():
+        tried[LACKING + key] = observe(config=lacking)
+    for choice in FAMILY_SCHEMES:
+        labelled = quantized(config, choice)
+        model = read_config(labelled)
+        sizes = (tp for tp in (2, 1) if _is_expected_to_run(model, answers.release, chip, tp))
+        if tp := next(sizes, 0):
+            tried[family_key(*choice)] = observe(config=labelled, tp=tp)
+    return {key: found for key, found in tried.items() if found and not found.is_sound}
 
 
 def _is_expected_to_run(model: Model, release: Release, chip: Chip, tp: int) -> bool:
@@ -146,16 +150,6 @@ def _write(release: Release, rows: dict[str, Row]) -> None:
     write_table(profile_path(release.engine, release.number), msgspec.to_builtins(rows))
     for cached in (recorded_numbers, recorded_releases, find_profile):
         cached.cache_clear()
-
-
-def observation(answer: Answer) -> Observation:
-    if answer.error:
-        first_line = answer.error.strip().partition("\n")[0]
-        return Observation(error=first_line[:LONGEST_ERROR].strip())
-    if answer.unloaded:
-        return Observation(unloaded=answer.unloaded[0])
-    kernels = answer.kernels.get("experts") or answer.kernels.get("down", ())
-    return Observation(kernel="+".join(kernels))
 
 
 @cache

@@ -2,22 +2,19 @@
 
     python -m tools.engines.record BASE_PYTHON vllm==0.37.0 [--rocm]
 
-It adds the release's own files and rows, and leaves the others'. If the exit status is 1, the
-release has changed something that a profile does not hold, and the cases are printed.
+It adds the rows that the release's profile lacks, and leaves the other releases' files. If the exit
+status is 1, the release has changed something that no profile holds, and the cases are printed.
 """
 
 import sys
 import tempfile
 from pathlib import Path
 
-from repack.engines.chips import CHIPS
 from repack.engines.releases import parse_release
-from tools.engines.conformance import argument_parser, conforms
-from tools.engines.environment import python_of
+from tools.engines.answers import Answers
+from tools.engines.conformance import HEADING, argument_parser, chips_of, conforms
 from tools.engines.profile import record_profile
 from tools.engines.registry import record_registry
-
-OLDEST_CAPABILITY = 75
 
 
 def main() -> int:
@@ -27,19 +24,15 @@ def main() -> int:
     parser.set_defaults(record=True)
     options = parser.parse_args()
     release = options.release
-    python = python_of(release, options.python, options.environments)
-    chips = [
-        chip
-        for chip in CHIPS.values()
-        if chip.like is None
-        and chip.capability >= OLDEST_CAPABILITY
-        and (chip.platform == "CUDA" or options.rocm)
-    ]
-    with tempfile.TemporaryDirectory() as scratch:
-        record_registry(release, python)
-        record_profile(release, python, chips, Path(scratch))
-        print(f"seed {options.seed}", flush=True)
-        return int(not conforms(release, python, options, Path(scratch)))
+    chips = chips_of("CUDA") + (chips_of("ROCm") if options.rocm else [])
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Answers(release, options.python, options.environments, Path(scratch)) as answers,
+    ):
+        record_registry(release, answers.python)
+        record_profile(answers, chips)
+        print(f"seed {options.seed}\n{HEADING}", flush=True)
+        return int(not conforms(answers, options))
 
 
 if __name__ == "__main__":

@@ -146,7 +146,7 @@ def rope_types(layers: Path) -> list[str]:
 
 
 def requirement(root: Path, package: str) -> str:
-    metadata = next(root.glob("*.dist-info/METADATA")).read_text()
+    metadata = next(root.glob("vllm-*.dist-info/METADATA")).read_text()
     match = re.search(rf"^Requires-Dist: {package}\b(.*)", metadata, re.MULTILINE)
     return match[1] if match else ""
 

@@ -6,6 +6,7 @@
 GPU, so each chip takes a process of its own.
 """
 
+import gc
 import json
 import os
 import sys
@@ -70,11 +71,14 @@ def _import_repack() -> None:
 def main(engine: str, chip: str, capability: str, *flags: str) -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # engines print
+    gc.disable()  # collecting would take a quarter of the time that the imports do
     sys.path.remove(str(_FOLDER))
     _import_repack()
     host = import_module(f"repack.engines.oracle.{engine}_host")
     host.pretend(chip, int(capability), has_toolkit="--cuda-toolkit" in flags)
     steps = import_module(f"repack.engines.oracle.{engine}_steps")
+    gc.freeze()
+    gc.enable()
     environment = dict(os.environ)
     for line in sys.stdin:
         os.environ.clear()  # older releases note there which attention backend a model got
