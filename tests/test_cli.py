@@ -4,20 +4,14 @@ import sys
 
 import click
 import pytest
-from click.testing import CliRunner
 
 from repack import cli
+from tests.support.command import run
 from tests.support.editing import copy_checkpoint, drop_all, edit_quantization, edit_tensors
 from tests.support.paths import CHECKPOINTS
 
 HEALTHY = CHECKPOINTS / "ct-w4a16-g128-sym"
 TP2 = ("--tp", "2", "--gpu", "a100")
-
-
-def run(*arguments, **options):
-    return CliRunner().invoke(
-        cli.repack, list(map(str, arguments)), catch_exceptions=False, **options
-    )
 
 
 def test_a_pass_exits_0_and_ends_with_the_serve_line():

@@ -11,12 +11,12 @@ from pathlib import Path
 import click
 import nbformat
 import pytest
-from click.testing import CliRunner
 from nbclient import NotebookClient
 
 import repack
 from repack import cli
 from tests.support import geometries as real
+from tests.support.command import run, run_json
 from tests.support.editing import copy_checkpoint, edit_json
 from tests.support.hub_models import HEALTHY
 from tests.support.paths import CHECKPOINTS, ROOT
@@ -95,7 +95,7 @@ def test_the_commands_run(page, desk):
         elif name == "eval":  # lm-eval reads its settings from the environment on import
             subprocess.run([sys.executable, "-m", "repack", name, *words], check=True)
         else:
-            result = CliRunner().invoke(cli.repack, [name, *words], echoed, catch_exceptions=False)
+            result = run(name, *words, input=echoed)
             assert result.exit_code == expected_status(name, words, line), (
                 f"{line}\n{result.output}"
             )
@@ -112,8 +112,7 @@ def test_the_python_raises_nothing(name, desk):
 )
 def test_a_repack_toml_is_taken_as_it_stands(page, desk):
     Path("repack.toml").write_text(*blocks(page, "toml"))
-    arguments = ["check", "org/model-w4a16", "--json"]
-    report = json.loads(CliRunner().invoke(cli.repack, arguments, catch_exceptions=False).stdout)
+    report = run_json("check", "org/model-w4a16")
     assert [each["target"]["gpu"] for each in report["targets"]] == ["L4", "H100"]
 
 
@@ -121,7 +120,7 @@ def test_a_repack_toml_is_taken_as_it_stands(page, desk):
 def follow_recipe(tmp_path):
     """Adds the docs' code to a copy of the package as one file, and gives that copy's command."""
 
-    def run(*words):
+    def run_copy(*words):
         command = [sys.executable, "-m", "repack", *words, "--json"]
         return json.loads(subprocess.run(command, cwd=tmp_path, capture_output=True).stdout)
 
@@ -129,26 +128,27 @@ def follow_recipe(tmp_path):
         (code,) = (b for b in blocks(ROOT / "docs/contributing.md", "python") if marker in b)
         shutil.copytree(ROOT / "repack", tmp_path / "repack")
         (tmp_path / "repack" / path).write_text(code)
-        return run
+        return run_copy
 
     return follow
 
 
 def test_the_recipe_for_a_rule_needs_no_other_file(follow_recipe, tmp_path):
-    run = follow_recipe("@config_rule", "validate/rules/cache.py")
+    run_copy = follow_recipe("@config_rule", "validate/rules/cache.py")
     (tmp_path / "config.json").write_text(json.dumps(real.LLAMA_8B | {"use_cache": False}))
-    assert [finding["code"] for finding in run("check", "config.json")["findings"]] == ["cache-off"]
+    findings = run_copy("check", "config.json")["findings"]
+    assert [finding["code"] for finding in findings] == ["cache-off"]
 
 
 def test_the_recipe_for_a_method_needs_no_other_file(follow_recipe, tmp_path):
-    run = follow_recipe("(Method)", "formats/methods/fbgemm.py")
+    run_copy = follow_recipe("(Method)", "formats/methods/fbgemm.py")
     source = copy_checkpoint("ct-fp8-dynamic-channel", tmp_path / "source")
     with edit_json(source / "config.json") as config:
         config["quantization_config"] = {"quant_method": "fbgemm_fp8"}
 
-    findings = run("check", "source", "--depth", "weights")["findings"]
+    findings = run_copy("check", "source", "--depth", "weights")["findings"]
     assert {finding["code"] for finding in findings} <= {"unknown-kernel", "unsupported-format"}
-    run("fix", "source", "out", "--format", "compressed-tensors")
+    run_copy("fix", "source", "out", "--format", "compressed-tensors")
     assert not repack.diff(CHECKPOINTS / "ct-fp8-dynamic-channel", tmp_path / "out").differences
 
 

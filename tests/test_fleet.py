@@ -1,6 +1,5 @@
 """Several targets at once, and repack.toml."""
 
-import json
 import shlex
 
 import pytest
@@ -9,15 +8,17 @@ import repack
 from repack.errors import UsageError
 from repack.report.document import split_remedy
 from repack.validate import check as stages
+from tests.support.command import run, run_json
 from tests.support.editing import copy_checkpoint, edit_tensors
 from tests.support.geometries import QWEN2_72B, QWEN3_30B, check_plan, gptq, packed, plan
-from tests.test_cli import HEALTHY, run
+from tests.support.paths import CHECKPOINTS
 
+HEALTHY = CHECKPOINTS / "ct-w4a16-g128-sym"
 FLEET = ("--target", "gpu=l4", "--target", "tp=2,gpu=a100", "--target", "tp=2,gpu=h100")
 
 
 def checked(*arguments):
-    return json.loads(run("check", *arguments, "--depth", "weights", "--json").stdout)
+    return run_json("check", *arguments, "--depth", "weights")
 
 
 def test_the_worst_verdict_counts_and_each_target_keeps_its_own():
@@ -77,7 +78,7 @@ def team(tmp_path, monkeypatch):
 
 
 def targets_of(*arguments):
-    report = json.loads(run("check", HEALTHY, "--json", *arguments).stdout)
+    report = run_json("check", HEALTHY, *arguments)
     return [(each["target"]["tp"], each["target"]["gpu"]) for each in report["targets"]]
 
 

@@ -8,8 +8,8 @@ from compressed_tensors.quantization import QuantizationConfig
 
 import repack
 from repack.errors import UnsupportedError
+from tests.support.command import run
 from tests.support.geometries import LLAMA_8B, QWEN2_72B, check_plan, gptq, plan
-from tests.test_cli import run
 
 QWEN35_MOE = {"model_type": "qwen3_5_moe", "architectures": ["Qwen3_5MoeForConditionalGeneration"]}
 WHOLE_72B = plan(QWEN2_72B, num_hidden_layers=80)

@@ -6,12 +6,11 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from click.testing import CliRunner
 
 import repack
-from repack import cli
 from repack.hub.webhook.jobs import JobStore
 from repack.hub.webhook.payload import Push
+from tests.support.command import run_json
 from tests.support.editing import copy_checkpoint
 from tests.support.paths import ROOT
 
@@ -40,7 +39,7 @@ def lost_keys(old, new, path=""):
 def test_a_report_keeps_its_keys(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     repack.fix(copy_checkpoint("ct-w4a16-g128-sym", tmp_path / "model"), "out", tp=2, gpu="a100")
-    new = json.loads(CliRunner().invoke(cli.repack, [*COMMANDS[name].split(), "--json"]).stdout)
+    new = run_json(*COMMANDS[name].split())
     old = json.loads((RELEASED / f"{name}.json").read_bytes())
     assert new["schema"] == old["schema"]
     assert list(lost_keys(old, new)) == []

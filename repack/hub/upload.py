@@ -105,9 +105,9 @@ def upload(
     matches. A new repo is private unless `public`; an existing one keeps its visibility.
     `on_plan` is shown the findings and the plan before anything is written.
     """
+    folder = _find_folder(source)
     if not is_repo_id(repo_id):
         raise UsageError(f"REPO_ID must be a Hub id such as org/name, not {repo_id!r:.120}")
-    folder = _find_folder(source)
     local = read_checkpoint(FolderStore(folder, os.fspath(source)))
     sent = select_files(local, [include] if isinstance(include, str) else include)
     stamps = _stamps(folder, sent)

@@ -1,10 +1,10 @@
-import hashlib
 import json
 
 import numpy as np
 import pytest
 
 import repack
+from tests.support.files import weight_hash
 from tests.support.paths import ROOT
 
 FOLDERS = sorted(path.parent for path in (ROOT / "fixtures").glob("*/*/expected.json"))
@@ -23,7 +23,7 @@ def test_every_weight_decodes_to_the_hash_that_its_producer_gave(folder):
     for name, expected in expected_modules(folder).items():
         weight = model.dequantize(name)
         assert (weight.dtype, list(weight.shape)) == (np.float32, expected["shape"])
-        assert hashlib.sha256((weight + 0.0).tobytes()).hexdigest() == expected["sha256"], name
+        assert weight_hash(weight) == expected["sha256"], name
 
 
 @each_folder

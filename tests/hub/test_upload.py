@@ -3,13 +3,12 @@ import threading
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 from huggingface_hub import snapshot_download
 from safetensors.numpy import save
 
 import repack
 from repack.checkpoint import remote_calls
-from repack.hub.commands import upload as upload_command
+from tests.support.command import run
 from tests.support.hub_models import BROKEN, HEALTHY, SHARDED, without
 from tests.support.loopback import Answer
 from tests.support.paths import CHECKPOINTS
@@ -178,12 +177,13 @@ def test_bad_arguments(hub, folder):
         repack.upload(folder, "model")
     with pytest.raises(repack.SourceError, match="not a folder"):
         upload(folder / "config.json")
+    with pytest.raises(repack.SourceError, match="not a folder"):
+        repack.upload(NAME, str(folder))
 
 
 @pytest.mark.parametrize(("files", "status"), [(HEALTHY, 0), (BROKEN, 1), (UNKNOWN_METHOD, 2)])
 def test_the_command(hub, folder, files, status):
-    arguments = [str(write(folder, files)), NAME, "--depth", "headers", "--json"]
-    result = CliRunner().invoke(upload_command, arguments, catch_exceptions=False)
+    result = run("upload", write(folder, files), NAME, "--depth", "headers", "--json")
     assert result.exit_code == status
     assert json.loads(result.stdout)["uploaded"] == (NAME in hub.repos) == (status == 0)
 
@@ -217,9 +217,8 @@ def test_include_sends_more(hub, folder, tmp_path, include, sent):
 
 
 def test_a_pattern_that_matches_nothing_is_a_mistake(hub, folder):
-    arguments = [str(folder), NAME, "--include", "*.json", "--include", "evals/*"]
-    with pytest.raises(repack.UsageError, match=r"evals/\*.* matches no file"):
-        CliRunner().invoke(upload_command, arguments, catch_exceptions=False)
+    result = run("upload", folder, NAME, "--include", "*.json", "--include", "evals/*")
+    assert result.exit_code == 2 and "'evals/*' matches no file" in result.stderr
 
 
 def test_what_the_models_files_point_to_is_sent(hub, folder):

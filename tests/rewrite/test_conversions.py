@@ -1,8 +1,5 @@
 """Conversions of the producers' checkpoints, judged by their hashes and by transformers."""
 
-import hashlib
-import json
-
 import numpy as np
 import pytest
 import safetensors
@@ -10,7 +7,7 @@ import torch
 import transformers
 
 import repack
-from tests.support.files import config_of
+from tests.support.files import config_of, producers_hashes, weight_hash
 from tests.support.paths import CHECKPOINT_NAMES, CHECKPOINTS
 from tests.support.versions import from_compressed_tensors
 
@@ -22,11 +19,8 @@ EXACT = [n for n in CHECKPOINT_NAMES if n not in (LOST_ZERO_POINTS, RECIPROCALS,
 
 def assert_producers_hashes(name, folder):
     model = repack.load(folder)
-    expected = json.loads((CHECKPOINTS / name / "expected.json").read_text())["modules"]
-    hashes = {
-        m: hashlib.sha256((model.dequantize(m) + 0.0).tobytes()).hexdigest() for m in expected
-    }
-    assert hashes == {module: entry["sha256"] for module, entry in expected.items()}
+    expected = producers_hashes(CHECKPOINTS / name)
+    assert {module: weight_hash(model.dequantize(module)) for module in expected} == expected
     for shard in folder.glob("*.safetensors"):
         assert safetensors.deserialize(shard.read_bytes())
 

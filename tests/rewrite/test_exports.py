@@ -1,8 +1,5 @@
 """`fix` on what ModelOpt, auto-round and Quark export, judged by the producers' own hashes."""
 
-import hashlib
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -12,7 +9,7 @@ import repack
 from repack.checkpoint.tensor import NUMPY_DTYPES
 from repack.formats.methods.modelopt import ALGORITHMS
 from tests.support.families import family_config
-from tests.support.files import config_of
+from tests.support.files import config_of, producers_hashes, weight_hash
 from tests.support.networks import some_ids, streamed_logits
 from tests.support.paths import EXPORTS
 from tests.support.synthetic import llama, write_checkpoint
@@ -25,11 +22,9 @@ NAMES = sorted({path.name for path in EXPORTS.iterdir()} - {ONLINE_ROTATIONS, ST
 
 def producers_weights(name):
     source = repack.load(EXPORTS / name)
-    for module, entry in json.loads((EXPORTS / name / "expected.json").read_text())[
-        "modules"
-    ].items():
+    for module, digest in producers_hashes(EXPORTS / name).items():
         weight = source.dequantize(module)
-        assert hashlib.sha256((weight + 0.0).tobytes()).hexdigest() == entry["sha256"]
+        assert weight_hash(weight) == digest
         yield module, weight
 
 

@@ -13,6 +13,16 @@ def fingerprint(folder):
     return {str(p.relative_to(folder)): hashlib.sha256(p.read_bytes()).hexdigest() for p in files}
 
 
+def producers_hashes(fixture):
+    modules = json.loads((fixture / "expected.json").read_bytes())["modules"]
+    return {name: entry["sha256"] for name, entry in modules.items()}
+
+
+def weight_hash(weight):
+    """As expected.json has it. Adding 0 turns -0 into 0."""
+    return hashlib.sha256((weight + 0.0).tobytes()).hexdigest()
+
+
 def flip_bit(tensor, byte, bit=0):
     """Damage a tensor of a loaded model, in its file."""
     with tensor.file.path.open("r+b") as file:
