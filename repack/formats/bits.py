@@ -35,7 +35,8 @@ def in_rows(words: Array) -> Array:
         return np.ascontiguousarray(words)
     from repack.formats import kernels
 
-    rows, columns = np.empty(words.shape, np.uint32), words.T.view(np.uint32)
+    unsigned = f"u{words.itemsize}"
+    rows, columns = np.empty(words.shape, unsigned), words.T.view(unsigned)
     columns.flags.writeable = False  # or Numba would compile it twice
     kernels.transpose(columns, rows)
     return rows

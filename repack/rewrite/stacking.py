@@ -1,5 +1,7 @@
-"""Where the rewritten experts of a stack go: back into tensors with an axis for them."""
+"""Where rewritten experts go that loaders read as stacks: into tensors with an axis for them."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -7,8 +9,26 @@ import numpy as np
 
 from repack.checkpoint.tensor import Array
 from repack.checkpoint.writer import Entry, Place
+from repack.formats.bits import in_rows
 from repack.formats.spec import WeightSpec
+from repack.formats.weight import BAND_ROWS, strips
+from repack.model.identify import text_config
+from repack.model.model import Model
 from repack.model.stacks import Stack
+
+TRANSPOSED_STACKS = {"llama4", "llama4_text", "qwen3_vl_moe"}
+ALWAYS_STACKED = TRANSPOSED_STACKS | {
+    "diffusion_gemma",
+    "gemma4",
+    "gemma4_text",
+    "granitemoe_swa",
+    "hy_v4",
+    "minimax_m3_vl_text",
+    "mistral4",
+}
+"""The model types whose experts quantizers take apart, and transformers cannot put together."""
+
+_EXPERT = re.compile(r"(?P<block>.*\.experts)\.(?P<expert>\d+)\.(?P<projection>gate|up|down)_proj")
 
 
 def can_stack(before: WeightSpec, after: WeightSpec) -> bool:
@@ -38,7 +58,9 @@ class Destination:
             yield from pieces
             return
         columns, rows = self.entry.shape[1:]
-        yield np.concatenate([piece.ravel() for piece in pieces]).reshape(rows, columns).T
+        matrix = np.concatenate([piece.ravel() for piece in pieces]).reshape(rows, columns)
+        for span in strips(columns, rows * matrix.itemsize, multiple=BAND_ROWS):
+            yield in_rows(matrix[:, span].T)
 
 
 def stacked_destination(stack: Stack, expert: int, suffix: str, part: Entry) -> Destination | None:
@@ -51,3 +73,35 @@ def stacked_destination(stack: Stack, expert: int, suffix: str, part: Entry) -> 
     transposed = len(part.shape) == 2 and (stack.transposed or is_from_blocks)
     shape = part.shape[::-1] if transposed else part.shape
     return Destination(name, Entry(part.dtype, (stack.size, *shape)), expert, transposed)
+
+
+@dataclass(frozen=True)
+class NewStack:
+    """Float experts that are stored one by one, and are to become one tensor."""
+
+    name: str
+    experts: list[list[str]]
+    """The modules of each expert: its down, or its gate and up, whose rows follow one another."""
+
+    transposed: bool
+
+    def destination(self, expert: int, spec: WeightSpec) -> Destination:
+        shape = len(self.experts[expert]) * spec.shape[0], spec.shape[1]
+        entry = Entry(spec.dtype, (len(self.experts), *(shape[::-1] if self.transposed else shape)))
+        return Destination(self.name, entry, expert, self.transposed)
+
+
+def stacks_for_floats(model: Model, written: Iterable[WeightSpec]) -> list[NewStack]:
+    """The stacks without which transformers would leave a float output's experts random."""
+    types = {str(each.get("model_type")) for each in (model.config, text_config(model.config))}
+    if not types & ALWAYS_STACKED or any(spec.encoding.format != "dense" for spec in written):
+        return []
+    stacks: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for name, module in model.modules.items():
+        if module.slot and not module.slot.is_draft and (found := _EXPERT.fullmatch(name)):
+            stack = "down_proj" if found["projection"] == "down" else "gate_up_proj"
+            stacks[f"{found['block']}.{stack}"][int(found["expert"])].append(name)
+    return [
+        NewStack(name, [sorted(each[n]) for n in sorted(each)], bool(types & TRANSPOSED_STACKS))
+        for name, each in stacks.items()
+    ]

@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 from repack.checkpoint.tensor import Values
 from repack.checkpoint.writer import Entry, Place, create_shards, write_tensor
 from repack.errors import FixRefusedError, UnsupportedError
+from repack.formats.format import Pieces
 from repack.formats.reading import FORMATS, full_layout
 from repack.formats.spec import Encoding, WeightSpec
 from repack.rewrite.pipeline import ModuleJob
@@ -20,9 +22,11 @@ class Task:
     """Tensors that stay in one shard: some are copied, and a module's may be encoded anew."""
 
     copies: Mapping[str, Values]
-    job: ModuleJob | None = None
+    jobs: Sequence[ModuleJob] = ()
+    """One module's, or those of a gate and an up that become one matrix of a stack."""
+
     destinations: Mapping[str, Destination] = field(default_factory=dict)
-    """Where each part of the job's module goes, by suffix."""
+    """Where each part of them goes, by suffix."""
 
     uses_kernels: bool = False
 
@@ -41,7 +45,11 @@ def encoding_task(job: ModuleJob, spec: WeightSpec, copies: Mapping[str, Values]
         elif destination := stacked_destination(module.stack, module.expert, suffix, entry):
             destinations[suffix] = destination
     assert module.spec
-    return Task(copies, job, destinations, _uses_kernels(module.spec.encoding, spec.encoding))
+    return Task(copies, [job], destinations, _uses_kernels(module.spec.encoding, spec.encoding))
+
+
+def stacking_task(jobs: Sequence[ModuleJob], destination: Destination) -> Task:
+    return Task({}, jobs, {"weight": destination}, uses_kernels=True)
 
 
 def task_bytes(tasks: Sequence[Task]) -> int:
@@ -94,13 +102,17 @@ def _write(item: tuple[Task, Mapping[str, Place]]) -> None:
     task, places = item
     for name, tensor in task.copies.items():
         write_tensor(places[name], [tensor.array()])
-    if task.job is None:
-        return
-    name, weight = task.job.module.name, task.job.weight()
+    encoded = [_encode(job) for job in task.jobs]
+    for suffix, destination in task.destinations.items():
+        pieces = chain.from_iterable([each[suffix] for each in encoded])
+        write_tensor(places[destination.name], destination.arranged(pieces))
+
+
+def _encode(job: ModuleJob) -> Pieces:
+    weight = job.weight()
     format = FORMATS[weight.spec.encoding.format]
     try:
-        pieces = format.encode(weight, weight.spec) | format.encode_companions(weight)
+        return format.encode(weight, weight.spec) | format.encode_companions(weight)
     except UnsupportedError as error:
-        raise FixRefusedError(f"{name}: {error}. Use --format compressed-tensors.") from None
-    for suffix, destination in task.destinations.items():
-        write_tensor(places[destination.name], destination.arranged(pieces[suffix]))
+        advice = "Use --format compressed-tensors."
+        raise FixRefusedError(f"{job.module.name}: {error}. {advice}") from None

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from repack.checkpoint.tensor import Values
+from repack.errors import FixRefusedError
 from repack.formats.derived import Reshaped
 from repack.formats.format import Format
 from repack.formats.reading import FORMATS
@@ -11,9 +12,10 @@ from repack.formats.spec import Encoding, WeightSpec
 from repack.model.model import Model
 from repack.model.module import Module
 from repack.model.names import KV_SUFFIXES, plain_kv_name
-from repack.rewrite.pipeline import padded_vector
+from repack.rewrite.pipeline import ModuleJob, padded_vector
 from repack.rewrite.plan import Plan
-from repack.rewrite.tasks import Task, encoding_task, task_bytes, write_tasks
+from repack.rewrite.stacking import stacks_for_floats
+from repack.rewrite.tasks import Task, encoding_task, stacking_task, task_bytes, write_tasks
 from repack.workers import Workers
 
 
@@ -36,9 +38,11 @@ class Output:
         tensors = dict(model.tensors)
         resaved = {name for finding in self._plan.resaves for name in finding.modules}
         is_changed: dict[str, bool] = {}
-        for kind, job in self._plan.jobs():
+        jobs = {job.module.name: (kind, job) for kind, job in self._plan.jobs()}
+        self.encodings = {name: draft.specs[kind].encoding for name, (kind, _) in jobs.items()}
+        stacking = list(self._stacking_tasks(jobs))
+        for kind, job in jobs.values():
             module, spec = job.module, draft.specs[kind]
-            self.encodings[module.name] = spec.encoding
             if kind not in is_changed:
                 is_changed[kind] = not isinstance(job.weight(), Format)
             copies: dict[str, Values] = {}
@@ -50,6 +54,8 @@ class Output:
             else:
                 yield Task(copies | _stored_tensors(model, module))
 
+        yield from stacking
+
         renames_kv_scales = model.method.kv_scheme and draft.choices.method != model.method.name
         for name, stored in tensors.items():
             if draft.choices.drops_kv_scheme and name.endswith(KV_SUFFIXES):
@@ -58,6 +64,17 @@ class Output:
             if renames_kv_scales and (plain := plain_kv_name(name)) != name:
                 name, tensor = plain, Reshaped(tensor, tensor.shape or (1,))
             yield Task({name: tensor})
+
+    def _stacking_tasks(self, jobs: dict[str, tuple[str, ModuleJob]]) -> Iterator[Task]:
+        """Takes the experts that it writes out of `jobs`."""
+        draft = self._plan.draft
+        for stack in stacks_for_floats(draft.source_index.model, draft.specs.values()):
+            for expert, names in enumerate(stack.experts):
+                kinds, members = zip(*map(jobs.pop, names), strict=True)
+                spec, *others = {draft.specs[kind] for kind in kinds}
+                if others:
+                    raise FixRefusedError(f"{' and '.join(names)} are not alike.")
+                yield stacking_task(members, stack.destination(expert, spec))
 
 
 def _stored_tensors(model: Model, module: Module) -> dict[str, Values]:

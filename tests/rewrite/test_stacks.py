@@ -1,11 +1,14 @@
 """Stacked experts, read as modules and written back."""
 
 import shutil
+from copy import deepcopy
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import save_file
 from safetensors.torch import load_file
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import repack
 from repack.errors import UnsupportedError
@@ -13,8 +16,11 @@ from repack.model.axis_map import AxisMap
 from repack.model.unstacking import unstacked
 from repack.rewrite.conversion import Conversion
 from repack.rewrite.pipeline import ModuleJob
+from repack.rewrite.stacking import ALWAYS_STACKED
 from repack.rewrite.tasks import encoding_task, write_tasks
 from repack.workers import Workers
+from tests.support.architectures import CASES
+from tests.support.networks import save_network, take_experts_apart
 from tests.support.paths import EXPORTS, ROOT
 
 LLAMA4 = EXPORTS / "modelopt-nvfp4-stacked"
@@ -91,3 +97,25 @@ def test_unstacked_experts_are_the_halves_of_the_stacked():
 def test_experts_with_biases_stay_stacked():
     with pytest.raises(UnsupportedError, match="biases"):
         unstacked(repack.load(GPT_OSS))
+
+
+@pytest.mark.parametrize("model_type", ["llama4_text", "qwen3_vl_moe", "gemma4_text"])
+def test_transformers_loads_float_experts_that_were_apart(model_type, tmp_path):
+    source, out = tmp_path / "source", tmp_path / "out"
+    settings = deepcopy(CASES[model_type])
+    if model_type == "qwen3_vl_moe":  # transformers cannot tell the way up of a square stack
+        settings["text_config"] |= {"moe_intermediate_size": 48, "norm_topk_prob": True}
+    network = save_network(source, model_type, **settings)
+    network.save_pretrained(source, save_original_format=False)
+    take_experts_apart(source, transposed=model_type == "llama4_text")
+    repack.fix(source, out, format="dense")
+    loaded = type(network).from_pretrained(out).state_dict()
+    torch.testing.assert_close(loaded, network.state_dict(), rtol=0, atol=0)
+    assert repack.diff(source, out).to_dict()["same"]
+
+
+@pytest.mark.parametrize("model_type", [*sorted(ALWAYS_STACKED), "qwen3_moe", "glm4_moe"])
+def test_experts_are_stacked_only_where_transformers_does_not_merge_them(model_type):
+    conversions = get_checkpoint_conversion_mapping(model_type) or []
+    merges = any("experts.*." in each for one in conversions for each in one.source_patterns)
+    assert merges == (model_type not in ALWAYS_STACKED)

@@ -2,12 +2,18 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from repack.runtime.generation import generate
 from repack.runtime.runtime import open_runtime
 from tests.support.architectures import CASES
-from tests.support.networks import CPU, load, save_network, some_ids, streamed_logits
+from tests.support.networks import (
+    CPU,
+    load,
+    save_network,
+    some_ids,
+    streamed_logits,
+    take_experts_apart,
+)
 
 TODAYS = ["qwen3_5_moe", "gemma4", "nemotron_h", "deepseek_v4", "glm_moe_dsa", "kimi_linear"]
 
@@ -35,14 +41,7 @@ def test_experts_that_were_saved_stacked(model_type, tmp_path):
 def test_experts_that_a_quantizer_took_apart(model_type, tmp_path):
     network = save_network(tmp_path, model_type, **CASES[model_type])
     network.save_pretrained(tmp_path, save_original_format=False)
-    tensors = load_file(tmp_path / "model.safetensors")
-    for name in [name for name in tensors if name.endswith("experts.down_proj")]:
-        block = name.removesuffix(".down_proj")
-        gates, ups = tensors.pop(f"{block}.gate_up_proj").chunk(2, dim=1)
-        for projection, stack in {"gate": gates, "up": ups, "down": tensors.pop(name)}.items():
-            for expert, matrix in enumerate(stack):
-                tensors[f"{block}.{expert}.{projection}_proj.weight"] = matrix.clone()
-    save_file(tensors, tmp_path / "model.safetensors")
+    take_experts_apart(tmp_path)
     assert not load(tmp_path).stacks
     assert_same_logits(tmp_path, network)
 

@@ -4,6 +4,7 @@ import shutil
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from repack.checkpoint.source import open_checkpoint
 from repack.model.model import read_model
@@ -46,6 +47,20 @@ def save_network(folder, model_type, **settings):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(CHECKPOINTS / "ct-w4a16-g128-sym" / name, folder / name)
     return network
+
+
+def take_experts_apart(folder, transposed=False):
+    """As quantizers do, to a model that was saved with its stacks as it holds them."""
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("experts.down_proj")]:
+        block = name.removesuffix(".down_proj")
+        gate_ups, downs = (tensors.pop(f"{block}.{each}_proj") for each in ("gate_up", "down"))
+        gate_ups, downs = (gate_ups.mT, downs.mT) if transposed else (gate_ups, downs)
+        gates, ups = gate_ups.chunk(2, dim=1)
+        for projection, stack in {"gate": gates, "up": ups, "down": downs}.items():
+            for expert, matrix in enumerate(stack):
+                tensors[f"{block}.{expert}.{projection}_proj.weight"] = matrix.contiguous().clone()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def some_ids(rows=2, length=24):
