@@ -44,14 +44,10 @@ def dtype_problems(
     if dtype != "float32":
         return
     reason = "" if target.dtype == dtype else f"Without bfloat16, {model_type} runs in float32. "
-    if is_quantized and model.method.name == "compressed-tensors":
+    if is_quantized:
         yield _refusal(
-            f"{reason}Quantized kernels take float16 or bfloat16 only, so in float32 vLLM fails "
-            "at the first forward pass, if not before."
-        )
-    elif is_quantized:
-        yield _refusal(
-            f'{reason}vLLM stops with "torch.float32 is not supported for quantization method".'
+            f"{reason}Quantized kernels take float16 or bfloat16 only. vLLM stops with "
+            '"torch.float32 is not supported for quantization method", or later.'
         )
     if model.architecture and model.architecture.has_latent_attention:
         yield _refusal(

@@ -19,6 +19,7 @@ class Span(NamedTuple):
 
 
 ALWAYS = Span(in_sglang=True)
+NO_RELEASE = Span(first=NEVER)
 
 # GPUs and dtypes
 PASCAL_AND_VOLTA = Span(last=(0, 21, 0))
@@ -48,6 +49,18 @@ HEAD_DIM_KEY = {
     "phi3": Span(first=(0, 5, 3)),
 }
 """Where a model class reads `head_dim`. Otherwise it divides the hidden size by the heads."""
+
+FUSED_ON_DISK = Span()
+"""A stored `gate_up_proj` is loaded for a class that has `gate_proj` and `up_proj`."""
+
+# Files
+PREFERS_CONSOLIDATED = Span(first=(0, 12, 0))
+LOOKS_FOR_A_STORED_HEAD = Span(first=(0, 29, 0))
+FOLLOWS_INDEX_ANYWHERE = Span(first=(0, 35, 0))
+
+# Flags
+AUTO_MODEL_LENGTH = Span(first=(0, 17, 0))
+MAX_NUM_SEQS = Span()
 
 # Quantization methods
 SKIPS_FLOAT_MODULES = Span(first=(0, 11, 0))

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from repack.engines import features
+from repack.engines.methods import AT_LOAD, handling_of
 from repack.engines.target import Target
-from repack.formats.methods.fp8 import Fp8Method
 from repack.formats.reading import Reading
 from repack.formats.spec import DENSE, Encoding
 from repack.model.inventory import TOWER, Blueprint, Slot
@@ -19,12 +19,6 @@ UNPLACED = "other"
 
 ROUTERS = ("router", "shared_router")
 NOT_LINEAR = ("embedding", "head", *ROUTERS, TOWER, UNPLACED)
-_QUANTIZED_AT_LOAD = Fp8Method({}).default
-_FUSED_EXPERTS = {
-    "gptq": features.GPTQ_EXPERTS,
-    "awq": features.AWQ_EXPERTS,
-    "compressed-tensors": features.CT_EXPERTS,
-}
 
 
 @dataclass
@@ -137,19 +131,19 @@ def fuse(model: Model, target: Target) -> list[Layer]:
         if key not in layers:
             layer = Layer(role, tuple(parts))
             if at_load and layer.is_quantizable:
-                layer = Layer(role, tuple((each, _QUANTIZED_AT_LOAD) for each, _ in parts))
+                layer = Layer(role, tuple((each, AT_LOAD.default) for each, _ in parts))
             layers[key] = layer
         layers[key].members.append([module for modules in groups for module in modules])
     return list(layers.values()) or _typical_layer(model)
 
 
 def quantizes_at_load(model: Model, target: Target) -> bool:
-    return target.quantization == "fp8" and not model.method.raw
+    return target.quantization == AT_LOAD.name and not model.method.raw
 
 
 def runs_experts_apart(model: Model, target: Target) -> bool:
     """Before it could fuse quantized experts, vLLM ran each of Mixtral's whole, as plain layers."""
-    span = _FUSED_EXPERTS.get(model.method.name, features.ALWAYS)
+    span = handling_of(model.method).fused_experts
     return model.config.get("model_type") == "mixtral" and not target.release.has(span)
 
 

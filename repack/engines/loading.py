@@ -7,6 +7,7 @@ from repack.checkpoint.checkpoint import CONFIG
 from repack.engines import features
 from repack.engines.kernels.sharded_layer import TO_COMPRESSED_TENSORS, TO_DENSE
 from repack.engines.layers import ROUTERS, Layer
+from repack.engines.methods import handling_of
 from repack.engines.problem import (
     REFUSED,
     Problem,
@@ -67,7 +68,7 @@ def _short_name(module: str) -> str:
 
 
 def _unquantizable(model: Model, layer: Layer, target: Target) -> Iterator[Problem]:
-    release, method = target.release, model.method.name
+    release = target.release
     quantized = tuple(
         module.name
         for module in layer.modules
@@ -87,9 +88,7 @@ def _unquantizable(model: Model, layer: Layer, target: Target) -> Iterator[Probl
         # A lone GPTQ or AWQ config does not say that its routers were left as floats.
         is_built = is_built or (model.checkpoint.config_only and model.method.skips_float_modules)
     elif layer.role == "head":
-        spans = {"compressed-tensors": features.CT_HEAD, "fp8": None}
-        span = spans.get(method, features.GPTQ_HEAD)
-        is_built = span is not None and release.has(span)
+        is_built = release.has(handling_of(model.method).quantized_head)
     else:
         is_packed = layer.encoding.format == "pack-quantized"
         match = embedding_match(model.config, release)
@@ -132,7 +131,7 @@ def _packed_embedding(
 def _target_embedding(model: Model, name: str) -> tuple[Need, ...]:
     """Adds the class to the config group that names the module."""
     method = model.method
-    for key, group in method.raw["config_groups"].items():
+    for key, group in method.config_groups.items():
         if any(method.entry_covers(target, name) for target in group["targets"]):
             path = method.origin, "config_groups", key, "targets"
             is_on_top = method.origin in model.config

@@ -7,6 +7,7 @@ from functools import cached_property
 from repack.engines import features
 from repack.engines.kernels.sharded_layer import TO_COMPRESSED_TENSORS
 from repack.engines.layers import Layer, absent_parts, are_alike
+from repack.engines.methods import handling_of
 from repack.engines.problem import (
     REFUSED,
     Problem,
@@ -22,7 +23,6 @@ from repack.model.needs import Relabel
 _USUAL_EXPERT_NAMES = ("gate_proj", "up_proj", "down_proj")
 _OVERRIDES = "dynamic"
 _TARGET_ALL = {"all": {"targets": ["Linear"], "weights": {}}}
-_LISTS = {"gptq": "modules_in_block_to_quantize", "awq": "modules_to_not_convert"}
 
 
 class _Reader:
@@ -35,7 +35,7 @@ class _Reader:
 
     def built_as(self, layer: Layer, module: Module) -> Encoding:
         fused = self._spellings(module.fused_name)
-        is_whole = layer.role == "experts" and self._method.name == "awq"
+        is_whole = layer.role == "experts" and handling_of(self._method).lists_experts_whole
         names = fused if is_whole else self._spellings(module.listed_names[0])
         listed = self._lists.encoding_of(names, "Linear")
         if listed == DENSE or not (self._applies_overrides and self._method.raw.get(_OVERRIDES)):
@@ -48,7 +48,7 @@ class _Reader:
 
     @cached_property
     def _overrides(self) -> Method:
-        return self._without(_LISTS["gptq"])
+        return self._without(self._method.module_list_key)
 
     def _without(self, key: str) -> Method:
         method = self._method
@@ -57,11 +57,11 @@ class _Reader:
 
 def misread_lists(model: Model, layers: list[Layer], target: Target) -> Iterator[Problem]:
     method = model.method
-    if method.name not in _LISTS or model.unknown_format:
+    if not method.module_list_key or model.unknown_format:
         return
     # With no list of its own, a config leaves unquantized whatever is stored as floats.
     infers = target.release.has(features.SKIPS_FLOAT_MODULES)
-    infers = infers and not method.raw.get(_LISTS[method.name])
+    infers = infers and not method.raw.get(method.module_list_key)
     has_packed_experts = any(layer.role == "experts" and layer.encoding.weights for layer in layers)
     reader = _Reader(model, target)
     for layer in layers:
@@ -94,8 +94,7 @@ def _misread(reader: _Reader, layer: Layer, target: Target) -> Iterator[Problem]
 def untargeted_layers(model: Model, layers: list[Layer], target: Target) -> Iterator[Problem]:
     """Older releases want compressed-tensors to either target or ignore each linear layer."""
     method, span = model.method, features.CT_LEAVES_UNTARGETED
-    has_groups = method.name == "compressed-tensors" and method.raw.get("config_groups")
-    if target.release.has(span) or not has_groups:
+    if target.release.has(span) or not method.config_groups:
         return
     floats = [each for each in layers if each.is_quantizable and each.encoding == DENSE]
     names: tuple[str, ...] = ()
@@ -115,7 +114,7 @@ def untargeted_layers(model: Model, layers: list[Layer], target: Target) -> Iter
 
 def misnamed_experts(model: Model, layers: list[Layer], target: Target) -> Iterator[Problem]:
     method, span = model.method, features.CT_ASKS_FOR_USUAL_EXPERT_NAMES
-    if not (target.release.has(span) and method.raw.get("config_groups")):
+    if not (target.release.has(span) and method.config_groups):
         return
     for layer in (each for each in layers if each.role == "experts" and not each.is_mixed):
         stem = layer.members[0][0].fused_name

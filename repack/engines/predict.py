@@ -7,8 +7,7 @@ from repack import wording
 from repack.engines.catalog import engine_of
 from repack.engines.chips import CHIPS, Chip
 from repack.engines.engine import Host
-from repack.engines.kernels.context import context_of
-from repack.engines.kernels.sharded_layer import ShardedLayer
+from repack.engines.kernels.sharded_layer import ShardedLayer, context_of
 from repack.engines.layers import (
     UNPLACED,
     Layer,
@@ -17,6 +16,7 @@ from repack.engines.layers import (
     runs_experts_apart,
 )
 from repack.engines.loading import loading_problems
+from repack.engines.methods import AT_LOAD, handling_of
 from repack.engines.module_lists import (
     misnamed_experts,
     misread_lists,
@@ -115,7 +115,7 @@ def _on_gpu(
 ) -> Prediction:
     engine = engine_of(target)
     dtype = engine.resolve_dtype(model, target, chip)
-    method = "fp8" if quantizes_at_load(model, target) else model.method.name
+    method = handling_of(AT_LOAD if quantizes_at_load(model, target) else model.method)
     is_quantized = any(layer.encoding.weights for layer, _ in shards)
     problems = list(engine.host_problems(model, target, Host(chip, dtype, is_quantized)))
     kernels: dict[str, set[str]] = {}

@@ -72,6 +72,9 @@ class Problem:
     blame: Blame | None = None
     """With `remedy`, where the rule's usual one does not apply."""
 
+    keeps_inputs_wide: bool = False
+    """The kernel leaves these modules' activations in 16 bits, whatever their scheme says."""
+
     example: str = ""
     """A sentence about the first instance, without its full stop. The message follows it."""
 

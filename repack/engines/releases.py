@@ -6,7 +6,7 @@ from functools import cache
 
 from repack import wording
 from repack.engines.chips import Platform
-from repack.engines.features import ALWAYS, HEAD_DIM_KEY, Span, Version
+from repack.engines.features import ALWAYS, HEAD_DIM_KEY, NEVER, Span, Version
 from repack.engines.profiles.profile import (
     OWN_HEAD_SIZE,
     Profile,
@@ -41,7 +41,7 @@ class Release:
 
     def lacks(self, span: Span, what: str) -> str:
         """A sentence that says which releases have `what`, as this one does not."""
-        if self.engine == SGLANG:
+        if self.engine == SGLANG or span.first == NEVER:
             return f"{self} does not support {what}."
         if self.version > span.last:
             return f"{self} does not support {what}; {dotted(span.last)} was the last that did."
@@ -110,7 +110,7 @@ def parse_release(engine: str) -> Release:
     match = _ENGINE.fullmatch(str(engine).strip().lower())
     if not match or not match[0]:
         raise UsageError(
-            f"--engine must be {wording.listing(TITLES, 'or')}, or a release like vllm==0.5.4, "
+            f"--engine must be {wording.listing(TITLES, 'or')}, or a release like vllm==0.26.0, "
             f"not {engine!r:.60}"
         )
     name = match[1] or VLLM

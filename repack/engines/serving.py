@@ -3,13 +3,12 @@
 import shlex
 
 from repack.engines.catalog import engine_of
-from repack.engines.features import Span
+from repack.engines.features import AUTO_MODEL_LENGTH, MAX_NUM_SEQS
 from repack.engines.memory.budget import Memory
-from repack.engines.releases import VLLM
 from repack.engines.target import Target
 from repack.model.model import Model
 
-_FITS_ITS_LENGTH = SERVES_TEXT_ALONE = Span(first=(0, 17, 0))
+SERVES_TEXT_ALONE = AUTO_MODEL_LENGTH
 
 
 def serve_command(
@@ -17,6 +16,7 @@ def serve_command(
 ) -> str:
     """The line that serves the model on the target, quoted for a POSIX shell."""
     source = f"./{source_label}" if source_label.startswith("-") else source_label
+    release = target.release
     options = {
         "--revision": model.checkpoint.store.revision,
         "--tp": target.tp > 1 and target.tp,
@@ -25,8 +25,8 @@ def serve_command(
         "--expert-parallel": target.expert_parallel,
         "--trust-remote-code": target.trust_remote_code,
         "--max-model-len": _length(target, memory),
-        "--max-num-seqs": target.release.engine == VLLM and memory and memory.most_sequences,
-        "--language-model-only": model.lacks_processor and target.release.has(SERVES_TEXT_ALONE),
+        "--max-num-seqs": release.has(MAX_NUM_SEQS) and memory and memory.most_sequences,
+        "--language-model-only": model.lacks_processor and release.has(SERVES_TEXT_ALONE),
         "--kv-cache-dtype": target.kv_cache_dtype != "auto" and target.kv_cache_dtype,
         "--gpu-memory-utilization": target.gpu_memory_utilization,
     }
@@ -43,5 +43,5 @@ def _length(target: Target, memory: Memory | None) -> int | str | None:
     if target.max_model_len or memory is None:
         return target.max_model_len
     if memory.pool is None:
-        return "auto" if target.release.has(_FITS_ITS_LENGTH) else None
+        return "auto" if target.release.has(AUTO_MODEL_LENGTH) else None
     return memory.context if memory.context < memory.default_length else None

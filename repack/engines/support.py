@@ -1,14 +1,15 @@
 """What a release asks of the config and the flags, on any GPU."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from repack import wording
 from repack.checkpoint.checkpoint import CONFIG
 from repack.checkpoint.json_file import Json
 from repack.engines import features
-from repack.engines.kernels.context import has_sparse_targets
-from repack.engines.kernels.sharded_layer import TO_COMPRESSED_TENSORS, TO_DENSE
+from repack.engines.kernels.sharded_layer import TO_COMPRESSED_TENSORS, TO_DENSE, has_sparse_targets
 from repack.engines.layers import quantizes_at_load
+from repack.engines.methods import AT_LOAD, handling_of
 from repack.engines.model_class import was_built
 from repack.engines.problem import (
     REFUSED,
@@ -18,24 +19,10 @@ from repack.engines.problem import (
 from repack.engines.readers.registry import architecture_problems, lacking_method
 from repack.engines.readers.rope import rope_problems
 from repack.engines.target import Target
-from repack.formats.methods.awq import AwqMethod
 from repack.formats.methods.detect import SIDE_CONFIGS
-from repack.formats.methods.gptq import GptqMethod
+from repack.formats.spec import FP8_PER_TENSOR
 from repack.model.model import Model
 from repack.model.needs import DropKvScheme, Relabel
-
-_SIDE_FILES = {
-    "gptq": ("quantize_config.json",),
-    "awq": ("quantize_config.json", "quant_config.json"),
-}
-"""The files that the engine reads if `--quantization` names the method."""
-
-_MODELOPT_FILE = "hf_quant_config.json"
-_MODELOPT_FILE_ALGORITHMS = (
-    *("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "W8A16_FP8"),
-    *("NVFP4", "INT8_PB_WO", "MIXED_PRECISION"),
-)
-"""The engine reads that file with no flag, but only for these."""
 
 _UNSTATED_FORMATS = (None, "dense", "mixed-precision")
 
@@ -46,10 +33,10 @@ def config_problems(model: Model, target: Target) -> Iterator[Problem]:
     yield from _flags(model, target)
     if model.method.raw:
         yield from _foreign_formats(model, target)
-    if model.method.raw and model.method.name != "dense":
+    if model.method.formats:
         yield from _settings(model, target)
-    if model.method.name == "compressed-tensors":
         yield from _compressed_tensors(model, target)
+        yield from _cache_scheme(model)
 
 
 def _flags(model: Model, target: Target) -> Iterator[Problem]:
@@ -84,7 +71,7 @@ def _flags(model: Model, target: Target) -> Iterator[Problem]:
         f"({stated!s:.40}) does not match the quantization method specified in the "
         f'`quantization` argument ({target.quantization})".',
         code="flag-conflict",
-        cures=(TO_DENSE,) if named == "fp8" else (),
+        cures=(TO_DENSE,) if named == AT_LOAD.name else (),
     )
 
 
@@ -94,17 +81,13 @@ def _foreign_formats(model: Model, target: Target) -> Iterator[Problem]:
     if name and (lack := lacking_method(name, release)):
         cures = () if method.unsupported else (TO_COMPRESSED_TENSORS, TO_DENSE)
         yield Problem(REFUSED, lack, code="unsupported-format", cures=cures)
-    unread = "It does not check that setting, and misreads the weights or fails on their names."
-    if isinstance(method, AwqMethod) and method.version != "gemm":
-        message = f"The engine reads only AWQ's gemm layout, not {method.version:.40}. {unread}"
-        yield Problem(REFUSED, message, code="unsupported-format")
-    if isinstance(method, GptqMethod):
-        layouts = {"marlin": features.GPTQ_MARLIN_LAYOUT, "marlin_24": features.MARLIN_24}
-        if not release.has(span := layouts.get(method.checkpoint_format, features.ALWAYS)):
-            what = f"GPTQ's checkpoint_format {method.checkpoint_format}"
-            yield Problem(
-                WRONG_NUMBERS, f"{release.lacks(span, what)} {unread}", code="unsupported-format"
-            )
+    span = handling_of(method).layouts.get(method.layout or "", features.ALWAYS)
+    if not release.has(span):
+        message = (
+            f"{release.lacks(span, f'the {method.layout} layout of {method.name}')} It does not "
+            "check that setting, and misreads the weights or fails on their names."
+        )
+        yield Problem(WRONG_NUMBERS, message, code="unsupported-format")
 
 
 def _stated_name(model: Model) -> str:
@@ -115,14 +98,12 @@ def _stated_name(model: Model) -> str:
 def _unread_config(model: Model, target: Target) -> str | None:
     """Why the engine does not take the config for what it is, if it does not."""
     method, name = model.method, _stated_name(model)
-    if method.origin == _MODELOPT_FILE:
-        algorithm = getattr(method, "algorithm", None)
-        if algorithm not in _MODELOPT_FILE_ALGORITHMS:
-            return (
-                f'From {method.origin} alone, the engine stops with "Unknown ModelOpt quant algo".'
-            )
+    algorithms = handling_of(method).side_file_algorithms
+    if method.origin in method.side_files and algorithms:
+        if method.algorithm not in algorithms:
+            return f"From {method.origin} alone, the engine does not take {method.algorithm:.40}."
     elif method.origin in SIDE_CONFIGS:
-        if not (target.quantization and method.origin in _SIDE_FILES.get(method.name, ())):
+        if not (target.quantization and method.origin in method.side_files):
             return (
                 f"The quantization config is in {method.origin} only. The engine looks in "
                 f"{CONFIG}, takes the model to be unquantized, and fails on a packed tensor."
@@ -166,7 +147,7 @@ def _compressed_tensors(model: Model, target: Target) -> Iterator[Problem]:
                 code="sparsity-refused",
                 cures=(Relabel(),),
             )
-    groups = (raw.get("config_groups") or {}).values()
+    groups = model.method.config_groups.values()
     if any(_lacks_format(group, raw) for group in groups):
         yield Problem(
             REFUSED,
@@ -175,13 +156,11 @@ def _compressed_tensors(model: Model, target: Target) -> Iterator[Problem]:
             code="missing-setting",
             cures=(Relabel(),),
         )
+
+
+def _cache_scheme(model: Model) -> Iterator[Problem]:
     cache = model.method.kv_scheme
-    if cache and (cache.type, cache.bits, cache.strategy, cache.symmetric) != (
-        "float",
-        8,
-        "tensor",
-        True,
-    ):
+    if cache and replace(cache, dynamic=False, per_head=False) != FP8_PER_TENSOR:
         yield Problem(
             REFUSED,
             f"The engine's KV cache takes symmetric fp8 per tensor or per head, not {cache}.",

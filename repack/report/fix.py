@@ -9,7 +9,7 @@ from repack import wording
 from repack.checkpoint.card import WRITE_A_CARD
 from repack.checkpoint.json_file import Json
 from repack.checkpoint.manifest import CARD
-from repack.engines.flags import cure_by_flag
+from repack.engines.flags import channel_scale_advice, cure_by_flag
 from repack.engines.fleet import fleet_flags
 from repack.engines.predict import predict
 from repack.engines.target import Target
@@ -120,22 +120,18 @@ class FixResult(Result):
         draft, notes = self.plan.draft, []
         if self.doubts:
             notes.append(f"The result is unconfirmed. {self.doubts[0].message}")
-        method = draft.model.method.name
-        formats = {spec.encoding.format for spec in draft.specs.values()}
-        if method in ("gptq", "awq"):
+        method = draft.model.method
+        if needed := method.transformers_needs:
             notes.append(
-                f"transformers loads {method.upper()} only with optimum and gptqmodel installed. "
-                "It loads --format compressed-tensors as it is."
+                f"transformers loads {method.name.upper()} only with {wording.listing(needed)} "
+                "installed. It loads --format compressed-tensors as it is."
             )
-        elif method == "fp8" and "float-quantized" in formats:
-            notes.append(
-                "transformers drops per-tensor fp8 scales and computes garbage. "
-                "It loads --format compressed-tensors correctly."
-            )
+        elif fault := method.transformers_fault():
+            notes.append(f"{fault} It loads --format compressed-tensors correctly.")
         if any("block_sparse_moe.experts.0.gate_proj" in name for name in draft.specs):
             notes.append(
                 "transformers looks for these experts as w1, w2 and w3, and leaves them random. "
-                "The source's names are kept, and vLLM reads them."
+                "The source's names are kept, and the engine reads them."
             )
         if flag := cure_by_flag(draft.source_index.model, draft.targets):
             notes.append(f"With {flag} the source runs there as it is.")
@@ -144,12 +140,8 @@ class FixResult(Result):
                 f"It changes {wording.listing(grown)}, so LoRA adapters that were trained on the "
                 "source's resized modules do not fit the copy."
             )
-        kernels = set(draft.predictions[-1].kernels.values())
-        if self.plan.request.channel_scales and (not kernels or "Humming" in kernels):
-            notes.append(
-                "On GPUs without FP8 hardware (before sm89) vLLM runs per-channel FP8 on Humming, "
-                "and on later ones on CUTLASS. For Marlin, serve with --linear-backend marlin."
-            )
+        if self.plan.request.channel_scales:
+            notes += channel_scale_advice(draft.predictions[-1])
         if self.outcome:
             notes += self.outcome.notes
             if (

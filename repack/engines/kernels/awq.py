@@ -21,7 +21,7 @@ def awq(layer: ShardedLayer) -> str | None:
         return None
 
     if is_plain_awq(layer):
-        if layer.method == "awq" and not layer.has(features.PLAIN_AWQ_BFLOAT16):
+        if layer.method.plain_kernel_needs_float16 and not layer.has(features.PLAIN_AWQ_BFLOAT16):
             layer.require_method_dtype("float16", "awq")
         if layer.has(features.AWQ_MARLIN):
             cures = layer.regroupings() if scheme.group_size not in MARLIN_GROUPS else []

@@ -21,7 +21,7 @@ from repack.engines.kernels import (
 from repack.engines.kernels.expert_limits import check_experts
 from repack.engines.kernels.limits import check_linear
 from repack.engines.kernels.names import UNQUANTIZED
-from repack.engines.kernels.recorded import check_against_profile
+from repack.engines.kernels.recorded import check_against_profile, observed
 from repack.engines.kernels.sharded_layer import TO_COMPRESSED_TENSORS, ShardedLayer
 from repack.formats.methods.compressed_tensors import BITMASK_FORMATS
 
@@ -58,18 +58,12 @@ _CHOOSERS: dict[str, tuple[Chooser, Chooser]] = {
 }
 """For each format: what chooses the kernel of a linear layer, and of routed experts."""
 
-_BORROWED_FORMATS: dict[tuple[str, str], tuple[Chooser, Chooser]] = {
-    ("auto-round", "gptq"): (auto_round.linear, auto_round.experts),
-    ("auto-round", "awq"): (auto_round.linear, auto_round.experts),
-    ("modelopt", "mxfp8-quantized"): (modelopt.mxfp8_linear, modelopt.mxfp8_experts),
+_BORROWED_FORMATS: dict[str, tuple[Chooser, Chooser]] = {
+    "gptq": (auto_round.linear, auto_round.experts),
+    "awq": (auto_round.linear, auto_round.experts),
+    "mxfp8-quantized": (modelopt.mxfp8_linear, modelopt.mxfp8_experts),
 }
 """The same, for a method that stores another's format and has its own code in vLLM."""
-
-_KNOWN_METHODS = {
-    *("dense", "compressed-tensors", "gptq", "awq", "fp8"),
-    *("modelopt", "auto-round", "quark", "mxfp4"),
-}
-"""Another method may store the same bytes, and still reach other code in vLLM."""
 
 
 def choose_kernel(layer: ShardedLayer) -> str | None:
@@ -79,8 +73,9 @@ def choose_kernel(layer: ShardedLayer) -> str | None:
         return sparse.sparse_cutlass(layer)
     if format == "dense":
         return UNQUANTIZED
-    choosers = _BORROWED_FORMATS.get((layer.method, format)) or _CHOOSERS.get(format)
-    if choosers is None or layer.method not in _KNOWN_METHODS:
+    own = _BORROWED_FORMATS.get(format) if layer.method.has_own_classes else None
+    choosers = own or _CHOOSERS.get(format)
+    if choosers is None or not (layer.method.is_known or observed(layer)):
         layer.admit_unknown()
         return None
     linear, experts = choosers

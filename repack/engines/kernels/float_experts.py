@@ -21,7 +21,7 @@ from repack.model.needs import ChannelScales
 
 
 def fp8_experts(layer: ShardedLayer) -> str | None:
-    inputs, is_compressed = layer.encoding.activations, layer.method == "compressed-tensors"
+    inputs, is_compressed = layer.encoding.activations, layer.method.has_fp8_schemes
     if not fp8.accepts_fp8(layer) or (
         is_compressed and not layer.require(features.CT_EXPERTS, "compressed-tensors experts")
     ):
@@ -47,7 +47,7 @@ def scaled_experts(layer: ShardedLayer) -> str | None:
     if layer.target.cuda_toolkit and capability >= HOPPER and not inputs.dynamic:
         return "FlashInfer"
     has_cutlass = capability >= HOPPER and capability not in DESKTOP_BLACKWELL
-    is_offered = layer.method == "compressed-tensors" and layer.is_gated
+    is_offered = layer.method.has_fp8_schemes and layer.is_gated
     return "CUTLASS" if has_cutlass and is_offered else "Triton"
 
 
@@ -55,7 +55,7 @@ def block_experts(layer: ShardedLayer) -> str | None:
     if (block := fitted_block(layer)) is None:
         return None
     # compressed-tensors asks for a kernel as if the blocks were 128 wide.
-    is_odd = block != BLOCK and layer.method != "compressed-tensors"
+    is_odd = block != BLOCK and not layer.method.has_fp8_schemes
     if layer.capability < FP8_CAPABILITY:
         return _refuse_small_blocks(layer) if is_odd else _marlin(layer)
     if is_odd or not layer.target.cuda_toolkit or layer.capability < HOPPER:
@@ -78,7 +78,7 @@ def fitted_block(layer: ShardedLayer) -> int | None:
     ):
         return rows
     fitted = gcd(rows, columns, layer.shard.inputs.size, layer.shard.width)
-    refines = layer.method != "compressed-tensors" and layer.has(features.REFINES_EXPERT_BLOCKS)
+    refines = layer.has(layer.method.refines_expert_blocks)
     outcome = layer.stops_with(f"is not divisible by weight quantization block_n = {rows}")
     if refines and fitted >= SMALLEST_GROUP:
         if all(cut.whole % rows == 0 for cut in layer.expert_cuts):

@@ -26,10 +26,10 @@ _UNCHECKED = Reaction(
 def fp8(layer: ShardedLayer) -> str | None:
     if not accepts_fp8(layer):
         return None
-    skips_check = layer.method == "fp8" and layer.has(features.FP8_SKIPS_BLOCK_CHECK)
+    skips_check = layer.has(layer.method.skips_block_check)
     if layer.scheme.strategy == "block" and not require_whole_blocks(layer, skips_check):
         return None
-    if layer.method == "compressed-tensors" and (
+    if layer.method.has_fp8_schemes and (
         layer.encoding.activations is None or layer.capability < FP8_CAPABILITY
     ):
         return _weight_only_scheme(layer)
@@ -41,7 +41,7 @@ def accepts_fp8(layer: ShardedLayer) -> bool:
     is_static = inputs is not None and not inputs.dynamic
     floor = layer.marlin_floor if layer.has(features.FP8_MARLIN) else FP8_CAPABILITY
     blocks = features.FP8_BLOCKS
-    if layer.method == "compressed-tensors":
+    if layer.method.has_fp8_schemes:
         odd_inputs = inputs and (inputs.type != "float" or inputs.bits != 8)
         if scheme.strategy == "group" or not scheme.symmetric or odd_inputs:
             layer.refuse_as_unknown()
@@ -57,11 +57,11 @@ def accepts_fp8(layer: ShardedLayer) -> bool:
         return False
 
     if scheme.strategy == "block":
-        if is_static and (layer.method == "fp8" or layer.capability >= FP8_CAPABILITY):
+        if is_static and (not layer.method.has_fp8_schemes or layer.capability >= FP8_CAPABILITY):
             error = "The block-wise quantization only supports dynamic activation scheme"
             layer.refuse_scheme(layer.stops_with(error).sentence)
             return False
-        if not layer.require(blocks, f"FP8 blocks under {layer.method}"):
+        if not layer.require(blocks, f"FP8 blocks under {layer.method.name}"):
             return False
         floor = floor if layer.has(features.FP8_BLOCK_MARLIN) else FP8_CAPABILITY
     return layer.require_gpu(floor, "FP8 weights")

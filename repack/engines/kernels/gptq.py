@@ -86,7 +86,7 @@ def _exllama(layer: ShardedLayer) -> str | None:
     if scheme.bits not in (2, 3, 4, 8):
         layer.refuse_scheme(f"vLLM has no kernel for {scheme.bits}-bit GPTQ.")
         return None
-    if layer.method == "gptq":
+    if layer.method.plain_kernel_needs_float16:
         layer.require_method_dtype("float16", "gptq")
     if Quirk.V2_ZEROS in layer.encoding.quirks and not layer.has(features.GPTQ_V2):
         message = (

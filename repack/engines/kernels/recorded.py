@@ -16,7 +16,7 @@ def observed(layer: ShardedLayer) -> Observation | None:
     if profile is None:
         return None
     return profile.of_scheme(
-        layer.chip, layer.dtype, layer.method, layer.encoding, is_routed=layer.is_routed
+        layer.chip, layer.dtype, layer.method.name, layer.encoding, is_routed=layer.is_routed
     )
 
 
@@ -67,7 +67,7 @@ def report_failure(layer: ShardedLayer, observation: Observation) -> None:
         layer.refuse("dtype-refused", message, *_cures(layer))
         return
     consequence = REFUSED if observation.error else WRONG_NUMBERS
-    message = f"{release} does not take {what} under {layer.method}. It {observation.outcome}."
+    message = f"{release} does not take {what} under {layer.method.name}. It {observation.outcome}."
     layer.report(consequence, "unsupported-scheme", message, *_cures(layer))
 
 

@@ -1,6 +1,5 @@
 """vLLM on AMD GPUs. The profile names each scheme's kernel, and these are their shapes."""
 
-from repack.engines import features
 from repack.engines.kernels import awq, float_experts, fp8, gptq, integer_experts, modelopt, packed
 from repack.engines.kernels.limits import require_input_groups
 from repack.engines.kernels.names import short_name
@@ -27,10 +26,9 @@ def _check_linear(layer: ShardedLayer, kernel: str) -> None:
     if format in ("gptq", "awq", "pack-quantized"):
         _check_packed(layer, kernel)
     elif layer.scheme.strategy == "block":
-        skips_check = layer.method == "fp8" and layer.has(features.FP8_SKIPS_BLOCK_CHECK)
         if format == "modelopt-fp8":
             modelopt.require_whole_blocks(layer)
-        elif fp8.require_whole_blocks(layer, skips_check):
+        elif fp8.require_whole_blocks(layer, layer.has(layer.method.skips_block_check)):
             require_input_groups(layer, inputs=layer.scheme.group_size)
     else:
         layer.require_whole_groups(layer.wrong_scales)

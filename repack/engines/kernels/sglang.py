@@ -39,7 +39,7 @@ def choose_kernel(layer: ShardedLayer) -> str | None:
 
 
 def _check_float_experts(layer: ShardedLayer) -> None:
-    if layer.is_routed and layer.method == "gptq":
+    if layer.is_routed and layer.method.builds_ignored_experts:
         message = (
             "SGLang builds experts as GPTQ even if the config leaves them out, and has no place "
             "for their floats."
@@ -49,7 +49,7 @@ def _check_float_experts(layer: ShardedLayer) -> None:
 
 def _check_microscaled_names(layer: ShardedLayer) -> None:
     """ModelOpt's MXFP8 is built as `fp8` in blocks, and shares a class's trouble with those."""
-    if (layer.method, layer.encoding.format) != ("modelopt", "mxfp8-quantized"):
+    if not (layer.method.builds_mxfp8_as_blocks and layer.encoding.format == "mxfp8-quantized"):
         return
     row = layer.target.release.family_row(layer.context.model_type) or {}
     if any(observation.unloaded.endswith("scale_inv") for observation in row.values()):
@@ -104,15 +104,14 @@ def _awq(layer: ShardedLayer, kernel: str) -> str:
 
 
 def _experts(layer: ShardedLayer, kernel: str) -> str:
-    format, scheme = layer.encoding.format, layer.scheme
+    scheme = layer.scheme
     if scheme.strategy == "block":
         float_experts.fitted_block(layer)
         return kernel
     if scheme.type == "int":
         integer_experts.require_whole_words(layer)
     is_tiled = layer.fits(inputs=max(scheme.group_size, 64), outputs=128)
-    may_fall_back = format == "awq" or layer.method == "auto-round"
-    if may_fall_back and (kernel != "Marlin" or not is_tiled):
+    if layer.method.experts_fall_back_to_triton and (kernel != "Marlin" or not is_tiled):
         integer_experts.require_halved_groups(layer)
         return "Triton"
     is_whole = layer.require_whole_groups(_CUT_GROUPS, *layer.expert_cuts)

@@ -8,11 +8,13 @@ from typing import NamedTuple
 from repack.engines import features
 from repack.engines.chips import Chip, cuda_chip
 from repack.engines.features import Span
-from repack.engines.kernels.context import Context
+from repack.engines.methods import Handling
 from repack.engines.problem import NOT_KNOWN, REFUSED, SLOW, WRONG_NUMBERS, Consequence, Problem
 from repack.engines.sharding import Cut, Shard
 from repack.engines.target import Target
+from repack.formats.methods.modelopt import MIXED
 from repack.formats.spec import Encoding, Scheme
+from repack.model.model import Model
 from repack.model.needs import Convert, Need, Regroup
 
 FP8_CAPABILITY = 89
@@ -23,7 +25,6 @@ DESKTOP_BLACKWELL = range(120, 130)
 MARLIN_GROUPS = (0, 32, 64, 128)
 """The group sizes that Marlin takes. 0 is one group for each channel."""
 
-_WEIGHT_ONLY = "so activations stay in 16 bits, on a weight-only kernel."
 
 TO_COMPRESSED_TENSORS = Convert("compressed-tensors")
 TO_DENSE = Convert("dense")
@@ -36,12 +37,40 @@ class Reaction(NamedTuple):
     consequence: Consequence = REFUSED
 
 
+class Context(NamedTuple):
+    """What the choice of kernels takes from the model as a whole, rather than from one layer."""
+
+    model_type: str = ""
+    is_mixed_precision: bool = False
+    """ModelOpt's MIXED_PRECISION, which has a config class and limits of its own."""
+
+    has_static_order: bool = False
+    """compressed-tensors' `actorder: weight`, which stores nothing and should change nothing."""
+
+    has_sparse_targets: bool = False
+
+
+def context_of(model: Model) -> Context:
+    weights = (group.get("weights") or {} for group in model.method.config_groups.values())
+    return Context(
+        str(model.config.get("model_type")),
+        model.method.algorithm == MIXED,
+        any(each.get("actorder") in ("static", "weight") for each in weights),
+        has_sparse_targets(model),
+    )
+
+
+def has_sparse_targets(model: Model) -> bool:
+    sparsity = model.method.raw.get("sparsity_config")
+    return isinstance(sparsity, dict) and bool(sparsity.get("targets"))
+
+
 @dataclass(slots=True)
 class ShardedLayer:
     target: Target
     chip: Chip
     dtype: str
-    method: str
+    method: Handling
     encoding: Encoding
     shard: Shard | None
     """None if the layer's shape is unknown. Every limit on shapes is then taken as met."""
@@ -136,14 +165,15 @@ class ShardedLayer:
     def admit_unknown(self) -> None:
         message = (
             f"repack does not know which of the kernels of {self.target.release} takes "
-            f"{self.encoding} under {self.method}, if any does."
+            f"{self.encoding} under {self.method.name}, if any does."
         )
         self.report(NOT_KNOWN, "unknown-kernel", message)
 
     def weight_only(self, kernel: str, reason: str) -> str:
         """A kernel that leaves activations in 16 bits: slower, if they were meant not to be."""
         if self.encoding.activations:
-            self.report(SLOW, "slow-kernel", f"{reason}, {_WEIGHT_ONLY}")
+            message = f"{reason}, so activations stay in 16 bits, on a weight-only kernel."
+            self.problems.append(Problem(SLOW, message, code="slow-kernel", keeps_inputs_wide=True))
         return kernel
 
     def fall_back(self, kernel: str, best: str, reason: str, *cures: Need) -> None:
@@ -238,5 +268,4 @@ class ShardedLayer:
 
 def unrounded_modules(problems: Iterable[Problem]) -> frozenset[str]:
     """Those whose activations the target keeps in 16 bits, whatever their scheme says."""
-    weight_only = (problem for problem in problems if problem.message.endswith(_WEIGHT_ONLY))
-    return frozenset(name for problem in weight_only for name in problem.modules)
+    return frozenset(name for each in problems if each.keeps_inputs_wide for name in each.modules)

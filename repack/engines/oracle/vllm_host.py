@@ -155,6 +155,7 @@ def _import_vllm(platform_class: str) -> None:
     platforms.resolve_current_platform_cls_qualname = lambda: f"vllm.platforms.{platform_class}"
     spec.loader.exec_module(vllm)
     platform: Any = type(platforms.current_platform)
+    torch.accelerator.empty_cache = lambda: None
     platform.device_count = classmethod(lambda _: 1024)
     platform.is_pin_memory_available = classmethod(lambda _: False)
     platform.current_device = classmethod(lambda _: torch.device("cuda"))

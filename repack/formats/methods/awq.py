@@ -41,6 +41,8 @@ class AwqMethod(Method):
     side_files = ("quantize_config.json", "quant_config.json")
     required_keys = (("bits", "w_bit"), ("group_size", "q_group_size"), ("zero_point",))
     ignore_keys = ("modules_to_not_convert",)
+    module_list_key = "modules_to_not_convert"
+    transformers_needs = ("optimum", "gptqmodel")
     asymmetric_setting: ClassVar = {"zero_point": True}
     skips_float_modules = True
     has_one_scheme = True
@@ -53,9 +55,9 @@ class AwqMethod(Method):
             settings.bits, settings.group_size, symmetric=not settings.zero_point, act_order=False
         )
         self.default = Encoding("awq", scheme)
-        self.version = (settings.version or "gemm").lower()
-        if self.version != "gemm":
-            self.unsupported = f"AWQ's {self.version} layout"
+        self.layout = (settings.version or "gemm").lower()
+        if self.layout != "gemm":
+            self.unsupported = f"AWQ's {self.layout} layout"
 
     def encoding_of(self, names: Sequence[str], module_class: ModuleClass) -> Encoding:
         covered = module_class == "Linear" or (module_class == "Head" and self._settings.lm_head)

@@ -137,6 +137,7 @@ class CompressedTensors(Method):
     def __init__(self, raw: Json, origin: str = KEY) -> None:
         super().__init__(raw, origin)
         self._settings = settings = parse_settings(raw, _Settings)
+        self.config_groups = raw.get("config_groups") or {}
         groups = (settings.config_groups or {}).values()
         self._uncompressed: dict[Encoding, Encoding] = {}
         self._encodings: dict[str, Encoding] = {}
@@ -153,7 +154,7 @@ class CompressedTensors(Method):
         self._ignore = _Targets(settings.ignore)
         self.kv_scheme = _read_scheme(settings.kv_cache_scheme)
         self.attention_groups = {
-            name: raw["config_groups"][name]
+            name: self.config_groups[name]
             for name, group in (settings.config_groups or {}).items()
             if group.input_activations and not group.weights
         }
@@ -194,6 +195,31 @@ class CompressedTensors(Method):
             is_float = parts["weight"].dtype in FLOAT_DTYPES
             return self._uncompressed.get(declared, declared) if is_float else declared
         return declared
+
+    def outdated_forms(self) -> list[str]:
+        forms = {
+            f"is under {LEGACY_KEY}": self.origin == LEGACY_KEY,
+            "has quantization_status: frozen": self._is_frozen,
+            "has quant_method: sparseml": self.raw.get("quant_method") == "sparseml",
+        }
+        return [form for form, is_shown in forms.items() if is_shown]
+
+    def modernized(self) -> Json:
+        status = {"quantization_status": "compressed"} if self._is_frozen else {}
+        return self.raw | {"quant_method": self.name} | status
+
+    @property
+    def _is_frozen(self) -> bool:
+        return self.raw.get("quantization_status") == "frozen" and self._settings.format != "dense"
+
+    def transformers_fault(self) -> str | None:
+        for format in (self._settings.format, self._sparsity.format):
+            if format in ("marlin-24", *BITMASK_FORMATS):
+                return (
+                    f"transformers 5 has no reader for {format}. It loads random weights in their "
+                    "place, or stops with an error about something else."
+                )
+        return None
 
     def entry_covers(self, entry: str, name: str) -> bool:
         with suppress(CheckpointError):

@@ -39,6 +39,7 @@ class Fp8Method(Method):
     precedence = 4
     required_keys = (("activation_scheme",),)
     ignore_keys = ("ignored_layers", "modules_to_not_convert")
+    literal_ignore_key = "modules_to_not_convert"
     lasting_keys = ("scale_fmt", "kv_cache_scheme")
     key_names = KeyNames(block="weight_block_size")
     has_one_scheme = True
@@ -71,6 +72,19 @@ class Fp8Method(Method):
         if module_class != "Linear" or not self._ignored.isdisjoint(names):
             return DENSE
         return self._experts if ".experts." in names[0] else self.default
+
+    def transformers_fault(self) -> str | None:
+        if Quirk.DIVIDING_SCALES in self.default.quirks:
+            return (
+                "GPTQModel's weight_scale_inv divides. transformers 5 multiplies by it, and gives "
+                "garbage without any message."
+            )
+        if self.default.format == "float-quantized":
+            return (
+                "transformers 5 drops the per-tensor weight_scale of quant_method fp8, and gives "
+                "garbage with only a logged report of keys."
+            )
+        return None
 
     @classmethod
     def describe(cls, linears: Mapping[str, Encoding], kv_scheme: Scheme | None) -> Json:

@@ -54,6 +54,8 @@ class GptqMethod(Method):
     precedence = 3
     side_files = ("quantize_config.json",)
     required_keys = (("bits",), ("group_size",), ("desc_act",), ("sym",))
+    module_list_key = "modules_in_block_to_quantize"
+    transformers_needs = ("optimum", "gptqmodel")
     asymmetric_setting: ClassVar = {"sym": False}
     act_order_setting: ClassVar = {"desc_act": True}
     skips_float_modules = True
@@ -72,15 +74,15 @@ class GptqMethod(Method):
         with suppress(CheckpointError):  # a rule reports a side file that cannot be read
             side = read_json(checkpoint.store, self.side_files[0])
             layout = _stated_format(parse_settings({"bits": 4} | side, _Settings))
-            if layout not in (None, self.checkpoint_format):
+            if layout not in (None, self.layout):
                 self.side_format = layout
                 self._read()
 
     def _read(self) -> None:
         settings = self._settings
-        self.checkpoint_format = self._stated_format or self.side_format or "gptq"
-        if self.checkpoint_format not in ("gptq", "gptq_v2"):
-            self.unsupported = f"GPTQ's checkpoint_format {self.checkpoint_format!r}"
+        self.layout = self._stated_format or self.side_format or "gptq"
+        if self.layout not in ("gptq", "gptq_v2"):
+            self.unsupported = f"GPTQ's checkpoint_format {self.layout!r}"
         if settings.pack_dtype != "int32":
             self.unsupported = f"GPTQ packed into {settings.pack_dtype}"
 
@@ -122,7 +124,7 @@ class GptqMethod(Method):
     def _zero_convention(self) -> list[Quirk]:
         if {self._stated_format, self.side_format} == {"gptq", "gptq_v2"}:
             return [Quirk.UNLABELLED]
-        if self.checkpoint_format == "gptq_v2":
+        if self.layout == "gptq_v2":
             return [Quirk.V2_ZEROS]
         quantizer = str((self._settings.meta or {}).get("quantizer", "")).lower()
         if "gptqmodel" in quantizer:

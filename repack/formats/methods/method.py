@@ -87,6 +87,15 @@ class Method:
     ignore_keys: ClassVar[tuple[str, ...]] = ()
     """The keys that list the modules which stay floats."""
 
+    module_list_key: ClassVar[str] = ""
+    """The key of a list that, if it has entries, stops loaders from skipping float modules."""
+
+    literal_ignore_key: ClassVar[str] = ""
+    """The key of an ignore list that transformers matches by whole names."""
+
+    transformers_needs: ClassVar[tuple[str, ...]] = ()
+    """The packages without which transformers does not load it."""
+
     lasting_keys: ClassVar[tuple[str, ...]] = ()
     """Keys that `describe` cannot know, and that stay true when modules are reshaped."""
 
@@ -112,7 +121,19 @@ class Method:
         self.origin = origin
         """The key of config.json, or the side file, that `raw` came from."""
 
+        self.layout: str | None = None
+        """What the config calls the order of its codes, for a method that has several."""
+
+        self.algorithm = ""
+        """The name that stands for the whole scheme, for a method that has such names."""
+
+        self.config_groups: Json = {}
+        """The schemes that the compressed-tensors library parses, as they are written."""
+
         self.kv_scheme: Scheme | None = None
+        self.cache_settings: list[Json] = []
+        """The entries of the modules that fill the KV cache, as they are written."""
+
         self.attention_groups: Json = {}
         """Config groups that quantize activations and no weights, such as attention's queries."""
 
@@ -145,6 +166,21 @@ class Method:
         """What loaders make of `declared` once they see the module's tensors."""
         is_float = self.skips_float_modules and "weight" in parts and "qweight" not in parts
         return DENSE if is_float else declared
+
+    def settings_of(self, name: str) -> Json:
+        """The entry that holds for a module, as it is written, if modules have their own."""
+        return {}
+
+    def outdated_forms(self) -> list[str]:
+        """What marks the config as of a form that transformers no longer reads, as predicates."""
+        return []
+
+    def modernized(self) -> Json:
+        return self.raw
+
+    def transformers_fault(self) -> str | None:
+        """A sentence on how transformers misreads such weights, if it does."""
+        return None
 
     def rotations_of(self, names: Sequence[str], module_class: ModuleClass) -> list[Rotation]:
         return []

@@ -86,8 +86,6 @@ class QuarkMethod(Method):
         self._patterns = Patterns([entry[3:] for entry in excluded if entry.startswith("re:")])
 
         cached = Globs(export.kv_cache_group or [])
-        self.cache_settings: list[Json] = []
-        """The entries of the modules that fill the KV cache, as they are written."""
         for glob, layer in layers.items():
             if cached.first_match([glob]):
                 self.cache_settings.append(raw["layer_quant_config"][glob])
@@ -125,7 +123,6 @@ class QuarkMethod(Method):
         return None
 
     def settings_of(self, name: str) -> Json:
-        """The entry that holds for a module, as it is written."""
         glob = self._globs.first_match([name])
         own = None if glob is None else self.raw["layer_quant_config"][glob]
         return own or self.raw.get("global_quant_config") or {}

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from repack.checkpoint.checkpoint import CONFIG
+from repack.engines.features import FUSED_ON_DISK
 from repack.engines.problem import EVERY_READER, REFUSED, TRANSFORMERS, WRONG_NUMBERS, Problem
-from repack.engines.releases import VLLM
 from repack.model.fused_on_disk import is_joined
 from repack.model.needs import EditJson
 from repack.validate.modules import n_more
@@ -27,8 +27,8 @@ def fused_on_disk(subject: Subject) -> Iterator[Problem]:
     kinds = (k for k in subject.model.kinds if k[0].slot and is_joined(k[0].slot.blueprint.spec))
     modules = [module for kind in kinds for module in kind]
     if modules:
-        names, engine = [module.name for module in modules], subject.target.release.engine
-        is_refused = engine != VLLM or "g_idx" in modules[0].parts
+        names = [module.name for module in modules]
+        is_refused = not subject.target.release.has(FUSED_ON_DISK) or "g_idx" in modules[0].parts
         who = f"{subject.target.release} stops on it" if is_refused else "transformers ignores it"
         yield Problem(
             REFUSED if is_refused else WRONG_NUMBERS,

@@ -5,15 +5,16 @@ from collections.abc import Iterator
 from repack import wording
 from repack.checkpoint.header import has_header
 from repack.checkpoint.manifest import INDEX, MISTRAL_CONFIG, SINGLE_FILE, is_hidden
-from repack.engines.features import Span
+from repack.engines.features import (
+    FOLLOWS_INDEX_ANYWHERE,
+    LOOKS_FOR_A_STORED_HEAD,
+    PREFERS_CONSOLIDATED,
+)
+from repack.engines.methods import handling_of
 from repack.engines.problem import ENGINE, NOT_KNOWN, REFUSED, TRANSFORMERS, WRONG_NUMBERS, Problem
 from repack.model.needs import Resave
 from repack.validate.modules import is_partial
 from repack.validate.subject import Subject, header_rule
-
-PREFERS_CONSOLIDATED = Span(first=(0, 12, 0))
-FOLLOWS_INDEX_ANYWHERE = Span(first=(0, 35, 0))
-LOOKS_FOR_A_STORED_HEAD = Span(first=(0, 29, 0))
 
 
 @header_rule(
@@ -58,8 +59,7 @@ def _mistral_copy(subject: Subject) -> Problem:
     if not manifest.engine_weights:
         return _refusal(
             f"{manifest.consolidated[0]} makes the engine look for Mistral's layout at the top of "
-            "the "
-            'folder, and it stops with "Cannot find any model weights".'
+            'the folder, and it stops with "Cannot find any model weights".'
         )
     params = model.side_files.json(MISTRAL_CONFIG)
     is_unquantized = model.method.raw and not any(key.startswith("quantization") for key in params)
@@ -82,7 +82,7 @@ def _parses_every_header(subject: Subject) -> bool:
     stated = model.config.get("tie_word_embeddings")
     is_tied = model.architecture.tied if stated is None and model.architecture else stated
     looks_for_head = bool(is_tied) and subject.target.release.has(LOOKS_FOR_A_STORED_HEAD)
-    return looks_for_head or model.method.name in ("gptq", "awq") or model.dtype is None
+    return looks_for_head or model.method.skips_float_modules or model.dtype is None
 
 
 @header_rule(
@@ -131,7 +131,7 @@ def _out_of_sight(subject: Subject) -> Iterator[Problem]:
                 f"{release} loads only the visible safetensors files at the top of the folder, "
                 f"and so not {wording.listing(skipped)}."
             )
-    elif _finds_gptq_modules_by_headers(subject):
+    elif _searches_top_files(subject):
         packed = {
             f for f, shard in checkpoint.shards.items() if any(".qweight" in t for t in shard)
         }
@@ -142,8 +142,7 @@ def _out_of_sight(subject: Subject) -> Iterator[Problem]:
             )
 
 
-def _finds_gptq_modules_by_headers(subject: Subject) -> bool:
+def _searches_top_files(subject: Subject) -> bool:
     method, is_folder = subject.model.method, subject.model.checkpoint.store.commit is None
-    return (
-        is_folder and method.name == "gptq" and not method.raw.get("modules_in_block_to_quantize")
-    )
+    is_listed = method.raw.get(method.module_list_key)
+    return is_folder and handling_of(method).searches_top_files_only and not is_listed

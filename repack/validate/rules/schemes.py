@@ -39,9 +39,8 @@ _NVFP4 = {"type": "float", "num_bits": 4, "group_size": 16}
 
 
 def _groups(model: Model) -> Iterator[tuple[Path, Json]]:
-    if model.method.name == "compressed-tensors":
-        for name, group in (model.method.raw.get("config_groups") or {}).items():
-            yield ("config_groups", name), group
+    for name, group in model.method.config_groups.items():
+        yield ("config_groups", name), group
 
 
 def _schemes(model: Model) -> Iterator[tuple[Path, Json]]:

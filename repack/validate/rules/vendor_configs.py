@@ -7,16 +7,14 @@ from repack import wording
 from repack.checkpoint.checkpoint import CONFIG
 from repack.checkpoint.json_file import Json
 from repack.engines.layers import UNPLACED, fuse
+from repack.engines.methods import handling_of
 from repack.engines.problem import REFUSED, WRONG_NUMBERS, Problem
-from repack.formats.methods.method import KEY
-from repack.formats.methods.quark import QuarkMethod
+from repack.formats.methods.method import KEY, Method
 from repack.model.model import Model
 from repack.model.needs import EditJson
 from repack.validate.edits import set_quantization
 from repack.validate.subject import Subject, config_rule
 
-_QUARK_KEYS: Json = {"exclude": [], "layer_quant_config": {}, "layer_type_quant_config": {}}
-_AUTO_ROUND_TYPES = ("int", "fp", "mx_fp")
 _MODELOPT_FILE = "hf_quant_config.json"
 
 
@@ -30,7 +28,7 @@ def quark_settings_differ(subject: Subject) -> Iterator[Problem]:
     vLLM compares every key, even those that change no number.
     """
     method = subject.model.method
-    if not isinstance(method, QuarkMethod) or not method.raw.get("layer_quant_config"):
+    if not method.raw.get("layer_quant_config"):
         return
     if keys := _differing(method.cache_settings):
         yield Problem(REFUSED, f"The entries of export.kv_cache_group differ in {keys}.")
@@ -44,7 +42,7 @@ def quark_settings_differ(subject: Subject) -> Iterator[Problem]:
             yield Problem(REFUSED, message, layer.names)
 
 
-def _as_compared(method: QuarkMethod, name: str) -> Json:
+def _as_compared(method: Method, name: str) -> Json:
     """vLLM takes the outputs' settings out of the queries and of what fills the cache."""
     settings = method.settings_of(name)
     is_cached = any(settings is each for each in method.cache_settings) or name.endswith("q_proj")
@@ -65,21 +63,19 @@ def vendor_setting(subject: Subject) -> Iterator[Problem]:
     Those quantizers always write it, so the config has been edited.
     """
     model, method = subject.model, subject.model.method
-    if method.name == "quark" and (absent := [k for k in _QUARK_KEYS if k not in method.raw]):
-        needs = set_quantization(model, {key: _QUARK_KEYS[key] for key in absent})
-        yield Problem(REFUSED, f"Quark's config has no {wording.listing(absent)}.", needs=needs)
-    data_type = method.raw.get("data_type", "int")
-    if (
-        method.name == "auto-round"
-        and not method.unsupported
-        and data_type not in _AUTO_ROUND_TYPES
-    ):
-        yield Problem(REFUSED, f"vLLM does not take auto-round's data_type {data_type!r:.40}.")
+    handling = handling_of(method)
+    if absent := {k: v for k, v in handling.needed_settings.items() if k not in method.raw}:
+        message = f"The {method.name} config has no {wording.listing(absent)}."
+        yield Problem(REFUSED, message, needs=set_quantization(model, absent))
+    for key, words in () if method.unsupported else handling.accepted_words.items():
+        if key in method.raw and method.raw[key] not in words:
+            message = f"The engine does not take {method.name}'s {key} {method.raw[key]!r:.40}."
+            yield Problem(REFUSED, message)
     head = model.naming.head
     is_tied = model.architecture and model.architecture.tied and head not in model.modules
-    if method.name == "modelopt" and is_tied and method.encoding_of([head], "Head").weights:
+    if handling.quantizes_tied_head and is_tied and method.encoding_of([head], "Head").weights:
         message = (
-            f"The head is tied, and ModelOpt's config does not exclude {head}. vLLM builds it "
+            f"The head is tied, and the config does not exclude {head}. The engine builds it "
             "quantized, and leaves its scales unset."
         )
         yield Problem(
