@@ -105,7 +105,7 @@ def check(
             outcomes = outcomes.after(scan)
     comparison = None
     if wants_samples:
-        from repack.validate.samples.stage import check_against_base
+        from repack.validate.samples.compare import check_against_base
 
         outcomes, comparison = check_against_base(outcomes, progress)
     if any(f.needs or f.severity == "error" for f in outcomes.merged().findings):

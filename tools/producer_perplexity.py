@@ -22,7 +22,7 @@ from fixtures.make_real_models import MODEL, calibration_batch, download
 PASSAGES = Path(__file__).parents[1] / "repack" / "validate" / "probe" / "passages"
 WINDOW_TOKENS = 2048
 TOLERANCE = 0.005
-TUNING_STEPS = 20  # auto-round's 200 steps on 2,048 tokens take hours on a CPU
+TUNING_TOKENS = 128  # for each step; auto-round's 8 times 2,048 take hours on a CPU
 
 
 def modelopt(preset: str, model, tokenizer, out: Path, score) -> float:
@@ -55,10 +55,10 @@ def round_to_nvfp4(values: torch.Tensor, block: int, amax: torch.Tensor, *_) -> 
 def auto_round(model, tokenizer, out: Path, score) -> float:
     from auto_round import AutoRound
 
-    batch = calibration_batch(tokenizer)
-    sizes = {"nsamples": len(batch), "seqlen": batch.shape[1], "batch_size": 2}
+    batch = calibration_batch(tokenizer).reshape(-1, TUNING_TOKENS)
+    sizes = {"nsamples": len(batch), "seqlen": TUNING_TOKENS, "batch_size": 1}
     dataset = [{"input_ids": row[None]} for row in batch]
-    tuner = AutoRound(model, tokenizer, dataset=dataset, iters=TUNING_STEPS, **sizes)
+    tuner = AutoRound(model, tokenizer, dataset=dataset, **sizes)
     perplexity = score(tuner.quantize()[0])
     tuner.save_quantized(str(out))
     return perplexity

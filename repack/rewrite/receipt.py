@@ -1,12 +1,10 @@
 """repack.json: what was done to a checkpoint and what was proved. It holds no path and no date."""
 
-from contextlib import suppress
-
 from repack.checkpoint.card import card_digest, card_text
 from repack.checkpoint.folder import is_own_file
-from repack.checkpoint.json_file import Json, read_json
-from repack.checkpoint.manifest import CARD, RECEIPT
-from repack.errors import CheckpointError
+from repack.checkpoint.json_file import Json
+from repack.checkpoint.manifest import CARD
+from repack.checkpoint.receipts import read_receipts
 from repack.rewrite.plan import Plan
 from repack.rewrite.proof.comparison import ONLY_IN_FIRST, Comparison
 from repack.version import __version__
@@ -15,10 +13,10 @@ RECEIPT_SCHEMA = 1
 
 
 def make_receipt(plan: Plan, proof: Comparison) -> Json:
-    earlier = _earlier_receipts(plan)
+    store = plan.source.model.checkpoint.store
+    earlier = read_receipts(store)  # so that a lossy step is never forgotten
     if earlier and not plan.steps:
         return earlier[-1] | {"earlier": earlier[:-1]}
-    store = plan.source.model.checkpoint.store
     card = card_text(store) if store.folder and is_own_file(store.folder, CARD) else None
     return {
         "schema": RECEIPT_SCHEMA,
@@ -39,14 +37,3 @@ def proof_summary(proof: Comparison) -> Json:
         "relative_errors": {name: error for name, error in errors.items() if error is not None},
         "dropped": [name for name, found in proof.differences.items() if found == ONLY_IN_FIRST],
     }
-
-
-def _earlier_receipts(plan: Plan) -> list[Json]:
-    """The source's own receipts, oldest first, so that a lossy step is never forgotten."""
-    store = plan.source.model.checkpoint.store
-    with suppress(CheckpointError):
-        if RECEIPT in store.files:
-            last = read_json(store, RECEIPT)
-            before = last.pop("earlier", [])
-            return [*(before if isinstance(before, list) else []), last]
-    return []

@@ -1,5 +1,6 @@
 """What a quantized model should have kept from its base, and what is safe to take back."""
 
+import msgspec
 import numpy as np
 
 from repack import wording
@@ -21,6 +22,24 @@ _TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", "special_tokens_map.json", "add
 _NORM_TOLERANCE = 0.01  # quantizers cast between float16 and bfloat16
 _SAMPLED_ROWS = 128
 _SAMPLED_MODULES = 12
+_RENAMED_SHARE = 0.01  # fine-tuners give reserved tokens new names
+
+
+class _Pieces(msgspec.Struct):
+    vocab: dict[str, int] | list[tuple[str, float]]
+    merges: list[str | tuple[str, str]] = []
+
+    def ids(self) -> dict[str, int]:
+        if isinstance(self.vocab, dict):
+            return self.vocab
+        return {piece: number for number, (piece, _) in enumerate(self.vocab)}
+
+    def merge_set(self) -> set[str]:
+        return {merge if isinstance(merge, str) else " ".join(merge) for merge in self.merges}
+
+
+class _TokenizerFile(msgspec.Struct):
+    model: _Pieces
 
 
 def base_mismatch(model: Model, base: Model) -> str | None:
@@ -64,6 +83,31 @@ def lost_side_files(model: Model, base: Model | None) -> list[str]:
     if PROCESSOR_CONFIGS[1] not in files or PROCESSOR_CONFIGS[1] in base.checkpoint.store.files:
         wanted += *PROCESSOR_CONFIGS, "video_preprocessor_config.json"
     return [name for name in wanted if name in base.checkpoint.store.files and name not in files]
+
+
+def tokenizer_change(model: Model, base: Model | None) -> str | None:
+    """What tokenizer.json has lost of the base's, as the rest of a sentence about it."""
+    base = matching_base(model, base)
+    if not (base and model.side_files.tokenizer and base.side_files.tokenizer):
+        return None
+    contents = model.side_files.tokenizer_bytes, base.side_files.tokenizer_bytes
+    if contents[0] == contents[1]:
+        return None
+    try:
+        ours, theirs = (msgspec.json.decode(each, type=_TokenizerFile).model for each in contents)
+    except msgspec.DecodeError:
+        return None  # `invalid-side-file` reports it
+    ids, base_ids = ours.ids(), theirs.ids()
+    if moved := [token for token, number in base_ids.items() if ids.get(token, number) != number]:
+        tokens = wording.count(len(moved), "token")
+        return f"gives {tokens} other ids than the base's does, such as {moved[0]!r:.40}"
+    for what, here, there in (
+        ("tokens", ids.keys(), base_ids.keys()),
+        ("merges", ours.merge_set(), theirs.merge_set()),
+    ):
+        if (lost := len(there - here)) > _RENAMED_SHARE * len(there):
+            return f"lacks {lost:,} of the base's {len(there):,} {what}"
+    return None
 
 
 def needs_to_restore(model: Model, base: Model | None, names: list[str]) -> tuple[Need, ...]:

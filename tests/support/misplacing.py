@@ -64,11 +64,11 @@ DAMAGE = {
 }
 
 
+def mapped(tensor):
+    """Its bytes in the file, for writing."""
+    dtype, shape = tensor.array().dtype, tensor.shape or (1,)
+    return np.memmap(tensor.file.path, dtype, "r+", tensor.offset, shape)
+
+
 def stored_parts(module):
-    """Its tensors, mapped for writing."""
-    return {
-        suffix: np.memmap(
-            tensor.file.path, tensor.array().dtype, "r+", tensor.offset, tensor.shape or (1,)
-        )
-        for suffix, tensor in module.parts.items()
-    }
+    return {suffix: mapped(tensor) for suffix, tensor in module.parts.items()}

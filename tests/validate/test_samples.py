@@ -7,13 +7,16 @@ import pytest
 
 import repack
 from repack.errors import UsageError
+from repack.validate.samples import fetching
 from tests.support.editing import copy_checkpoint, edit_tensors
-from tests.support.findings import faults
+from tests.support.findings import faults, sole_fault
 from tests.support.misplacing import DAMAGE, stored_parts
 from tests.support.stand_in_hub import files_of
 from tests.support.synthetic import llama, write_checkpoint
 
 CONFIG = llama(num_hidden_layers=3, num_key_value_heads=4, attention_bias=True)
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 384}
+MOE = llama(model_type="qwen3_moe", architectures=["Qwen3MoeForCausalLM"], **EXPERTS)
 LAYER = "model.layers.1."
 CODES = {
     "zeroed": "zeroed-module",
@@ -35,6 +38,7 @@ def with_base(folder, scheme="w4a16", config=CONFIG):
 def floats(tmp_path):
     """A model of floats, which is easy to edit, and its base."""
     base = with_base(tmp_path)[1]
+    (base / "repack.json").unlink()
     return shutil.copytree(base, tmp_path / "floats"), base
 
 
@@ -192,9 +196,76 @@ def test_a_model_that_was_trained_further_passes(floats):
 
 def test_a_layer_from_another_run_is_named(floats):
     train(floats[0], LAYER)
-    [(code, names)] = named(*floats).items()
-    assert code == "drifted-module" and f"{LAYER}mlp.up_proj" in names
-    assert all(name.startswith(LAYER) for name in names)
+    [finding] = faults(floats[0], base=floats[1])
+    assert (finding.code, finding.severity) == ("drifted-module", "error")
+    assert f"{LAYER}mlp.up_proj" in finding.modules
+    assert all(name.startswith(LAYER) for name in finding.modules)
+
+
+def spread_errors(base, prefix=""):
+    """Moves the base as far as GPTQ moves weights before it rounds them: all but one column."""
+    draw = np.random.default_rng(0)
+    with edit_tensors(base) as tensors:
+        for name, matrix in tensors.items():
+            if name.endswith("_proj.weight"):
+                noise = draw.normal(0, 0.1 * matrix.astype(np.float32).std(), matrix.shape)
+                noise[:, 7] *= name.startswith(prefix) and bool(prefix)
+                tensors[name] = (matrix + noise).astype(matrix.dtype)
+
+
+def test_a_module_from_another_run_shows_through_gptqs_own_error(tmp_path):
+    model, base = with_base(tmp_path)
+    name = f"{LAYER}mlp.up_proj"
+    sibling = shutil.copytree(base, tmp_path / "sibling")
+    spread_errors(base)
+    assert named(model, base) == {}
+    spread_errors(sibling, name)
+    assert sole_fault(model, "drifted-module", "error", base=sibling).modules == (name,)
+
+
+def test_a_layer_whose_rounding_was_tuned_is_no_damage(tmp_path):
+    model, base = with_base(tmp_path)
+    with edit_tensors(base) as tensors:
+        for name, matrix in tensors.items():
+            if name.startswith(LAYER) and matrix.ndim == 2:
+                noise = np.random.default_rng(0).normal(0, 0.003, matrix.shape)
+                tensors[name] = (matrix + noise).astype(matrix.dtype)
+    assert not repack.check(model, base=base, depth="weights").outcome.errors
+
+
+@pytest.mark.parametrize("scope", ["_proj", "mlp"])
+def test_codes_in_another_order_fail_even_if_every_module_has_them(tmp_path, scope):
+    model, base = with_base(tmp_path)
+    with edit_tensors(model) as tensors:
+        for name, words in tensors.items():
+            if name.endswith("weight_packed") and scope in name:
+                tensors[name] = words.byteswap()
+    finding = sole_fault(model, "foreign-module", "error", "packed otherwise", base=base)
+    assert len(finding.modules) == (21 if scope == "_proj" else 9)
+
+
+@pytest.mark.parametrize(
+    ("scope", "code", "verdict"),
+    [("_proj", "not-compared", "incomplete"), ("", "wrong-base", "pass")],
+)
+def test_a_model_that_is_unrelated_throughout_is_not_failed(tmp_path, scope, code, verdict):
+    model, base = with_base(tmp_path)
+    draw = np.random.default_rng(0)
+    with edit_tensors(base) as tensors:
+        for name, matrix in tensors.items():
+            if matrix.ndim == 2 and scope in name:
+                tensors[name] = draw.normal(0, 0.02, matrix.shape).astype(matrix.dtype)
+    sole_fault(model, code, "warning", "unrelated", base=base)
+    assert repack.check(model, base=base, depth="weights").verdict == verdict
+
+
+def test_experts_past_the_rate_limit_leave_the_check_incomplete(hub, tmp_path, monkeypatch):
+    model, base = with_base(tmp_path, config=MOE)
+    hub.add_repo("acme/base", files_of(base))
+    assert repack.check(model, base="acme/base", depth="weights").verdict == "pass"
+    monkeypatch.setattr(fetching, "REQUESTS", 10)
+    sole_fault(model, "not-compared", "warning", "rate limit", base="acme/base")
+    assert repack.check(model, base="acme/base", depth="weights").verdict == "incomplete"
 
 
 def test_identical_layers_show_without_a_base_and_the_base_settles_them(floats):
@@ -209,9 +280,7 @@ def test_identical_layers_show_without_a_base_and_the_base_settles_them(floats):
 
 @pytest.mark.parametrize("is_turned", [False, True])
 def test_experts_meet_the_stacks_of_their_base(hub, tmp_path, is_turned):
-    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 384}
-    config = llama(model_type="qwen3_moe", architectures=["Qwen3MoeForCausalLM"], **sizes)
-    model, base = with_base(tmp_path, config=config)
+    model, base = with_base(tmp_path, config=MOE)
     experts = "model.layers.0.mlp.experts"
     with edit_tensors(base) as tensors:
         gate, up, down = (

@@ -76,7 +76,11 @@ class _Probe:
         result, peaks = self._result, self._runtime.peaks
         budget = tokens or windows.default_budget(self._seconds_per_token)
         if base := self._scorer.base:
-            self._require_same_tokens(base)
+            result.tokenizes_otherwise = not self._has_same_tokens(base)
+        if result.tokenizes_otherwise:
+            self._scorer.base = None
+            result.notes.append("Its predictions were not compared: the base has other tokens.")
+        elif base:
             budget = max(budget, windows.FEWEST_DEFAULT_TOKENS)  # so that every passage has a say
         peaks.is_recording = True
         if user_text is None:
@@ -208,15 +212,12 @@ class _Probe:
             layers = dict(zip(self._runtime.layers, result.divergence, strict=False))
             result.comparison = statistics.compare(predictions, lengths, layers)
 
-    def _require_same_tokens(self, base: Runtime) -> None:
-        if base.model.side_files.has_vocabulary:
-            own, other = self._tokenizer, Tokenizer(base.model, base.config)
-            passage = text.read_passage(text.LONG_PASSAGE)
-            if own.encode(passage) != other.encode(passage):
-                raise UsageError(
-                    f"--base {base.model.label} has another tokenizer than "
-                    f"{self._runtime.model.label}, so their predictions cannot be compared"
-                )
+    def _has_same_tokens(self, base: Runtime) -> bool:
+        if not base.model.side_files.has_vocabulary:
+            return True
+        own, other = self._tokenizer, Tokenizer(base.model, base.config)
+        passage = text.read_passage(text.LONG_PASSAGE)
+        return own.encode(passage) == other.encode(passage)
 
     def _generate(self) -> list[Completion]:
         runtime, tokenizer = self._runtime, self._tokenizer

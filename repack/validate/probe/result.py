@@ -126,6 +126,9 @@ class ProbeResult:
     first_non_finite: tuple[str, bool] | None = None
     """The first module to meet NaN or infinity, and whether that was in its input."""
 
+    tokenizes_otherwise: bool = False
+    """The base cuts the same text into other tokens, so the two cannot be compared."""
+
     comparison: Divergence | None = None
     divergence: list[float] = field(default_factory=list)
     """The relative error of each layer's output against the base's."""

@@ -13,13 +13,19 @@ from repack.engines.problem import (
 from repack.model.identify import text_config
 from repack.model.model import Model
 from repack.model.needs import CopyFile, EditJson, Need
-from repack.model.side_files import GENERATION_CONFIG, PROCESSOR_CONFIGS, TOKENIZER_CONFIG
+from repack.model.side_files import (
+    GENERATION_CONFIG,
+    PROCESSOR_CONFIGS,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+)
 from repack.validate.base_model import (
     base_mismatch,
     lasting_name,
     lost_side_files,
     matching_base,
     needs_to_restore,
+    tokenizer_change,
 )
 from repack.validate.edits import edit_text_settings
 from repack.validate.modules import comparable_kinds, is_partial, readers_of
@@ -36,7 +42,10 @@ _GENERATION_KEYS = ("eos_token_id", "temperature", "top_p", "top_k", "repetition
 
 @config_rule("warning", remedy="Name the model that was quantized.")
 def wrong_base(subject: Subject) -> Iterator[Problem]:
-    """The model named by `--base` cannot be the one that was quantized, so it is not compared."""
+    """The model named by `--base` cannot be the one that was quantized, so it is not compared.
+
+    Its geometry is another, or its weights are unrelated and no rotation explains that.
+    """
     if subject.base and (fault := base_mismatch(subject.model, subject.base)):
         yield Problem(SUSPICIOUS, f"{subject.base.label} is not this model's base: {fault}.")
 
@@ -69,6 +78,17 @@ def lost_file(subject: Subject) -> Iterator[Problem]:
             f"The base model has {wording.listing(lost)}, and this one does not.",
             needs=tuple(needs),
         )
+
+
+@header_rule(remedy=f"Copy {TOKENIZER} and its companions from the base model.")
+def changed_tokenizer(subject: Subject) -> Iterator[Problem]:
+    """The tokenizer cuts text otherwise than the base's, on whose tokens the model was trained.
+
+    The headers show lost merges and renumbered tokens. The probe compares the tokens of a text, so
+    it also finds a changed normalizer or pattern. Tokens that were added are no fault.
+    """
+    if change := tokenizer_change(subject.model, subject.base):
+        yield Problem(WRONG_NUMBERS, f"{TOKENIZER} {change}.")
 
 
 @header_rule(remedy="Copy them from the base model.")

@@ -14,6 +14,7 @@ from repack.engines.problem import (
     Consequence,
     Problem,
 )
+from repack.validate.base_model import matching_base, tokenizer_change
 from repack.validate.finding import Finding
 from repack.validate.probe.gate import RUINED_KL, Gate
 from repack.validate.probe.loops import is_looping, is_stuck
@@ -95,7 +96,16 @@ def judge_probe(
     subject: Subject, result: ProbeResult, options: ProbeOptions | None = None
 ) -> list[Finding]:
     probed = Probed(subject, result, options or ProbeOptions())
-    return judge(probe_rule.problems(probed), subject.target, "probe")
+    problems = [*probe_rule.problems(probed), *_changed_tokenizer(probed)]
+    return judge(problems, subject.target, "probe")
+
+
+def _changed_tokenizer(probed: Probed) -> Iterator[Problem]:
+    """Unless the headers have told of it, or of a wrong base."""
+    model, base = probed.subject.model, matching_base(probed.subject.model, probed.subject.base)
+    if probed.result.tokenizes_otherwise and base and not tokenizer_change(model, base):
+        message = "The tokenizer cuts plain English into other tokens than the base's does."
+        yield Problem(WRONG_NUMBERS, message, code="changed-tokenizer")
 
 
 @probe_rule(
@@ -278,7 +288,10 @@ def far_from_base(probed: Probed) -> Iterator[Problem]:
         return
     if base is None:
         if gate.is_users:
-            yield Problem(NOT_KNOWN, "The base could not be run, so your limits were not applied.")
+            yield Problem(
+                NOT_KNOWN,
+                "It could not be compared with the base, so your limits were not applied.",
+            )
         return
     layers = [base.diverging_layer] if base.diverging_layer else []
     where = f" It diverges most at {layers[0]}." if layers else ""

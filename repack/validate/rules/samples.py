@@ -65,10 +65,23 @@ value_rule.describe(
     "drifted-module",
     """A module or a vector is further from the base's than others like it, though related.
 
-    It may come from another training run of the same model, or have been fine-tuned on its own.
+    It may come from another training run of the same model, or have been fine-tuned on its own. It
+    is an error where the codes prove it: those of its peers were rounded from the base's very
+    weights, and its own were not. Where only its noise stands out, it is a warning.
+    """,
+    remedy="Quantize again. If these were trained on purpose, name the trained model as --base.",
+)
+
+value_rule.describe(
+    "not-compared",
+    """Some modules could not be compared with the base, so the check is incomplete.
+
+    Range requests cannot reach every expert of a large MoE within the Hub's rate limit, nor the
+    rows of a sparse format. Or the base has nothing of that name and shape that repack can read.
+    Or every quantized module is unrelated to the base's, and the rest of the model is not.
     """,
     "warning",
-    remedy="If only these were meant to be trained, name the trained model as --base.",
+    remedy="Download both with `hf download`, and check the folders.",
 )
 
 

@@ -12,7 +12,6 @@ from repack.checkpoint.tensor import Array, Tensor
 from repack.formats.derived import Rows, Transposed, as_stored
 from repack.formats.format import Format
 from repack.formats.spec import Quirk, ceil_div
-from repack.formats.weight import Weight
 
 SEED = 0
 ROWS = 32
@@ -62,10 +61,6 @@ def _positions(length: int, count: int, width: int, inner: bool) -> Array:
 def runs(positions: Array) -> list[slice]:
     pieces = np.split(positions, np.flatnonzero(np.diff(positions) != 1) + 1)
     return [slice(int(piece[0]), int(piece[-1]) + 1) for piece in pieces]
-
-
-def read_rows(weight: Weight, rows: Array) -> Array:
-    return np.concatenate([weight.values(run) for run in runs(rows)])
 
 
 def is_stored_by_columns(weight: Format) -> bool:

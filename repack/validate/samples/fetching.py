@@ -19,6 +19,7 @@ from repack.validate.samples.bands import (
     stored_spans,
 )
 from repack.validate.samples.pairs import LONGEST_VECTOR, Pair, VectorPair
+from repack.validate.samples.result import Reason
 from repack.validate.samples.sampling import Sampling
 from repack.wording import layer_of
 
@@ -28,9 +29,6 @@ REQUESTS = 2_300
 MOST_REMOTE_BANDS = 8
 MANY_MODULES = 2_000
 BANDS_OF_MANY = 8
-
-SCATTERED = "their format has no rows that a range request could fetch"
-TOO_MANY = "sampling every expert would pass the Hub's rate limit (folders are sampled in full)"
 
 
 class Side:
@@ -52,7 +50,7 @@ class Side:
 
 def choose_sample(
     pairs: list[Pair], ours: Side, theirs: Side
-) -> tuple[list[Pair], Bands, dict[str, list[str]]]:
+) -> tuple[list[Pair], Bands, dict[Reason, list[str]]]:
     """The modules to sample, how, and by their reason those that are left out."""
     if not (ours.copy or theirs.copy):
         return pairs, Bands(ROWS if len(pairs) < MANY_MODULES else BANDS_OF_MANY), {}
@@ -64,8 +62,8 @@ def choose_sample(
     chosen = _with_fewer_experts(costs)
     count = 1 + REQUESTS // max(sum(costs[pair] for pair in chosen), 1)
     left_out = {
-        SCATTERED: [pair.name for pair in pairs if pair not in costs],
-        TOO_MANY: [pair.name for pair in costs if pair not in chosen],
+        Reason.SCATTERED: [pair.name for pair in pairs if pair not in costs],
+        Reason.RATE_LIMIT: [pair.name for pair in costs if pair not in chosen],
     }
     bands = Bands(min(max(count, 2), MOST_REMOTE_BANDS), is_remote=True)
     return [pair for pair in pairs if pair in chosen], bands, left_out

@@ -13,6 +13,7 @@ from repack.errors import CheckpointError
 from repack.validate.samples.match import ModuleMatch, match_module
 from repack.validate.samples.pairs import Pair, VectorPair
 from repack.validate.samples.reordering import in_base_order
+from repack.validate.samples.rounding import rounds_base
 from repack.validate.samples.sample import PART_GAIN, WHOLE_GAIN, Sample, relative_error
 from repack.validate.samples.sampling import Sampling
 
@@ -20,6 +21,7 @@ CAST_ERROR = 0.005
 """More than a change of dtype moves a vector."""
 
 TIE = 1.0001
+CLEAR_GAIN = 1.05
 
 
 class Smoothing(NamedTuple):
@@ -37,6 +39,12 @@ class LayerMatch:
     modules: list[ModuleMatch] = field(default_factory=list)
     vectors: dict[VectorPair, float] = field(default_factory=dict)
     """The error of each vector that smoothing does not account for."""
+
+    smoothed_norms: dict[VectorPair, float] = field(default_factory=dict)
+    """The errors of the others. Faint factors can fit by chance."""
+
+    is_smoothed: bool = False
+    """Undoing some factors brought a module much nearer to the base's."""
 
     plain_smoothed_norms: list[str] = field(default_factory=list)
     """Norms whose weight itself, and not one plus it, was divided by smoothing's factors."""
@@ -79,10 +87,10 @@ class _Layer:
                     yield Smoothing(vector, adds_one, np.where(np.isfinite(factors), factors, 1))
 
     def _match_block(self, samples: dict[Pair, Sample]) -> None:
-        output = next((pair for pair in samples if pair.ends_block), None)
+        output = next((pair for pair in samples if pair.ends_attention or pair.ends_mlp), None)
         moved = in_base_order(samples, output, self._sampling) if output else {}
-        smoothings = {}
-        for pair, sample in (samples | moved).items():
+        smoothings, stored = {}, samples | moved
+        for pair, sample in stored.items():
             samples[pair], smoothings[pair] = self._unsmoothed(pair, sample)
         matches = {pair: match_module(pair, sample) for pair, sample in samples.items()}
         if output and any(match.state == "rescaled" for match in matches.values()):
@@ -90,6 +98,11 @@ class _Layer:
         for pair, match in matches.items():
             if (smoothing := smoothings[pair]) and match.state == "matches":
                 self._excuse_norm(smoothing)
+                self._result.is_smoothed |= (
+                    stored[pair].distance > CLEAR_GAIN * samples[pair].distance
+                )
+            if match.state == "matches" and not (pair in moved or self._result.is_smoothed):
+                match.rounds_base = rounds_base(pair, stored[pair], self._sampling)
             self._excuse_bias(pair, samples[pair], has_moved=pair in moved and pair is not output)
         self._result.modules += matches.values()
 
@@ -129,6 +142,7 @@ class _Layer:
             if _cancels(trades[feeder][0]):
                 undo(feeder)
                 undo(output)
+                self._result.is_smoothed = True
                 return
         suspects = [pair for pair in trades if matches[pair].state == "rescaled"]
         if end.state == "rescaled" and suspects:
@@ -152,9 +166,10 @@ class _Layer:
         return np.full_like(rows, -1)
 
     def _excuse_norm(self, smoothing: Smoothing) -> None:
-        norm = smoothing.norm
-        if self._errors.pop(norm, None) and not smoothing.adds_one:
-            self._result.plain_smoothed_norms.append(norm.name)
+        if (norm := smoothing.norm) in self._errors:
+            self._result.smoothed_norms[norm] = self._errors.pop(norm)
+            if not smoothing.adds_one:
+                self._result.plain_smoothed_norms.append(norm.name)
         if (bias := self._by_name.get(norm.name.removesuffix("weight") + "bias")) in self._errors:
             ours, theirs = bias.values
             if ours.shape == smoothing.factors.shape:

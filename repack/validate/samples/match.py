@@ -11,6 +11,8 @@ from repack.validate.samples.sample import FEWEST_ROWS, WHOLE_GAIN, Sample
 
 State = Literal["matches", "zero", "unrelated", "rescaled"]
 
+ROTATION_ERROR = 0.05
+
 
 @dataclass(eq=False)
 class ModuleMatch:
@@ -30,6 +32,16 @@ class ModuleMatch:
 
     partner: str | None = None
     """A module that it was smoothed with. Either of the two may be the one at fault."""
+
+    is_rotated: bool = False
+    """Its rows are unrelated to the base's, and have the same lengths and angles."""
+
+    rounds_base: bool | None = None
+    """Whether its codes were rounded from the base's very weights, if the sample tells."""
+
+    @property
+    def name(self) -> str:
+        return self.pair.name
 
     @property
     def is_related(self) -> bool:
@@ -51,7 +63,8 @@ def match_module(pair: Pair, sample: Sample) -> ModuleMatch:
         return replace(match, state="unrelated")
     rows, blocks = sample.unrelated_parts(0), sample.unrelated_parts(1)
     if sample.is_unrelated or rows.sum() >= FEWEST_ROWS or blocks.any():
-        return replace(match, state="unrelated", part=_describe_part(sample, rows, blocks))
+        part, is_rotated = _describe_part(sample, rows, blocks), sample.gram_error < ROTATION_ERROR
+        return replace(match, state="unrelated", part=part, is_rotated=is_rotated)
     rows, blocks = sample.zero_parts(0), sample.zero_parts(1)
     if rows.sum() >= FEWEST_ROWS or blocks.any():
         return replace(match, state="zero", part=_describe_part(sample, rows, blocks))

@@ -25,10 +25,8 @@ LONGEST_VECTOR = 1 << 16
 """Of a longer tensor that is no matrix, such as a convolution, only the start is compared."""
 
 _NOT_WEIGHTS = ("inv_freq", *KV_SUFFIXES)
-_BLOCK_OUTPUTS = {
-    *("o_proj", "out_proj", "dense", "wo", "c_proj", "proj"),
-    *("down_proj", "w2", "fc2", "linear_fc2", "dense_4h_to_h", "output_linear"),
-}
+_ATTENTION_OUTPUTS = ("o_proj", "out_proj", "dense", "wo", "c_proj", "proj")
+_MLP_OUTPUTS = ("down_proj", "w2", "fc2", "linear_fc2", "dense_4h_to_h", "output_linear")
 
 
 @dataclass(eq=False)
@@ -62,9 +60,16 @@ class Pair:
         return self.ours.listed_names[0].rpartition(".")[0]
 
     @property
-    def ends_block(self) -> bool:
-        """Its columns take what its neighbours' rows give, so the two can trade factors."""
-        return self.ours.listed_names[0].rpartition(".")[2] in _BLOCK_OUTPUTS
+    def ends_attention(self) -> bool:
+        return self.ours.listed_names[0].rpartition(".")[2] in _ATTENTION_OUTPUTS
+
+    @property
+    def ends_mlp(self) -> bool:
+        return self.ours.listed_names[0].rpartition(".")[2] in _MLP_OUTPUTS
+
+    @property
+    def is_lossy(self) -> bool:
+        return bool(self.encoding.weights or self.encoding.sparsity)
 
     @property
     def is_vocabulary(self) -> bool:

@@ -1,11 +1,15 @@
-"""Finds an MLP's channels again after `fix` has sorted its act-order away."""
+"""Finds the base's weights in another order: channels that `fix` sorted, or mispacked codes."""
 
 import numpy as np
 
 from repack.checkpoint.tensor import Array
 from repack.validate.samples.pairs import Pair
 from repack.validate.samples.sample import TINY, Sample
-from repack.validate.samples.sampling import Sampling
+from repack.validate.samples.sampling import Sampling, read_sample
+
+WORD_CODES = 8
+SAME_SIGNS = 0.6
+"""As a correlation."""
 
 
 def in_base_order(
@@ -30,7 +34,7 @@ def in_base_order(
     moved = {}
     for pair in feeders:
         half, channels = np.divmod(samples[pair].rows, width)
-        moved[pair] = sampling.take(pair, pair.our_rows(half * width + places(channels)))
+        moved[pair] = sampling.take(pair, our_rows=pair.our_rows(half * width + places(channels)))
     confirmed = [each.rows[each.related_rows] % width for each in moved.values()]
     if not any(
         2 * len(found) > len(samples[p].rows) for p, found in zip(moved, confirmed, strict=True)
@@ -41,3 +45,21 @@ def in_base_order(
     steps = None if last.steps is None else last.steps[:, places(channels)]
     columns = last.ours[:, places(channels)], last.theirs[:, channels]
     return moved | {output: Sample(*columns, last.rows, channels, steps)}
+
+
+def is_mispacked(pair: Pair, sampling: Sampling) -> bool:
+    """Whether each place in a word of codes follows some place of the base's, or its negative."""
+    columns = sampling.positions(pair)[1]
+    if min(pair.shape) < WORD_CODES:
+        return False
+    sample = read_sample(
+        pair, np.arange(WORD_CODES), columns[: len(columns) // WORD_CODES * WORD_CODES]
+    )
+    ours, theirs = (np.sign(np.nan_to_num(each)) for each in (sample.ours, sample.theirs))
+    along_rows = ours.T, theirs.T
+    along_columns = ours.reshape(-1, WORD_CODES), theirs.reshape(-1, WORD_CODES)
+    for first, second in (along_rows, along_columns):
+        correlations = (first.T @ second) / np.maximum(np.abs(first).T @ np.abs(second), 1)
+        if np.median(np.abs(correlations).max(axis=0)) > SAME_SIGNS:
+            return True
+    return False

@@ -2,9 +2,32 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 from repack import wording
 from repack.checkpoint.json_file import Json
+
+
+class Reason(StrEnum):
+    """Why some modules cannot be compared."""
+
+    ROTATED = "they were rotated"
+    RETRAINED = "the model was retrained"
+    OTHER_BASE = "they are unrelated to it"
+    NOT_IN_BASE = "it has no module of that name and shape"
+    UNPAIRED = "no module of that name and shape can be read from it"
+    UNEXPLAINED = "every quantized one is unrelated to the base's, although no rotation shows"
+    REORDERED = "their channels may have been reordered, which only a folder can show"
+    SCATTERED = "their format has no rows that a range request could fetch"
+    RATE_LIMIT = "sampling every expert would pass the Hub's rate limit"
+
+    @property
+    def leaves_doubt(self) -> bool:
+        """Whether they should have been, so that the check cannot pass."""
+        return self not in (Reason.ROTATED, Reason.RETRAINED, Reason.OTHER_BASE, Reason.NOT_IN_BASE)
+
+    def sentence(self, names: list[str]) -> str:
+        return f"{wording.count(len(names), 'module')} cannot be compared with the base, as {self}"
 
 
 @dataclass(frozen=True)
@@ -13,9 +36,7 @@ class BaseComparison:
     """Each compared module's relative error in its sample, once smoothing is undone."""
 
     vectors: int = 0
-    not_compared: Mapping[str, list[str]] = field(default_factory=dict)
-    """The modules that were left out, by the reason."""
-
+    not_compared: Mapping[Reason, list[str]] = field(default_factory=dict)
     fetched_bytes: int = 0
     is_trained_further: bool = False
 
@@ -36,10 +57,11 @@ class BaseComparison:
         )
 
     def notes(self) -> list[str]:
+        """The other reasons are findings."""
         notes = [
-            f"{wording.count(len(names), 'module')} cannot be compared with the base, as {reason}: "
-            f"{wording.places(names)}."
+            f"{reason.sentence(names)}: {wording.places(names)}."
             for reason, names in self.not_compared.items()
+            if not reason.leaves_doubt
         ]
         if self.is_trained_further:
             notes.append(
@@ -52,7 +74,7 @@ class BaseComparison:
         return {
             "relative_errors": dict(self.errors),
             "vectors": self.vectors,
-            "not_compared": dict(self.not_compared),
+            "not_compared": {reason.value: names for reason, names in self.not_compared.items()},
             "fetched_bytes": self.fetched_bytes,
             "trained_further": self.is_trained_further,
         }

@@ -35,6 +35,11 @@ DEAD_SIZE = 1e-5
 OUTLIER_SIZE = 12
 """Times its row's median. Quantizers clip such weights, and one could outweigh all the rest."""
 
+ARITHMETIC_ERROR = 0.008
+"""Quantizers divide in bfloat16, by scales that are stored in it."""
+
+SUBNORMAL_ERROR = 1e-6  # of a float16 scale, times a code
+
 WHOLE_GAIN = 1.1
 PART_GAIN = 1.35
 
@@ -46,7 +51,7 @@ class Sample:
     rows: Array
     columns: Array
     steps: Array | None = None
-    """The distance between neighbouring integer codes, at each weight."""
+    """The distance to the next code, at each weight. It is infinite where one was clipped."""
 
     def expecting(self, factors: Array) -> "Sample":
         """With the base's weights multiplied as smoothing would have."""
@@ -130,6 +135,19 @@ class Sample:
         moved = np.abs(self.ours - self.theirs) / (unit if self.steps is None else self.steps)
         moved = moved[np.isfinite(moved)]
         return float(np.quantile(moved, 0.9)) if moved.size else 0.0
+
+    @cached_property
+    def misrounded(self) -> Array:
+        """Which weights are not the code nearest to the base's."""
+        allowed = ARITHMETIC_ERROR * np.abs(self.theirs) + SUBNORMAL_ERROR
+        if self.steps is not None:
+            allowed += self.steps / 2
+        return np.asarray(np.abs(self.ours - self.theirs) > allowed)
+
+    @property
+    def gram_error(self) -> float:
+        """How far the rows' lengths and angles have moved. A rotation keeps them."""
+        return relative_error(self.ours @ self.ours.T, self.theirs @ self.theirs.T)
 
     def sketches(self) -> tuple[Array, Array]:
         """A few signs of each side, by which a misplaced module is found among the base's."""

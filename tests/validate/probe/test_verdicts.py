@@ -178,12 +178,18 @@ def test_activations_are_rounded_only_if_the_target_rounds_them(tmp_path):
     assert b200 > 10 * h100
 
 
-def test_a_base_with_another_tokenizer_is_refused(coder, coder_copy):
+@pytest.mark.parametrize("stage", ["headers", "probe"])
+def test_another_tokenizer_than_the_bases_is_one_error(coder, coder_copy, stage):
     with edit_json(coder_copy / "tokenizer.json") as tokenizer:
-        vocabulary = tokenizer["model"]["vocab"]
-        vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
-    with pytest.raises(UsageError, match="another tokenizer"):
-        probed(coder, base=coder_copy)
+        if stage == "headers":
+            vocabulary = tokenizer["model"]["vocab"]
+            vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+        else:
+            tokenizer["normalizer"] = {"type": "Lowercase"}
+    report = repack.check(coder_copy, base=coder, tokens=256)
+    found = [(f.severity, f.stage) for f in report.findings if f.code == "changed-tokenizer"]
+    assert found == [("error", stage)]
+    assert report.probe.score and report.probe.comparison is None
 
 
 def test_without_a_tokenizer_the_check_is_incomplete(coder_copy):

@@ -3,6 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
+import repack
 from tests.support.editing import BF16, drop_all, edit_json, edit_tensors
 from tests.support.families import family_config
 from tests.support.faults import ATTN
@@ -12,7 +13,8 @@ from tests.support.synthetic import write_checkpoint
 
 
 def write_pair(parent, config):
-    return (write_checkpoint(parent / scheme, config, scheme) for scheme in ("w4a16", "dense"))
+    folder = write_checkpoint(parent / "w4a16", config)
+    return folder, repack.fix(folder, parent / "dense", format="dense").out
 
 
 @pytest.fixture
@@ -50,7 +52,8 @@ def test_a_float_tensor_is_copied_unless_the_norms_were_rewritten(name, pair):
     assert_repaired(folder, base=base)
     with edit_tensors(folder) as tensors:
         tensors["model.layers.1.input_layernorm.weight"] *= 2
-    assert sole_fault(folder, "missing-module", "error", base=base).needs == ()
+    needs = {finding.code: finding.needs for finding in faults(folder, base=base)}
+    assert needs == {"missing-module": (), "rescaled-module": ()}
 
 
 def test_a_lost_draft_layer_is_a_warning(tmp_path):
@@ -131,3 +134,23 @@ def test_a_smoothed_model_that_lost_every_norm_does_not_get_the_bases(spread, le
             name = f"model.layers.1.{name}.weight"
             tensors[name] = (tensors[name].astype("f4") * by).astype(BF16)
     assert bool(sole_fault(folder, "missing-module", "error", base=base).needs) == (spread == 0)
+
+
+def test_a_tokenizer_that_lost_its_merges_or_its_order_fails_from_the_headers(pair):
+    folder, base = pair
+    with edit_json(base / "tokenizer.json") as tokenizer:
+        pieces = tokenizer["model"]
+        pieces["vocab"]["ab"] = pieces["vocab"].pop(list(pieces["vocab"])[-1])
+        pieces["merges"] = ["a b"]
+
+    def copy_with(**changes):
+        shutil.copyfile(base / "tokenizer.json", folder / "tokenizer.json")
+        with edit_json(folder / "tokenizer.json") as copy:
+            copy["model"] |= changes
+
+    copy_with(merges=[["a", "b"]])
+    assert faults(folder, "headers", base=base) == []
+    copy_with(merges=[])
+    sole_fault(folder, "changed-tokenizer", "error", "1 merges", depth="headers", base=base)
+    copy_with(vocab=pieces["vocab"] | {"a": pieces["vocab"]["b"], "b": pieces["vocab"]["a"]})
+    sole_fault(folder, "changed-tokenizer", "error", "2 tokens other ids", base=base)
