@@ -79,12 +79,9 @@ class Architecture:
     @cached_property
     def bias_flags(self) -> list[str]:
         """The settings that decide which modules have a bias."""
-        groups = (g for g in self.model_class.groups if g.forms[0][0].name.endswith(".bias"))
+        groups = (g for g in self.model_class.groups if g.name.endswith(".bias"))
         keys = (key for group in groups for _, formula in group.scope for key in keys_of(formula))
         return [key for key in dict.fromkeys(keys) if "bias" in key]
-
-    def layer_prefix(self, layer: int) -> str:
-        return f"{self.naming.text}layers.{layer}."
 
     @cached_property
     def axes(self) -> Axes:

@@ -13,6 +13,8 @@ HEADS, KV_HEADS, HEAD_DIM = "num_attention_heads", "num_key_value_heads", "head_
 COUNT = re.compile(r"heads?$|heads_per_layer|groups$|head_num$|n_head")
 """Settings that count the heads or groups which ranks take whole."""
 
+AxisKind = Literal["width", "heads", "kv heads"]
+
 
 class Axis(NamedTuple):
     """A stretch of a side. `key` is the dotted path of the setting that it grows with, if any."""
@@ -22,7 +24,7 @@ class Axis(NamedTuple):
     unit: int = 1
     """How much longer it gets when the setting goes up by one."""
 
-    kind: Literal["width", "heads", "kv heads"] = "width"
+    kind: AxisKind = "width"
 
 
 class Heads(NamedTuple):
@@ -77,23 +79,15 @@ class Axes:
 
     def _find_axes(self, formula: str, indices: Indices) -> list[Axis]:
         length, axes = self._settings.count(formula, indices, most=1 << 62), []
+        kinds: dict[str, AxisKind] = {self.kv_heads_key: "kv heads", self.heads_key: "heads"}
         for key, (value, doubled) in self._probes.items():
             try:
                 growth = doubled.evaluate(formula, indices) - length
             except (CheckpointError, UntracedError):
                 continue
             if growth > 0 and growth % value == 0:
-                axes.append(Axis(key, growth, growth // value, self._kind(key)))
+                axes.append(Axis(key, growth, growth // value, kinds.get(key, "width")))
         return axes or [Axis(None, length)]
-
-    def _kind(self, key: str) -> Literal["width", "heads", "kv heads"]:
-        return (
-            "heads"
-            if key == self.heads_key
-            else "kv heads"
-            if key == self.kv_heads_key
-            else "width"
-        )
 
     def sides(self, blueprint: Blueprint, block: list[Blueprint]) -> tuple[tuple[Axis, ...], ...]:
         """The axes of each side, end to end. `block` is the rest of its MLP or attention."""

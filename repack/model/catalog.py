@@ -11,6 +11,7 @@ from typing import Literal
 import msgspec
 
 from repack.checkpoint.json_file import Json
+from repack.errors import UnsupportedError
 from repack.model.tables import GeneratedTable
 
 RECORDED_CAPABILITIES = (75, 80, 90, 100, 120)
@@ -28,6 +29,10 @@ not to exceed it; or nothing, as whatever does not share out is kept whole."""
 
 Padding = Literal["width", "interleaved", "heads", "delta heads"]
 """How a setting grows. A delta net's key heads and value heads keep their ratio."""
+
+
+class UnlistedError(UnsupportedError):
+    """The table has no entry for the model type, though transformers may have a class."""
 
 
 class Record(msgspec.Struct, omit_defaults=True, frozen=True):
@@ -84,7 +89,7 @@ class Placement(Record, frozen=True):
     quantizes: bool = True
 
 
-class TensorSpec(Record, frozen=True):
+class TensorSpec(Record, frozen=True, cache_hash=True):
     name: str
     """For a matrix, the name of its module."""
 
@@ -102,6 +107,10 @@ class Group(Record, frozen=True):
 
     scope: Scope
     forms: tuple[tuple[TensorSpec, ...], ...]
+
+    @property
+    def name(self) -> str:
+        return self.forms[0][0].name
 
 
 class ModelClass(Record, frozen=True):

@@ -14,13 +14,13 @@ GATE, UP, FUSED = ".gate_proj", ".up_proj", ".gate_up_proj"
 
 def as_stored(model_class: ModelClass, settings: Settings, stored: StoredNames) -> ModelClass:
     """The class, with one matrix in place of each such pair."""
-    fused = {_name(group) for group in model_class.groups if _is_fused(group, settings, stored)}
+    fused = {group.name for group in model_class.groups if _is_fused(group, settings, stored)}
 
     def groups() -> Iterator[Group]:
         for group in model_class.groups:
-            if _name(group) in fused:
+            if group.name in fused:
                 yield replace(group, forms=tuple((_joined(form[0]),) for form in group.forms))
-            elif not (_name(group).endswith(UP) and _name(group).replace(UP, GATE) in fused):
+            elif not (group.name.endswith(UP) and group.name.replace(UP, GATE) in fused):
                 yield group
 
     return replace(model_class, groups=list(groups())) if fused else model_class
@@ -30,10 +30,6 @@ def is_joined(spec: TensorSpec) -> bool:
     """Whether `as_stored` made it."""
     placement = spec.placement
     return spec.name.endswith(FUSED) and placement is not None and placement.members == (FUSED[1:],)
-
-
-def _name(group: Group) -> str:
-    return group.forms[0][0].name
 
 
 def _is_fused(group: Group, settings: Settings, stored: StoredNames) -> bool:

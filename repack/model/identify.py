@@ -9,8 +9,8 @@ from repack.checkpoint.json_file import Json
 from repack.errors import UnsupportedError
 from repack.model import meta_device
 from repack.model.architecture import Architecture
-from repack.model.catalog import ModelClass
-from repack.model.classes import UnlistedError, find_model_class, generates
+from repack.model.catalog import ModelClass, UnlistedError
+from repack.model.classes import find_model_class, generates
 from repack.model.fused_on_disk import as_stored
 from repack.model.inventory import Inventory
 from repack.model.names import Naming, StoredNames
@@ -83,9 +83,7 @@ def _text_prefix(model_class: ModelClass, stored: StoredNames) -> str:
 
 def _is_usually_prefixed(model_class: ModelClass) -> bool:
     """GPT-2's and DeepSeek V4's own checkpoints go without a prefix. Those like Llama's do not."""
-    return any(
-        group.forms[0][0].name == "model.embed_tokens" for group in model_class.groups
-    ) and any(group.forms[0][0].name == "lm_head" for group in model_class.groups)
+    return {"model.embed_tokens", "lm_head"} <= {group.name for group in model_class.groups}
 
 
 def _draft_prefixes(settings: Settings, text: str, stored: StoredNames) -> list[str]:

@@ -21,8 +21,13 @@ Indices = tuple[int, ...]
 
 TOWER = "tower"
 MANY_MODULES = 40_000
-_EXPERT_ROLES = {"w1": "gate", "w3": "up", "w2": "down", "input_linear": "gate_up"}
-_EXPERT_ROLES["output_linear"] = "down"
+_EXPERT_ROLES = {
+    "w1": "gate",
+    "w3": "up",
+    "w2": "down",
+    "input_linear": "gate_up",
+    "output_linear": "down",
+}
 _FATES = ("loaded", "unseen", "skipped", "refused")
 _LEAF = re.compile(r"(\.\{e\})?\.\w+(\.weight|\.bias|\.\{e\})?$")
 _PROJECTION = re.compile(r"_proj(_with_mqa)?$")
@@ -247,13 +252,12 @@ class Inventory:
             (f for f in (form, *forms) if rank(f) == rank(best) and _are_alike(f, form)), form
         )
         for stored, name, spec in zip(found, _stored_names(right, indices), right, strict=True):
-            if stored and stored != name:
-                for expert in range(
-                    self.blueprint(spec, indices).experts if ".{e}." in spec.name else 1
-                ):
-                    self.renamed[_for_expert(stored, spec, expert)] = _for_expert(
-                        name, spec, expert
-                    )
+            if stored is None or stored == name:
+                continue
+            self.renamed[stored] = name
+            if ".{e}." in spec.name:
+                experts = range(self.blueprint(spec, indices).experts)
+                self.renamed |= {_of_expert(stored, e): _of_expert(name, e) for e in experts}
         return right
 
     def _list_draft(
@@ -268,7 +272,7 @@ class Inventory:
                 return
 
     def _aliases(self, spec: TensorSpec) -> tuple[str, ...]:
-        group, own, position = self._places[id(spec)]
+        group, own, position = self._places[spec]
         names = [form[position].name for form in group.forms if _are_alike(form, own)]
         if spec.placement and not spec.placement.members and not spec.experts:
             names.append(spec.placement.layer)
@@ -279,9 +283,9 @@ class Inventory:
         )
 
     @cached_property
-    def _places(self) -> dict[int, tuple[Group, Form, int]]:
+    def _places(self) -> dict[TensorSpec, tuple[Group, Form, int]]:
         forms = ((group, form) for group in self.model_class.groups for form in group.forms)
-        return {id(s): (group, form, n) for group, form in forms for n, s in enumerate(form)}
+        return {s: (group, form, n) for group, form in forms for n, s in enumerate(form)}
 
     def is_text(self, spec: TensorSpec) -> bool:
         return spec.name.startswith(self._text_starts)
@@ -301,7 +305,7 @@ class Inventory:
         most = limits.WIDTH if spec.kind and spec.kind != "Embedding" else limits.ROWS
         shape = None if spec.shape is None else tuple(count(f, indices, most) for f in spec.shape)
         parts = spec.placement.parts if spec.placement else ()
-        key = id(spec), shape, *(count(part.heads, indices) for part in parts if part.heads)
+        key = spec, shape, *(count(part.heads, indices) for part in parts if part.heads)
         if (blueprint := self._blueprints.get(key)) is None:
             experts = count(spec.experts, indices, limits.MODULES) if spec.experts else 0
             blueprint = Blueprint(
@@ -334,9 +338,9 @@ def _stored_names(form: Form, indices: Indices) -> list[str]:
     return [spell(spec.name, indices).removesuffix(".{e}").replace("{e}", "0") for spec in form]
 
 
-def _for_expert(name: str, spec: TensorSpec, expert: int) -> str:
-    start, _, end = name.rpartition(".0.")
-    return f"{start}.{expert}.{end}" if ".{e}." in spec.name else name
+def _of_expert(name_of_first: str, expert: int) -> str:
+    start, _, end = name_of_first.rpartition(".0.")
+    return f"{start}.{expert}.{end}"
 
 
 def _forward_order(slot: Slot) -> tuple[bool, bool, Indices]:

@@ -174,7 +174,6 @@ def _read_modules(model: Model) -> None:
         tensors = {name: tensor for name, tensor in tensors.items() if name not in stacked}
     stored, model.tensors = sort_tensors(tensors, matrices, method.is_rotation_matrix)
     spellings = model.naming.spellings
-    encodings: dict[Encoding, Encoding] = {}
     readings: dict[Hashable, Reading] = {}
 
     def read(name: str, slot: Slot | None, parts: Parts, stack: Stack | None = None) -> Module:
@@ -182,10 +181,8 @@ def _read_modules(model: Model) -> None:
         is_stacked = stack or (slot and slot.blueprint.is_stacked)
         names = _stack_spellings(model, name) if is_stacked else spellings(name)
         declared = method.settle(method.encoding_of(names, module_class), parts)
-        if declared.sparsity:  # made anew for each module, so share it
-            declared = encodings.setdefault(declared, declared)
         expected = slot.blueprint.stored_shape(parts) if slot else None
-        key = id(declared), expected, *[(k, t.dtype, t.shape) for k, t in parts.items()]
+        key = declared, expected, *[(k, t.dtype, t.shape) for k, t in parts.items()]
         if (reading := readings.get(key)) is None:
             reading = readings[key] = _read_parts(method, parts, declared, expected)
         return Module(name, slot, declared, parts, reading, stack)

@@ -75,6 +75,10 @@ class Module:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.parts.values())
 
+    def flawed_parts(self, kind: str) -> tuple[str, ...]:
+        """The suffixes of the tensors that have this kind of flaw."""
+        return tuple(flaw.suffix for flaw in self.reading.flaws if flaw.kind == kind)
+
     def weight(self) -> Format:
         """A fresh reader of the values. It caches scales, so let it go after use."""
         spec = self.reading.spec
@@ -83,7 +87,7 @@ class Module:
             fault = "is missing" if flaw.kind == "missing" else f"has the wrong {flaw.kind}"
             raise CheckpointError(f"{self.name}.{flaw.suffix} {fault}")
         parts = self.parts
-        if strays := [flaw.suffix for flaw in self.reading.flaws if flaw.kind == "stray"]:
+        if strays := self.flawed_parts("stray"):
             parts = {suffix: part for suffix, part in parts.items() if suffix not in strays}
         return FORMATS[spec.encoding.format](self.name, spec, parts)
 

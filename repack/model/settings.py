@@ -13,6 +13,7 @@ from repack.checkpoint.json_file import Json
 from repack.errors import CheckpointError
 from repack.model.catalog import CONFIG_FORMULAS, ConfigFormulas, Refusal, Scope
 
+TEXT_CONFIG = "text_config"
 _ABSENT = object()
 _LONGEST_MESSAGE = 300
 _SETTING = re.compile(r"\bc((?:\.\w+_config)*)(?:\.of_layer\([^()]*\))?(?:\.|, ')(?!of_layer)(\w+)")
@@ -69,12 +70,12 @@ class Settings:
     @property
     def text(self) -> "Settings":
         """Those of the text model."""
-        is_wrapper = "text_config" in self.formulas.sub_configs
-        return (self.get("text_config") if is_wrapper else None) or self
+        is_wrapper = TEXT_CONFIG in self.formulas.sub_configs
+        return (self.get(TEXT_CONFIG) if is_wrapper else None) or self
 
     def text_key(self, key: str) -> str:
         """The canonical path of one of the text model's settings."""
-        return self.canonical_key(key if self.text is self else f"text_config.{key}")
+        return self.canonical_key(key if self.text is self else f"{TEXT_CONFIG}.{key}")
 
     def is_stated(self, key: str) -> bool:
         return self._stated(self.stored_key(key)) not in (_ABSENT, None)
@@ -111,7 +112,7 @@ class Settings:
         """These settings, with the text model's as they are in one of its layers."""
         if layer is None or (own := self.text.of_layer(layer)) is self.text:
             return self
-        return own if self.text is self else self.replacing({"text_config": own})
+        return own if self.text is self else self.replacing({TEXT_CONFIG: own})
 
     def canonical_key(self, key: str) -> str:
         """The one dotted path that formulas use, for a setting that may have several."""
@@ -223,7 +224,7 @@ def with_settings(settings: Settings, values: Mapping[str, Any]) -> Json:
         for position, step in enumerate(path, 1):
             holder[step] = dict(holder.get(step) or settings.get(".".join(path[:position])).raw)
             holder = holder[step]
-        if path == ["text_config"] and last in config and config[last] == holder.get(last):
+        if path == [TEXT_CONFIG] and last in config and config[last] == holder.get(last):
             config[last] = value
         owner = settings.get(key.rpartition(".")[0]) if "." in key else settings
         aliases = owner.formulas.aliases

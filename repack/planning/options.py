@@ -17,10 +17,11 @@ from repack.engines.predict import predict
 from repack.engines.problem import SLOW
 from repack.engines.target import Target
 from repack.errors import CheckpointError, FixRefusedError, UnsupportedError
-from repack.formats.methods.method import KEY, LEGACY_KEY
+from repack.formats.methods.method import KEY
 from repack.model.model import Model, read_model
 from repack.planning.ignore import always_ignored, entries_for
 from repack.planning.schemes import CANDIDATES, Candidate
+from repack.rewrite.config import without_quantization
 from repack.rewrite.offer import repair_from_headers
 from repack.rewrite.plan import Plan, make_plan
 from repack.rewrite.request import parse_request
@@ -106,7 +107,7 @@ class Option:
 
 def weigh_options(base: Model, targets: Sequence[Target]) -> list[Option]:
     """The best first. Raises UnsupportedError if the base's architecture is not known."""
-    config = _without_quantization(base.config)
+    config = without_quantization(base.config)
     floats = _read(base.label, config)
     if floats.architecture is None:
         unknown = floats.unknown_architecture or "; ".join(floats.config_errors)
@@ -173,14 +174,6 @@ def _is_ragged(layer: Layer) -> bool:
     scheme = layer.encoding.weights
     size = scheme.group_size if scheme and scheme.strategy == "group" else 0
     return size > 0 and any(each.shape and each.matrix[1] % size for each in layer.blueprints)
-
-
-def _without_quantization(config: Json) -> Json:
-    return {
-        key: _without_quantization(value) if key == "text_config" and value else value
-        for key, value in config.items()
-        if key not in (KEY, LEGACY_KEY)
-    }
 
 
 def _read(label: str, config: Json) -> Model:

@@ -79,11 +79,8 @@ def apply_need(
             aligned = replace(choices, multiples=choices.multiples | {(key, multiple)})
             if source_index.architecture.axes.counts_heads(key):
                 return _more_heads(aligned, source_index, target, target.tp)
-            return [
-                replace(
-                    aligned, sizes=wider(source_index, choices.sizes, key, aligned.multiple_of(key))
-                )
-            ]
+            sizes = wider(source_index, choices.sizes, key, aligned.multiple_of(key))
+            return [replace(aligned, sizes=sizes)]
     return [choices]
 
 

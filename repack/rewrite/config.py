@@ -27,9 +27,7 @@ def output_config(
         return config
     method = source_index.model.method
     kv_scheme = None if choices.drops_kv_scheme else method.kv_scheme
-    config = _without_labels(config)
-    if text_config(config) is not config:
-        config["text_config"] = _without_labels(config["text_config"])
+    config = without_quantization(config)
     if kv_scheme is None and not any(encoding.weights for encoding in encodings.values()):
         return config
     labels = METHODS[choices.method].describe(_linears(source_index, encodings), kv_scheme)
@@ -58,8 +56,10 @@ def _stated(encoding: Encoding) -> Encoding:
     return replace(encoding, quirks=frozenset())
 
 
-def _without_labels(config: Json) -> Json:
-    return {key: value for key, value in config.items() if key not in (KEY, LEGACY_KEY)}
+def without_quantization(config: Json) -> Json:
+    plain = {key: value for key, value in config.items() if key not in (KEY, LEGACY_KEY)}
+    text = text_config(config)
+    return plain if text is config else plain | {"text_config": without_quantization(text)}
 
 
 def _linears(source_index: SourceIndex, encodings: Mapping[str, Encoding]) -> dict[str, Encoding]:
@@ -68,11 +68,8 @@ def _linears(source_index: SourceIndex, encodings: Mapping[str, Encoding]) -> di
     linears: dict[str, Encoding] = {}
     for name, encoding in {**encodings, naming.head: encodings.get(naming.head, DENSE)}.items():
         if encoding.weights or name != naming.embedding:
-            listed = (
-                _listed_names(source_index.modules[name], source_index.model)
-                if name in source_index.modules
-                else [name]
-            )
+            module = source_index.modules.get(name)
+            listed = _listed_names(module, source_index.model) if module else [name]
             spellings = [spelling for each in listed for spelling in naming.spellings(each)]
             linears |= dict.fromkeys([*spellings, *map(flat_spelling, spellings)], encoding)
     return linears

@@ -30,8 +30,8 @@ class NoPlanError(FixRefusedError):
     """The checkpoint is sound, and nothing exact or lossy gets it past the target."""
 
     def __init__(self, problems: list[str], dead_ends: list[str], ways_out: list[str]) -> None:
-        advice = " ".join([*dead_ends, *ways_out])
-        super().__init__("\n".join(filter(None, [*problems, advice])))
+        advice = " ".join([*dict.fromkeys(dead_ends), *ways_out])
+        super().__init__("\n".join(filter(None, [*dict.fromkeys(problems), advice])))
         self.advice = advice if dead_ends else ""
         """What the problems' own remedies do not say."""
 
@@ -91,11 +91,11 @@ def make_plan(
         try:
             return make_plan(_with_experts_apart(source), request)
         except UnsupportedError as reason:
-            search.dead_ends[f"{reason}."] = None
+            search.dead_ends.append(f"{reason}.")
     errors = search.closest.errors if search.closest else []
     reasons = [f"{problem.code}: {problem.message}" for problem, _ in errors[:3]]
     ways_out = list(_ways_out(source, source_index, request))
-    raise NoPlanError(list(dict.fromkeys(reasons)), list(search.dead_ends), ways_out)
+    raise NoPlanError(reasons, search.dead_ends, ways_out)
 
 
 def _with_experts_apart(source: Repaired) -> Repaired:
@@ -148,12 +148,9 @@ def index_source(source: Repaired) -> SourceIndex:
     if damage := [f for f in errors if not f.needs and not f.predicted]:
         raise FixRefusedError("\n".join(explain_finding(finding) for finding in damage[:3]))
     if model.architecture is None and not (model.unknown_architecture and model.checkpoint.tensors):
-        unknown = (
-            model.unknown_architecture and f"repack does not model {model.unknown_architecture}."
-        )
-        raise FixRefusedError(
-            " ".join(model.config_errors) or unknown or "The checkpoint has no config."
-        )
+        unknown = model.unknown_architecture
+        reason = f"repack does not model {unknown}." if unknown else "The checkpoint has no config."
+        raise FixRefusedError(" ".join(model.config_errors) or reason)
     dense = (need for f in source.findings for need in f.needs if isinstance(need, needs.Densify))
     source_index = SourceIndex(model, frozenset(n for need in dense for n in need.modules))
     try:
@@ -174,7 +171,7 @@ def _starting_choices(
 ) -> Choices:
     choices = Choices(source_index.model.method.name)
     wanted = [need for finding in findings for need in applied_needs(finding)]
-    if request.format in ("gptq", "awq") and not source_index.is_quantized:
+    if request.format in ("gptq", "awq") and not source_index.quantized:
         raise FixRefusedError(
             f"These weights are floats, and {request.format.upper()} would round them."
         )
@@ -192,8 +189,8 @@ def _starting_choices(
 
 
 def _channel_scale_needs(source_index: SourceIndex) -> list[needs.Need]:
-    schemes = {m.spec.encoding.weights for m, *_ in source_index.kinds.values() if m.spec} - {None}
-    strategies = {scheme.strategy for scheme in schemes if scheme}
+    schemes = {spec.scheme for spec in source_index.quantized}
+    strategies = {scheme.strategy for scheme in schemes}
     if "tensor" in strategies:
         return [needs.ChannelScales(), needs.Convert("compressed-tensors")]
     if "channel" in strategies:
@@ -207,8 +204,7 @@ def _channel_scale_needs(source_index: SourceIndex) -> list[needs.Need]:
 
 def _method_of_tensors(source_index: SourceIndex) -> str:
     """The method that fits the stored formats. It is the config's, if that does."""
-    specs = (module.spec for module, *_ in source_index.kinds.values())
-    formats = {spec.encoding.format for spec in specs if spec and spec.encoding.weights}
+    formats = {spec.encoding.format for spec in source_index.quantized}
     for method in (type(source_index.model.method), *METHODS.values()):
         if formats <= set(method.formats):
             return method.name

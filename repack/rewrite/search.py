@@ -39,7 +39,7 @@ class Search:
     closest: Draft | None = None
     """Of the drafts that fail, the one with the fewest errors."""
 
-    dead_ends: dict[str, None] = field(default_factory=dict)
+    dead_ends: list[str] = field(default_factory=list)
     _queue: list[tuple[Cost, int, Draft]] = field(default_factory=list)
     _seen: set[Choices] = field(default_factory=set)
 
@@ -82,8 +82,8 @@ class Search:
 
     def _offer_finer_groups(self, start: Choices) -> None:
         """With them less padding will do, though alone they may cure nothing."""
-        schemes = (m.spec.encoding.weights for m, *_ in self.source_index.kinds.values() if m.spec)
-        sizes = {s.group_size for s in schemes if s and (s.type, s.strategy) == ("int", "group")}
+        schemes = (spec.scheme for spec in self.source_index.quantized)
+        sizes = {s.group_size for s in schemes if (s.type, s.strategy) == ("int", "group")}
         for size in FINER_GROUPS:
             if any(each > size and each % size == 0 for each in sizes):
                 self._offer(replace(start, group_size=gcd(size, start.group_size)))
@@ -120,7 +120,7 @@ class Search:
                     if choices.method == draft.choices.method or not self.method_is_fixed:
                         self._offer(choices, draft)
             except DeadEndError as reason:
-                self.dead_ends[str(reason)] = None
+                self.dead_ends.append(str(reason))
 
     def _offer(self, choices: Choices, parent: Draft | None = None) -> None:
         if choices in self._seen:
@@ -132,27 +132,27 @@ class Search:
             self._split_groups_at_padding(choices, parent)
         except UnsupportedError as reason:
             if self.method_is_fixed or choices.method == CompressedTensors.name:
-                self.dead_ends[f"{reason}."] = None
+                self.dead_ends.append(f"{reason}.")
             else:
                 self._offer(replace(choices, method=CompressedTensors.name, converted=True), parent)
         else:
-            if parent is None or (draft.specs, draft.model.config) != (
+            is_same = parent and (draft.specs, draft.model.config) == (
                 parent.specs,
                 parent.model.config,
-            ):
+            )
+            if not is_same:
                 heapq.heappush(self._queue, (_cost(draft), len(self._seen), draft))
 
     def _split_groups_at_padding(self, choices: Choices, parent: Draft | None) -> None:
-        sizes = (m.spec.encoding.weights for m, *_ in self.source_index.kinds.values() if m.spec)
         architecture, edges = self.source_index.architecture, []
         for slot in (m.slot for m, *_ in self.source_index.kinds.values() if m.slot):
             for side in side_maps(architecture, choices.sizes, slot) or ():
                 edges += [place for start, source, _ in side.runs for place in (start, source)]
-        groups = (scheme.group_size for scheme in sizes if scheme)
+        groups = (spec.scheme.group_size for spec in self.source_index.quantized)
         size = gcd(*edges, *groups, choices.group_size)
         if size == choices.group_size:
-            self.dead_ends["The padding would cut through scale groups that cannot be split."] = (
-                None
+            self.dead_ends.append(
+                "The padding would cut through scale groups that cannot be split."
             )
         self._offer(replace(choices, group_size=size), parent)
 
@@ -166,13 +166,13 @@ def _cost(draft: Draft) -> Cost:
 
 
 def _slowness(draft: Draft) -> tuple[int, int]:
-    curable = (o for o, _ in draft.warnings if _cheap_cures(o, draft))
-    return sum(prediction.slow for prediction in draft.predictions), len(list(curable))
+    curable = [warning for warning, _ in draft.warnings if _cheap_cures(warning, draft)]
+    return sum(prediction.slow for prediction in draft.predictions), len(curable)
 
 
 def _is_as_sound(draft: Draft, other: Draft) -> bool:
-    doubts, others = (sum(p.verdict != "pass" for p in d.predictions) for d in (draft, other))
-    return not draft.errors and doubts <= others and _slowness(draft) <= _slowness(other)
+    unknown, before = (sum(p.verdict != "pass" for p in d.predictions) for d in (draft, other))
+    return not draft.errors and unknown <= before and _slowness(draft) <= _slowness(other)
 
 
 def _cheap_cures(problem: Problem, draft: Draft) -> list[needs.Need]:

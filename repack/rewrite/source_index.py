@@ -5,7 +5,7 @@ module of each kind.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -69,9 +69,10 @@ class SourceIndex:
             kinds[layer, traits[name]].append(module)
         return {members[0].name: members for members in kinds.values()}
 
-    @property
-    def is_quantized(self) -> bool:
-        return any(m.spec and m.spec.encoding.weights for m, *_ in self.kinds.values())
+    @cached_property
+    def quantized(self) -> list[WeightSpec]:
+        """The spec of each kind that is not floats."""
+        return [m.spec for m, *_ in self.kinds.values() if m.spec and m.spec.encoding.weights]
 
     @cached_property
     def quantizes_attention(self) -> bool:
@@ -99,13 +100,10 @@ class SourceIndex:
     def unfoldable(self) -> frozenset[str]:
         """The act-order modules that must be rounded again, with those that are fused to them."""
         stuck = [module for module in self._shuffled if self.folds.get(module.name) is not module]
-        units = {_fused_unit(module) for module in stuck}
+        if not (units := {_fused_unit(module) for module in stuck}):
+            return frozenset()
         fellows = (module for module in self.modules.values() if _fused_unit(module) in units)
-        return (
-            frozenset(m.name for m in fellows if m.spec and m.spec.encoding.weights)
-            if stuck
-            else frozenset()
-        )
+        return frozenset(m.name for m in fellows if m.spec and m.spec.encoding.weights)
 
     @cached_property
     def shared_schemes(self) -> dict[str, Scheme]:
@@ -155,7 +153,8 @@ class SourceIndex:
     def _shuffled(self) -> list[Module]:
         return [
             module
-            for module in _with_act_order(self.modules.values())
+            for module in self.modules.values()
+            if module.spec and module.spec.encoding.weights and module.spec.scheme.act_order
             if not self._has_values or _is_shuffled(module)
         ]
 
@@ -163,12 +162,7 @@ class SourceIndex:
         name = module.name
         place = module.slot.blueprint if module.slot else wording.name_pattern(name)
         treatment = name in self.singled_out, name in self.folds, name in self.unfoldable
-        return (
-            place,
-            module.slot and module.slot.is_draft,
-            module.reading,
-            treatment,
-        )
+        return place, module.slot and module.slot.is_draft, module.reading, treatment
 
 
 def block_of(name: str) -> str:
@@ -186,13 +180,6 @@ def stored_bytes(spec: WeightSpec) -> int:
         Entry(part.dtype, part.shape or (half if suffix == "compressed" else (2,))).nbytes
         for suffix, part in full_layout(spec).items()
     )
-
-
-def _with_act_order(modules: Iterable[Module]) -> Iterable[Module]:
-    for module in modules:
-        scheme = module.spec.encoding.weights if module.spec else None
-        if scheme and scheme.act_order:
-            yield module
 
 
 def _is_shuffled(module: Module) -> bool:

@@ -1,7 +1,9 @@
 """Questions about a model's modules that several header rules ask."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -19,11 +21,13 @@ from repack.model.model import Model
 from repack.model.module import Module
 from repack.model.names import KV_SUFFIXES
 
+Cause = TypeVar("Cause")
+
 _IGNORED_BY_ENGINES = (
     *(".bias", "rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"),
     ".position_ids",
     *KV_SUFFIXES,
-    *("_proj.output_scale", ".prob_output_scale"),
+    "_proj.output_scale",
 )
 
 
@@ -35,13 +39,27 @@ def comparable_kinds(model: Model) -> list[list[Module]]:
     return model.kinds if checkpoint.tensors else []
 
 
-def with_quirk(model: Model, *quirks: Quirk) -> list[str]:
-    return [
-        module.name
-        for kind in comparable_kinds(model)
-        if kind[0].spec and not kind[0].spec.encoding.quirks.isdisjoint(quirks)
-        for module in kind
-    ]
+def modules_by(
+    model: Model, cause_in: Callable[[Module], Cause | None]
+) -> dict[Cause, list[Module]]:
+    """The modules that have each cause of a problem. One of each kind is asked."""
+    by_cause: dict[Cause, list[Module]] = defaultdict(list)
+    for kind in comparable_kinds(model):
+        if cause := cause_in(kind[0]):
+            by_cause[cause] += kind
+    return by_cause
+
+
+def modules_where(model: Model, test: Callable[[Module], object]) -> list[Module]:
+    return [module for kind in comparable_kinds(model) if test(kind[0]) for module in kind]
+
+
+def with_quirk(model: Model, quirk: Quirk) -> list[str]:
+    return names_of(modules_where(model, lambda m: m.spec and quirk in m.spec.encoding.quirks))
+
+
+def names_of(modules: Iterable[Module]) -> list[str]:
+    return [module.name for module in modules]
 
 
 def lost_files(checkpoint: Checkpoint) -> list[str]:

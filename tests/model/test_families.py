@@ -67,7 +67,7 @@ def test_the_text_model_is_found_inside_a_wrapper(model_type, tmp_path):
     assert len(expected_shapes(architecture)) == len(stored_shapes(tmp_path))
     assert faults(tmp_path) == []
 
-    lost = f"{architecture.layer_prefix(1)}mlp.up_proj"
+    lost = f"{architecture.naming.text}layers.1.mlp.up_proj"
     with edit_tensors(tmp_path) as tensors:
         del tensors[f"{lost}.weight"]
     assert [(f.code, f.modules) for f in faults(tmp_path)] == [("missing-module", (lost,))]

@@ -1,9 +1,9 @@
 """A config that does not describe the tensors: their sizes, or which are quantized and how."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 
 from repack import wording
 from repack.checkpoint.tensor import FLOAT_DTYPES
@@ -23,7 +23,16 @@ from repack.model.model import Model
 from repack.model.module import Module
 from repack.model.needs import Convert, DropTensors, Need, RecoverConfig, Relabel
 from repack.validate.edits import edit_settings, set_quantization
-from repack.validate.modules import comparable_kinds, is_draft, n_more, readers_of, unexpected_names
+from repack.validate.modules import (
+    comparable_kinds,
+    is_draft,
+    modules_by,
+    modules_where,
+    n_more,
+    names_of,
+    readers_of,
+    unexpected_names,
+)
 from repack.validate.subject import Subject, header_rule
 
 _USUAL_PROJECTION = re.compile(r"\.layers\..*\.([qkvo]|qkv|gate|up|gate_up|down)_proj$")
@@ -74,7 +83,7 @@ def quantization_config_missing(subject: Subject) -> Iterator[Problem]:
             WRONG_NUMBERS,
             f"config.json has no {KEY}, but the weights are stored as "
             f"{modules[0].spec.encoding.format}. Loaders refuse them, or ignore their scales.",
-            [module.name for module in modules],
+            names_of(modules),
             (RecoverConfig(),),
         )
 
@@ -94,7 +103,7 @@ def float_module_targeted(subject: Subject) -> Iterator[Problem]:
     modules = _select(model, _is_float_but_targeted)
     if not modules:
         return
-    names = [module.name for module in modules]
+    names = names_of(modules)
     certain = [module for module in modules if _is_certain(model, module)]
     first = (certain or modules)[0]
     assert first.spec
@@ -124,7 +133,7 @@ def quantized_module_ignored(subject: Subject) -> Iterator[Problem]:
     modules = _select(model, _is_quantized_but_not_declared) if model.method.raw else []
     modules = [module for module in modules if not _is_never_quantized(module)]
     if modules:
-        names = [module.name for module in modules]
+        names = names_of(modules)
         assert modules[0].spec
         yield Problem(
             REFUSED if any(_is_certain(model, module) for module in modules) else SUSPICIOUS,
@@ -146,12 +155,8 @@ def scheme_mismatch(subject: Subject) -> Iterator[Problem]:
     tensor names, and are easily mislabelled.
     """
     model = subject.model
-    by_cause: dict[str, list[Module]] = defaultdict(list)
-    for kind in comparable_kinds(model):
-        if cause := _mismatch(model, kind[0]):
-            by_cause[cause] += kind
-    for cause, modules in by_cause.items():
-        first, names = modules[0], [module.name for module in modules]
+    for cause, modules in modules_by(model, partial(_mismatch, model)).items():
+        first, names = modules[0], names_of(modules)
         shapes = (
             f"{suffix} {list(tensor.shape)}"
             for suffix, tensor in sorted(first.parts.items())
@@ -178,7 +183,7 @@ def saved_uncompressed(subject: Subject) -> Iterator[Problem]:
     have no kernel for them. Packing gives the codes that a compressed save would have held.
     """
     modules = _select(subject.model, lambda module: module.declared.format == "uncompressed")
-    if names := [module.name for module in modules]:
+    if names := names_of(modules):
         yield Problem(
             REFUSED,
             f"The config's format is dense, and {names[0]} holds floats beside its scales"
@@ -212,7 +217,7 @@ def _mismatch(model: Model, module: Module) -> str | None:
     spec, declared = module.spec, module.declared
     if spec is None or bool(spec.encoding.weights) != bool(declared.weights):
         return None
-    if any(flaw.kind == "dtype" for flaw in module.reading.flaws):
+    if module.flawed_parts("dtype"):
         return None
     stored = spec.encoding
     if stored.format != declared.format and (model.method.raw or stored.weights):
@@ -243,7 +248,7 @@ def _scheme_difference(model: Model, spec: WeightSpec, declared: Scheme) -> str 
 
 
 def _select(model: Model, test: Callable[[Module], bool]) -> list[Module]:
-    modules = [module for kind in comparable_kinds(model) if test(kind[0]) for module in kind]
+    modules = modules_where(model, test)
     unexpected = set(unexpected_names(model)) if modules else set()
     return [module for module in modules if module.name not in unexpected]
 

@@ -22,7 +22,9 @@ from repack.validate.modules import (
     comparable_kinds,
     is_partial,
     is_placed,
+    modules_by,
     n_more,
+    names_of,
     phantom_tensors,
     readers_of,
     with_quirk,
@@ -48,12 +50,9 @@ def missing_tensor(subject: Subject) -> Iterator[Problem]:
     model = subject.model
     if is_partial(model.checkpoint):
         return
-    by_suffixes: dict[tuple[str, ...], list[str]] = defaultdict(list)
-    for kind in comparable_kinds(model):
-        suffixes = tuple(flaw.suffix for flaw in kind[0].reading.flaws if flaw.kind == "missing")
-        if suffixes and kind[0].parts:
-            by_suffixes[suffixes] += [module.name for module in kind]
-    for suffixes, names in by_suffixes.items():
+    by_suffixes = modules_by(model, lambda m: m.flawed_parts("missing") if m.parts else ())
+    for suffixes, modules in by_suffixes.items():
+        names = names_of(modules)
         fault = f"{names[0]} has no {wording.listing(suffixes, 'or')}{n_more(names)}"
         if f"{names[0]}.{suffixes[0]}" in (model.checkpoint.index or ()):
             fault += f", although {INDEX} lists it"
@@ -63,7 +62,7 @@ def missing_tensor(subject: Subject) -> Iterator[Problem]:
                 f"{fault}. The engine does without it, but compressed-tensors cannot unpack the "
                 "weight.",
                 names,
-                (Resave(),) if all(model.modules[name].slot for name in names) else (),
+                (Resave(),) if all(module.slot for module in modules) else (),
                 remedy="Write the shape that the codes have.",
                 readers=(TRANSFORMERS,),
             )

@@ -26,7 +26,9 @@ from repack.model.settings import keys_of
 from repack.validate.modules import (
     comparable_kinds,
     is_all_zero,
+    modules_by,
     n_more,
+    names_of,
     readers_of,
     unexpected_names,
     with_quirk,
@@ -98,34 +100,30 @@ def unexpected_tensor(subject: Subject) -> Iterator[Problem]:
     transformers' does, as in a tower, the verdict is `incomplete`.
     """
     model = subject.model
-    by_suffixes: dict[tuple[str, ...], list[str]] = defaultdict(list)
-    for kind in comparable_kinds(model):
-        suffixes = tuple(flaw.suffix for flaw in kind[0].reading.flaws if flaw.kind == "stray")
-        if suffixes and model.method.raw and _is_as_declared(kind[0]):
-            by_suffixes[suffixes] += [module.name for module in kind]
-    for suffixes, names in by_suffixes.items():
-        strays = {f"{n}.{s}": model.modules[n].parts[s] for n in names for s in suffixes}
+    for suffixes, modules in modules_by(model, _stray_parts).items() if model.method.raw else ():
+        names = names_of(modules)
+        strays = {f"{m.name}.{s}": m.parts[s] for m in modules for s in suffixes}
         is_idle = all(
             n.endswith("_zero_point") and is_all_zero(model, t) for n, t in strays.items()
         )
         yield Problem(
             REFUSED,
             f"{names[0]} has {wording.listing(suffixes)}{n_more(names)}, which its scheme "
-            f"({model.modules[names[0]].declared}) does not use. The engine refuses it.",
+            f"({modules[0].declared}) does not use. The engine refuses it.",
             names,
             (DropTensors(tuple(strays)),) if is_idle else (),
             readers=readers_of(model, names),
         )
-    by_doubt: dict[bool, list[str]] = defaultdict(list)
+    by_certainty: dict[bool, list[str]] = defaultdict(list)
     for name in unexpected_names(model):
-        by_doubt[_may_have_a_place(model, name)].append(name)
-    for is_doubtful, names in by_doubt.items():
+        by_certainty[_may_have_a_place(model, name)].append(name)
+    for is_unknown, names in by_certainty.items():
         assert model.architecture
         fact = (
             f"{model.architecture.model_type} has no place for "
             f"{wording.listing(wording.module_patterns(names))}."
         )
-        if is_doubtful:
+        if is_unknown:
             yield Problem(
                 NOT_KNOWN, f"{fact} repack does not know what the engine does with it.", names
             )
@@ -143,10 +141,10 @@ def _may_have_a_place(model: Model, name: str) -> bool:
     return bool(model_class.failure) or is_vendors or is_in_tower
 
 
-def _is_as_declared(module: Module) -> bool:
-    """If not, another rule reports the label, and the extra tensors follow from that."""
-    spec = module.spec
-    return spec is not None and spec.encoding.format == module.declared.format
+def _stray_parts(module: Module) -> tuple[str, ...]:
+    """In another format than the declared one they follow from the label, which a rule reports."""
+    is_as_declared = module.spec and module.spec.encoding.format == module.declared.format
+    return module.flawed_parts("stray") if is_as_declared else ()
 
 
 @header_rule(
@@ -159,25 +157,25 @@ def malformed_tensor(subject: Subject) -> Iterator[Problem]:
     Float weights beside scales are one case: nothing says whether the scales were applied.
     """
     model = subject.model
-    by_cause: dict[tuple[str, str], list[tuple[Module, Flaw]]] = defaultdict(list)
-    for kind in comparable_kinds(model):
-        flaws = (flaw for flaw in kind[0].reading.flaws if flaw.kind in ("shape", "dtype"))
-        if flaw := next(flaws, None):
-            by_cause[flaw.kind, flaw.suffix] += [(module, flaw) for module in kind]
-    for members in by_cause.values():
-        (module, flaw), names = members[0], [module.name for module, _ in members]
-        assert flaw.found and flaw.expected and module.spec
+    by_cause = modules_by(model, lambda m: (flaw := _misfit(m)) and (flaw.kind, flaw.suffix))
+    for modules in by_cause.values():
+        first, names, flaw = modules[0], names_of(modules), _misfit(modules[0])
+        assert flaw and flaw.found and flaw.expected and first.spec
         found, expected = (
             part.dtype if flaw.kind == "dtype" else list(part.shape or ())
             for part in (flaw.found, flaw.expected)
         )
         yield Problem(
             REFUSED,
-            f"{module.name}.{flaw.suffix} is {found}{n_more(names)}. A {list(module.spec.shape)} "
-            f"weight in {module.spec.encoding} needs {expected}.",
+            f"{first.name}.{flaw.suffix} is {found}{n_more(names)}. A {list(first.spec.shape)} "
+            f"weight in {first.spec.encoding} needs {expected}.",
             names,
             readers=readers_of(model, names),
         )
+
+
+def _misfit(module: Module) -> Flaw | None:
+    return next((flaw for flaw in module.reading.flaws if flaw.kind in ("shape", "dtype")), None)
 
 
 @header_rule(

@@ -42,28 +42,28 @@ def unusual_setting(subject: Subject) -> Iterator[Problem]:
             path, value = ".".join((*section.path, key)), section.stated[key]
             is_filled_in = value is None and architecture.settings.get(path) is not None
             if architecture.model_class.has_own_config or not is_filled_in:
-                yield _doubt(path, value)
+                yield _unusual(path, value)
     text = text_section(model.config)
     if text.config_class is None:
         return
     defaults, activation = text.config_class.defaults, str(text.stated.get("hidden_act"))
     if defaults.get("hidden_act") == "silu" != activation and _is_common(activation):
-        yield _doubt("hidden_act", activation)
+        yield _unusual("hidden_act", activation)
     for key in () if architecture.experts else _EXPERT_COUNTS:
         if (
             key in defaults
             and not defaults[key]
             and text.stated.get(key) not in (None, defaults[key])
         ):
-            yield _doubt(key, text.stated[key])
+            yield _unusual(key, text.stated[key])
     if _routes_otherwise(architecture, dense := text.settings.get("first_k_dense_replace")):
-        yield _doubt("first_k_dense_replace", dense)
+        yield _unusual("first_k_dense_replace", dense)
     if text.path and not _is_known_type(named := text.stated.get("model_type", text.model_type)):
-        yield _doubt("text_config.model_type", named)
+        yield _unusual("text_config.model_type", named)
     has_biases = any(name.endswith(".bias") for name in architecture.vectors)
     for key in () if has_biases else _BIAS_FLAGS:
         if text.stated.get(key):
-            yield _doubt(key, text.stated[key])
+            yield _unusual(key, text.stated[key])
     if architecture.model_class.has_own_config:
         for key, value in _other_defaults(architecture, defaults).items():
             yield Problem(
@@ -75,7 +75,7 @@ def unusual_setting(subject: Subject) -> Iterator[Problem]:
             )
 
 
-def _doubt(key: str, value: object) -> Problem:
+def _unusual(key: str, value: object) -> Problem:
     return Problem(
         NOT_KNOWN,
         f"{CONFIG}: {key} is {json.dumps(value):.40}, and repack does not know whether the "
