@@ -16,6 +16,7 @@ from repack.model.model import Model
 from repack.model.needs import OutputMethod
 from repack.model.opening import name_base, open_decodable, open_model, open_sound
 from repack.report.check import Report
+from repack.validate.catalog import find_rule
 from repack.validate.check import check_forward_pass, check_headers, check_weights
 from repack.validate.finding import STAGES, Stage
 from repack.validate.fleet import Outcomes
@@ -61,6 +62,7 @@ def check(
     max_kl: float | None = None,
     max_perplexity_ratio: float | None = None,
     strict: bool = False,
+    ignore: str | Sequence[str] = (),
     revision: str | None = None,
     text: Source | None = None,
     tokens: int | None = None,
@@ -74,24 +76,18 @@ def check(
     """Say whether `source` will load and talk sense on the target. Damage is a finding.
 
     `target` names several, as `["tp=4,gpu=a100", {"gpu": "l4"}]`. The other keywords fill them in.
+    `ignore` has the codes of warnings to leave out.
     `before_probe` gets the report so far, and the probe's estimate of its time.
     """
     targets = parse_fleet(target, {"tp": tp, "gpu": gpu, **engine})
     options = ProbeOptions(text, tokens, device, endpoint, max_kl, max_perplexity_ratio)
-    has_gate = max_kl is not None or max_perplexity_ratio is not None
-    wants_probe = has_gate or any(option is not None for option in (text, tokens, endpoint))
-    if depth not in (None, *STAGES):
-        raise UsageError(f"--depth must be headers, weights or probe, not {depth!r}")
-    if wants_probe and depth not in (None, "probe"):
-        raise UsageError(
-            "--text, --tokens, --endpoint, --max-kl and --max-perplexity-ratio need --depth probe"
-        )
-    if has_gate and base is None:
-        raise UsageError("--max-kl and --max-perplexity-ratio need --base, which may be `auto`")
+    ignored = [find_rule(code).code for code in ([ignore] if isinstance(ignore, str) else ignore)]
     wants_samples = base is not None and depth != "headers"
-    depth = depth or ("headers" if is_hub_id(source) and not wants_probe else None)
+    depth = _chosen_depth(depth, options, has_base=base is not None)
+    if depth is None and is_hub_id(source):
+        depth = "headers"
     model = open_model(source, revision, download=depth != "headers")
-    depth = depth or ("headers" if model.checkpoint.config_only and not wants_probe else "probe")
+    depth = depth or ("headers" if model.checkpoint.config_only else "probe")
     base_model = (
         None if base is None else open_sound(name_base(base, model), download=depth == "probe")
     )
@@ -112,7 +108,7 @@ def check(
         from repack.rewrite.offer import with_offers
 
         outcomes = with_offers(outcomes)
-    report = Report.of(outcomes, strict, comparison)
+    report = Report.of(outcomes, strict, comparison, ignored)
     if depth != "probe":
         return report
 
@@ -126,7 +122,23 @@ def check(
         from repack.validate.probe.served import check_endpoint
 
         outcomes = outcomes.after(partial(check_endpoint, url=endpoint, progress=progress))
-    return Report.of(outcomes, strict, comparison)
+    return Report.of(outcomes, strict, comparison, ignored)
+
+
+def _chosen_depth(depth: Stage | None, options: ProbeOptions, *, has_base: bool) -> Stage | None:
+    """An option of the probe's asks for the probe. None leaves it to the kind of source."""
+    has_gate = options.max_kl is not None or options.max_perplexity_ratio is not None
+    given = (options.text, options.tokens, options.endpoint)
+    wants_probe = has_gate or any(option is not None for option in given)
+    if depth not in (None, *STAGES):
+        raise UsageError(f"--depth must be headers, weights or probe, not {depth!r}")
+    if wants_probe and depth not in (None, "probe"):
+        raise UsageError(
+            "--text, --tokens, --endpoint, --max-kl and --max-perplexity-ratio need --depth probe"
+        )
+    if has_gate and not has_base:
+        raise UsageError("--max-kl and --max-perplexity-ratio need --base, which may be `auto`")
+    return "probe" if wants_probe else depth
 
 
 def fix(

@@ -58,7 +58,7 @@ class _Commands(click.Group):
 @click.version_option(__version__, prog_name="repack")
 @click.pass_context
 def repack(context: click.Context) -> None:
-    """Check a quantized checkpoint against vLLM and your GPUs, and repack it exactly.
+    """Check a quantized checkpoint against its engine and your GPUs, and repack it exactly.
 
     \b
     Example:
@@ -97,8 +97,8 @@ def main() -> None:
 @options.gate
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
 @options.revision
-@click.option("--text", metavar="FILE", help="Probe with this text instead of the built-in one.")
-@click.option("--tokens", type=int, help="How many tokens the probe scores.")
+@options.probe_option("--text", metavar="FILE", help="Probe with this text, not the built-in one.")
+@options.probe_option("--tokens", type=int, help="How many tokens the probe scores.")
 @options.device
 @click.option("--endpoint", metavar="URL", help="Probe this OpenAI-compatible server too.")
 @options.scheduler
@@ -126,7 +126,9 @@ def check(console: "Console", source: str, **choices: Any) -> None:
 @repack.command()
 @click.argument("source")
 @click.argument("out")
-@click.option("--tp", default="1", metavar="N[,N…]", help="Every TP size that OUT must run at.")
+@click.option(
+    *options.TP_FLAGS, default="1", metavar="N[,N…]", help="Every TP size that OUT must run at."
+)
 @options.gpu
 @options.engine
 @options.fleet
@@ -190,7 +192,7 @@ def plan(console: "Console", model: str, **choices: Any) -> None:
 
 @repack.command()
 @click.argument("source")
-@click.option("--tp", metavar="N[,N…]", help="The table's columns.  [default: 1,2,4,8]")
+@click.option(*options.TP_FLAGS, metavar="N[,N…]", help="The table's columns.  [default: 1,2,4,8]")
 @click.option("--gpu", metavar="GPU[,GPU…]", help="The table's rows.")
 @options.engine
 @options.revision
@@ -263,8 +265,8 @@ def evaluate(console: "Console", source: str, **choices: Any) -> None:
 def explain(console: "Console", code: str | None) -> None:
     """Explain a rule, or rank the causes of an error in an engine's log.
 
-    LOG is a file, and - is stdin. With no argument, list the rules. The exit status is 1 if no
-    rule matches the log.
+    LOG is a file or the error's text, and - is stdin. With no argument, list the rules. The exit
+    status is 1 if no rule matches the log.
 
     \b
     Examples:

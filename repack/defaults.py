@@ -38,7 +38,11 @@ def read_defaults(command: click.Command, others: list[click.Command]) -> dict[s
             texts = [_as_typed(each) for each in values]
             if any("engine-python" in text.replace("_", "-") for text in texts):
                 raise UsageError(f"{FILE}: engine-python runs a program, so it must be typed")
-            defaults[str(option.name)] = texts if option.multiple else ",".join(texts)
+            default = defaults[str(option.name)] = texts if option.multiple else ",".join(texts)
+            try:
+                option.type_cast_value(click.Context(command), default)
+            except click.BadParameter as error:
+                raise UsageError(f"{FILE}: {key}: {error.message}") from None
     return defaults
 
 

@@ -24,13 +24,29 @@ base = click.option("--base", metavar="MODEL", help="The model before it was qua
 base_or_auto = click.option(
     "--base", metavar="MODEL|auto", help="The model before it was quantized. auto asks its card."
 )
+
+
+def _unless_too_shallow(context: click.Context, option: click.Parameter, limit: Any) -> Any:
+    """Whoever types a depth that has no probe does not mean the limits of repack.toml."""
+    is_typed = context.get_parameter_source("depth") is ParameterSource.COMMANDLINE
+    is_default = context.get_parameter_source(str(option.name)) is ParameterSource.DEFAULT_MAP
+    return None if is_default and is_typed and context.params["depth"] != "probe" else limit
+
+
+probe_option = functools.partial(click.option, callback=_unless_too_shallow)
 gate = _together(
-    click.option("--max-kl", type=float, metavar="NATS", help="Fail above this KL from the base."),
-    click.option(
+    probe_option("--max-kl", type=float, metavar="NATS", help="Fail above this KL from the base."),
+    probe_option(
         "--max-perplexity-ratio",
         type=float,
         metavar="R",
         help="Fail above this many times the base's perplexity.",
+    ),
+    click.option(
+        "--ignore",
+        metavar="CODE",
+        multiple=True,
+        help="Leave out this rule's warnings. Repeatable.",
     ),
 )
 scheduler = click.option(
@@ -47,7 +63,8 @@ device = click.option(
     default="auto",
     help="Where the model runs.",
 )
-tp = click.option("--tp", type=int, default=1, help="Tensor-parallel size.  [default: 1]")
+TP_FLAGS = "--tp", "--tensor-parallel-size", "tp"
+tp = click.option(*TP_FLAGS, type=int, default=1, help="Tensor-parallel size.  [default: 1]")
 engine = _together(
     click.option("--engine", help="vllm, sglang, or a release such as vllm==0.26.0."),
     click.option(
@@ -55,12 +72,16 @@ engine = _together(
     ),
     click.option(
         "--dtype",
-        type=click.Choice(["auto", "float16", "half", "bfloat16", "float32"]),
         default="auto",
+        metavar="float16|bfloat16|float32",
         help="As passed to the engine.",
     ),
     click.option("--quantization", metavar="fp8", help="As passed to the engine."),
-    click.option("--expert-parallel", is_flag=True, help="Share out whole experts among the GPUs."),
+    click.option(
+        *("--expert-parallel", "--enable-expert-parallel", "expert_parallel"),
+        is_flag=True,
+        help="Share out whole experts among the GPUs.",
+    ),
     click.option("--cuda-toolkit", is_flag=True, help="The serving host has nvcc."),
     click.option(
         "--trust-remote-code", is_flag=True, help="The engine may run the checkpoint's code."

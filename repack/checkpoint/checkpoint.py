@@ -53,7 +53,10 @@ class Checkpoint:
 def read_checkpoint(store: Store, config_only: bool = False) -> Checkpoint:
     """Read the config and every header. Damage is recorded, not raised."""
     if CONFIG not in store.files and not any(map(is_weight_file, store.files)):
-        raise SourceError(f"{store.label} holds no model: it has no {CONFIG} and no weight files")
+        lack = f"{store.label} holds no model: it has no {CONFIG} and no weight files"
+        inner = sorted(store.folder.glob(f"*/{CONFIG}")) if store.folder else []
+        names = wording.listing((path.parent.name for path in inner), "or")
+        raise SourceError(f"{lack}. Name a folder inside it: {names}" if inner else lack)
     checkpoint = Checkpoint(store, config_only)
     _read_config(checkpoint)
     _read_index(checkpoint)

@@ -29,7 +29,7 @@ _BUILT_AS_FLOATS = ("gate", "router", "shared_expert_gate", "eh_proj")
 _DTYPES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64"}
 
 
-@dataclass
+@dataclass(repr=False)
 class Model:
     """The model as its tensors show it, with a record of where its labels say otherwise."""
 
@@ -58,6 +58,9 @@ class Model:
     unknown_architecture: str | None = None
     stacks: dict[str, Stack] = field(default_factory=dict)
     """The tensors that hold all of a layer's experts. Expert E of one is the module `STACK.E`."""
+
+    def __repr__(self) -> str:
+        return f"<Model {self.label}: {len(self.modules):,} modules>"
 
     @property
     def label(self) -> str:

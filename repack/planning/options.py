@@ -37,7 +37,7 @@ _SMALL_SHARE = 0.05
 _STATUSES = ("pass", "fixable", "incomplete", "fail")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Option:
     candidate: Candidate
     model: Model
@@ -47,6 +47,9 @@ class Option:
 
     obstacle: str | None = None
     """Why the quantizer cannot make it."""
+
+    def __repr__(self) -> str:
+        return f"<Option {self.candidate.name}: {self.verdict}>"
 
     @cached_property
     def findings(self) -> Sequence[Finding]:

@@ -1,6 +1,6 @@
 """The result of `check`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from repack import wording
@@ -45,11 +45,22 @@ class Report(Result):
     """Each target's own report, if there are several."""
 
     @classmethod
-    def of(cls, outcomes: Outcomes, strict: bool, comparison: BaseComparison | None) -> "Report":
-        first, *others = (cls(*each, strict, comparison) for each in outcomes.by_target)
-        if not others:
-            return first
-        return replace(first, outcome=outcomes.merged(), by_target=(first, *others))
+    def of(
+        cls,
+        outcomes: Outcomes,
+        strict: bool,
+        comparison: BaseComparison | None,
+        ignore: Collection[str] = (),
+    ) -> "Report":
+        """`ignore` has the codes whose warnings are left out. A note names those that were."""
+        shown = outcomes.without_warnings(ignore)
+        merged = shown.merged()
+        hidden = dict.fromkeys(
+            f.code for f in outcomes.merged().findings if f not in merged.findings
+        )
+        remarks = (f"Warnings left out by --ignore: {', '.join(hidden)}.",) if hidden else ()
+        first, *others = (cls(*each, strict, comparison, remarks) for each in shown.by_target)
+        return replace(first, outcome=merged, by_target=(first, *others)) if others else first
 
     def stopped_short(self, depth: Stage, reason: str) -> "Report":
         """With `reason` for why no stage after the headers ran in full, up to `depth`."""
@@ -61,7 +72,7 @@ class Report(Result):
 
     @property
     def serve_command(self) -> str:
-        return serve_command(self.source, self.subject.model, self.target, self.subject.memory)
+        return serve_command(self.source, self.subject.model, self.target, self.memory)
 
     @property
     def source(self) -> str:
@@ -87,6 +98,14 @@ class Report(Result):
     def probe(self) -> ProbeResult | None:
         return self.outcome.probe
 
+    @property
+    def kernels(self) -> dict[str, str]:
+        return dict(self.subject.prediction.kernels)
+
+    @property
+    def memory(self) -> Memory | None:
+        return self.subject.memory
+
     def to_dict(self) -> Json:
         return {
             **STAMP,
@@ -99,8 +118,8 @@ class Report(Result):
             "could_not_run": dict(self.outcome.gaps),
             "findings": [finding.to_dict() for finding in self.findings],
             "probe": self.probe.to_dict() if self.probe else None,
-            "kernels": dict(self.subject.prediction.kernels),
-            "memory": self.subject.memory and self.subject.memory.to_dict(),
+            "kernels": self.kernels,
+            "memory": self.memory and self.memory.to_dict(),
             "sparsity": self._sparsity(),
             "notes": self._notes(),
             "serve": self.serve_command if self.verdict == "pass" else None,
@@ -112,8 +131,8 @@ class Report(Result):
             "target": self.target.to_dict(),
             "verdict": self.verdict,
             "codes": list(dict.fromkeys(finding.code for finding in self.findings)),
-            "kernels": dict(self.subject.prediction.kernels),
-            "memory": self.subject.memory and self.subject.memory.to_dict(),
+            "kernels": self.kernels,
+            "memory": self.memory and self.memory.to_dict(),
             "serve": self.serve_command if self.verdict == "pass" else None,
         }
 
@@ -128,10 +147,10 @@ class Report(Result):
             facts.append(("base", base.label + at))
         if self.comparison:
             facts.append(("against the base", self.comparison.summary()))
-        if self.subject.prediction.kernels and not self.by_target:
-            facts.append(("kernels", describe_kernels(self.subject.prediction.kernels)))
-        if self.subject.memory and not self.by_target:
-            facts += _memory_facts(self.subject.memory)
+        if self.kernels and not self.by_target:
+            facts.append(("kernels", describe_kernels(self.kernels)))
+        if self.memory and not self.by_target:
+            facts += _memory_facts(self.memory)
         if (sparsity := self._sparsity()) is not None:
             facts.append(("zeros", f"{sparsity:.1%} of the weights declared sparse"))
         blocks: list[Block] = [Facts(facts), *self._fleet_table(), *self.findings]
@@ -162,8 +181,8 @@ class Report(Result):
             (
                 Toned(str(each.target)),
                 Toned(each.verdict, _TONES[each.verdict]),
-                Toned(_context(each.subject.memory)),
-                Toned(describe_kernels(each.subject.prediction.kernels)),
+                Toned(_context(each.memory)),
+                Toned(describe_kernels(each.kernels)),
             )
             for each in self.by_target
         ]
@@ -188,7 +207,8 @@ class Report(Result):
             for members in model.kinds
         )
         encodings = dict.fromkeys(str(e) for e in stored if e.weights or e.sparsity)
-        schemes = model.unknown_format or wording.listing(encodings, most=3) or "not quantized"
+        otherwise = model.method.name if model.method.raw and not model.kinds else "not quantized"
+        schemes = model.unknown_format or wording.listing(encodings, most=3) or otherwise
         return f"{model.config.get('model_type', 'unknown type')}, {schemes}"
 
     def _gaps(self) -> Iterator[str]:
@@ -253,8 +273,8 @@ def _context(memory: Memory | None) -> str:
     if not (memory and memory.requests and memory.verdict == "pass"):
         return ""
     requests = wording.count(int(memory.requests), "such request")
-    longer = f"; up to {memory.longest_context:,} fit" * (memory.longest_context > memory.context)
-    return f"{memory.context:,} tokens, {requests} at once{longer}"
+    fit, longest = f"{memory.context:,} tokens, {requests} at once", memory.longest_context
+    return f"{fit}; up to {longest:,} fit" if longest > memory.context else fit
 
 
 def describe_kernels(kernels: Mapping[str, str]) -> str:

@@ -32,6 +32,10 @@ class Console:
     html: Path | None = None
     _shown: list[Block] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        if self.html and not self.html.parent.is_dir():  # before the work, not after it
+            raise UsageError(f"--html {self.html}: there is no folder {self.html.parent}")
+
     def preview(self, document: Document) -> None:
         """Show what is known so far. `show` will not repeat it."""
         early = replace(self._unseen(document), verdict=None, next_command=None)

@@ -65,7 +65,10 @@ class Advice(Result):
             line = shlex.join(["repack", *words, *fleet_flags(self.targets)])
             command = Command("After quantizing", line)
         padded = [f"{o.candidate.name}: {_way_out(o)}" for o in options if o.padding]
-        blocks += [Bullets("Padding", padded), Bullets("Not as they are", self._reasons())]
+        blocks += [
+            Bullets("Padding", padded),
+            Bullets("Refused, or not known to run", self._reasons()),
+        ]
         return Document(f"repack plan {self.base}", verdict, blocks, command)
 
     def _reasons(self) -> list[str]:

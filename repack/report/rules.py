@@ -1,17 +1,16 @@
 """The rules as reference text, for `explain` and for docs/rules.md."""
 
-import difflib
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from repack import wording
 from repack.checkpoint.json_file import Json
 from repack.checkpoint.source import expand_home
 from repack.errors import UsageError
 from repack.report.document import Block, Command, Document, Facts, Paragraphs
 from repack.report.result import STAMP, Result
-from repack.validate.catalog import all_rules
+from repack.validate.catalog import all_rules, find_rule
 from repack.validate.explain import match_log, read_end
 from repack.validate.rule import RULES, Rule
 
@@ -37,34 +36,29 @@ class Explanation(Result):
 
 
 def explain(subject: str | None) -> Explanation:
-    """`subject` is a rule's code, a log file, or `-` for a log on stdin."""
+    """`subject` is a rule's code, a log file, a log's text, or `-` for a log on stdin."""
     if subject == "-":
         return explain_log(read_end(sys.stdin.buffer))
     if subject is None or subject in RULES:
         return explain_code(subject)
+    if not os.path.lexists(path := expand_home(subject)):
+        is_text = len(subject.split()) > 1 and not subject.endswith((".log", ".txt"))
+        try:
+            return explain_log(subject) if is_text else explain_code(subject)
+        except UsageError as error:
+            raise UsageError(f"No file has that name. {error}") from None
     try:
-        with expand_home(subject).open("rb") as log:
+        with path.open("rb") as log:
             return explain_log(read_end(log))
-    except FileNotFoundError:
-        return explain_code(subject)
     except OSError as error:
         raise UsageError(f"{subject:.200}: {error.strerror}") from None
 
 
 def explain_code(code: str | None) -> Explanation:
     """One rule in full or, with no code, a line on each."""
-    rules = {rule.code: rule for rule in all_rules()}
     if code is None:
-        return Explanation("Rules", list(rules.values()), brief=True)
-    if (rule := rules.get(code.lower().replace("_", "-"))) is None:
-        near = difflib.get_close_matches(code.lower(), rules, cutoff=0.5)
-        hint = (
-            f"Did you mean {wording.listing(near, 'or')}?"
-            if near
-            else "`repack explain` lists them."
-        )
-        raise UsageError(f"No rule has the code {code!r}, and no file has that name. {hint}")
-    return Explanation("", [rule])
+        return Explanation("Rules", all_rules(), brief=True)
+    return Explanation("", [find_rule(code)])
 
 
 def explain_log(log: str) -> Explanation:

@@ -1,7 +1,7 @@
 """One check for several targets. The values are read once for all that would read them alike."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from repack.engines.fleet import short_names
@@ -24,9 +24,7 @@ class Outcomes:
         return cls([(each, check_headers(each)) for each in subjects])
 
     def with_installed_engines(self) -> "Outcomes":
-        return Outcomes(
-            [(each, with_installed_engine(each, seen)) for each, seen in self.by_target]
-        )
+        return self._mapped(with_installed_engine)
 
     def after(
         self, stage: Callable[[Subject, Outcome], Outcome], *, runs_model: bool = False
@@ -41,15 +39,22 @@ class Outcomes:
         return Outcomes(by_target)
 
     def with_findings(self, change: Callable[[Subject, Finding], Finding]) -> "Outcomes":
-        return Outcomes(
-            [
-                (
-                    subject,
-                    replace(outcome, findings=tuple(change(subject, f) for f in outcome.findings)),
-                )
-                for subject, outcome in self.by_target
-            ]
-        )
+        def changed(subject: Subject, outcome: Outcome) -> Outcome:
+            return replace(outcome, findings=tuple(change(subject, f) for f in outcome.findings))
+
+        return self._mapped(changed)
+
+    def without_warnings(self, codes: Collection[str]) -> "Outcomes":
+        """What keeps the verdict from being a pass cannot be left out."""
+
+        def kept(_: Subject, outcome: Outcome) -> Outcome:
+            findings = (f for f in outcome.findings if f.verdict != "pass" or f.code not in codes)
+            return replace(outcome, findings=tuple(findings))
+
+        return self._mapped(kept)
+
+    def _mapped(self, change: Callable[[Subject, Outcome], Outcome]) -> "Outcomes":
+        return Outcomes([(subject, change(subject, seen)) for subject, seen in self.by_target])
 
     def merged(self) -> Outcome:
         """Each cause once, with the targets that it holds on, unless that is all of them."""

@@ -23,6 +23,8 @@ class Subject:
 
     @cached_property
     def memory(self) -> Memory | None:
+        if not self.model.modules:  # a lone config of an unknown architecture has no size
+            return None
         return plan_memory(self.model, self.target, self.prediction.dtype)
 
 

@@ -123,7 +123,7 @@ def unknown_format(subject: Subject) -> Iterator[Problem]:
         yield Problem(NOT_KNOWN, message)
 
 
-@config_rule("warning", remedy="Try the model on the engine itself.")
+@config_rule("warning", remedy="Ask the engine itself, with --engine-python PYTHON.")
 def unknown_architecture(subject: Subject) -> Iterator[Problem]:
     """transformers has no class for the architecture, so nothing says which tensors it has.
 
