@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks.models import GEOMETRIES, TINY, write_layers
+from benchmarks.models import GEOMETRIES, TINY, repeat_layer, write_one_layer
 
 
 @dataclass(frozen=True)
@@ -16,19 +16,20 @@ class Source:
     layers: int
     values: bool = True
 
-    def write(self, folder: Path, share: float = 1) -> Path:
-        layers = max(1, round(self.layers * share))
-        return write_layers(
-            folder, GEOMETRIES[self.geometry], self.scheme, layers, values=self.values
-        )
+    def write(self, scratch: Path, share: float = 1) -> tuple[Path, Path]:
+        """The folders of one layer of it, and of the whole."""
+        small = write_one_layer(scratch / "small", GEOMETRIES[self.geometry], self.scheme)
+        layers = max(2, round(self.layers * share))
+        return small, repeat_layer(small, scratch / "large", layers, values=self.values)
 
 
 class LoneConfig(Source):
-    def write(self, folder: Path, share: float = 1) -> Path:
-        folder.mkdir(parents=True)
-        layers = {"num_hidden_layers": max(2, round(self.layers * share))}
-        (folder / "config.json").write_text(json.dumps(GEOMETRIES[self.geometry] | layers))
-        return folder
+    def write(self, scratch: Path, share: float = 1) -> tuple[Path, Path]:
+        for name, layers in (("small", 2), ("large", self.layers)):
+            (scratch / name).mkdir()
+            config = GEOMETRIES[self.geometry] | {"num_hidden_layers": layers}
+            (scratch / name / "config.json").write_text(json.dumps(config))
+        return scratch / "small", scratch / "large"
 
 
 @dataclass(frozen=True)

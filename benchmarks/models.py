@@ -8,7 +8,7 @@ from pathlib import Path
 
 from repack.checkpoint.source import open_checkpoint
 from repack.checkpoint.tensor import Array, Tensor
-from repack.checkpoint.writer import DEFAULT_SHARD_BYTES, Entry, create_shards, write_tensor
+from repack.checkpoint.writer import Entry, create_shards, write_tensor
 from repack.formats.methods.auto_round import PACKINGS
 from repack.formats.methods.modelopt import ALGORITHMS
 from repack.formats.spec import MXFP4, Encoding
@@ -16,6 +16,7 @@ from tests.support.editing import edit_json, edit_tensors, raw
 from tests.support.families import family_config
 from tests.support.synthetic import integer, write_checkpoint
 
+SHARD_BYTES = 1_000_000_000  # so that a peer that works file by file can use every core
 PRUNED = " 2:4"
 TINY = " tiny"
 """A float16 model, many of whose weights are subnormal there."""
@@ -64,24 +65,19 @@ GEOMETRIES = {
 }
 
 
-def write_layers(
-    folder: Path,
-    config: dict,
-    scheme: str,
-    layers: int,
-    *,
-    values: bool = True,
-    shard_bytes: int = DEFAULT_SHARD_BYTES,
-) -> Path:
-    """Every layer has the rows of the first, rotated. Without `values` files take no room."""
+def write_one_layer(folder: Path, config: dict, scheme: str) -> Path:
     name = scheme.removesuffix(PRUNED).removesuffix(TINY)
     if scheme.endswith(TINY):
         config = config | {"torch_dtype": "float16"}
-    seed = write_checkpoint(folder, config | {"num_hidden_layers": 1}, MORE_SCHEMES.get(name, name))
+    write_checkpoint(folder, config | {"num_hidden_layers": 1}, MORE_SCHEMES.get(name, name))
     if scheme.endswith(PRUNED):
-        _prune(seed)
-    checkpoint = open_checkpoint(seed.rename(folder.with_name(f"{folder.name}-seed")))
-    seed = checkpoint.store.folder
+        _prune(folder)
+    return folder
+
+
+def repeat_layer(seed: Path, folder: Path, layers: int, *, values: bool = True) -> Path:
+    """Every layer has the rows of the seed's, rotated. Without `values` files take no room."""
+    checkpoint = open_checkpoint(seed)
     shutil.copytree(seed, folder, ignore=shutil.ignore_patterns("model*"))
     (folder / "config.json").write_text(json.dumps(_deepened(checkpoint.config, layers)))
     modules, turns = {}, {}
@@ -91,7 +87,7 @@ def write_layers(
             modules.setdefault(name.rpartition(".")[0], {})[name] = tensor
             turns[name] = layer
     groups = ({n: Entry(t.dtype, t.shape) for n, t in parts.items()} for parts in modules.values())
-    places = create_shards(folder, groups, shard_bytes)
+    places = create_shards(folder, groups, SHARD_BYTES)
     tensors = {name: tensor for parts in modules.values() for name, tensor in parts.items()}
     scattered = sorted(tensors, key=lambda name: name[::-1])  # so threads write to different files
     with ThreadPoolExecutor() as threads:
@@ -100,7 +96,6 @@ def write_layers(
             scattered if values else (),
         )
         list(copies)
-    shutil.rmtree(seed)
     return folder
 
 

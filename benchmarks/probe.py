@@ -10,14 +10,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from benchmarks.probe_setup import (
-    SIZES,
-    find_tokenizer,
-    passages,
-    run_probe,
-    write_model,
-)
-from benchmarks.process import run_python
+from benchmarks.probe_setup import SIZES, find_tokenizer, passages, run_probe, write_model
+from benchmarks.process import compile_repack, run_python
 
 
 def write_task(folder: Path) -> Path:
@@ -38,32 +32,38 @@ def write_task(folder: Path) -> Path:
     return folder
 
 
+def compare(model: Path, tasks: Path, repeat: int) -> list[str]:
+    pairs = []
+    for _ in range(repeat):
+        ours, probe = run_probe(model, "cpu")
+        peer = run_python(
+            *("-m", "lm_eval", "--model", "hf", "--model_args", f"pretrained={model}"),
+            *("--tasks", "passages", "--include_path", tasks, "--device", "cpu"),
+        )
+        pairs.append((ours, peer))
+    ours, peer = (min(runs, key=lambda run: run.seconds) for runs in zip(*pairs, strict=True))
+    gain, memory = peer.seconds / ours.seconds, ours.anonymous / peer.anonymous
+    return [f"{probe['tokens']:,}", str(ours), str(peer), f"{gain:.1f}x", f"{memory:.0%}"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="*", default=["135M", "3B"], help=", ".join(SIZES))
     parser.add_argument("--scheme", default="w4a16-g64")
-    parser.add_argument("--alone", action="store_true", help="for a model that lm-eval cannot hold")
+    parser.add_argument("--repeat", type=int, default=2, help="the best run counts")
     arguments = parser.parse_args()
     tokenizer = find_tokenizer(None)
     os.environ["HF_HUB_OFFLINE"] = "1"
+    compile_repack()
+    print("\n## The probe on the CPU\n\n| Model | Tokens | repack | lm-eval | Gain | Memory |")
+    print("|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
         tasks = write_task(Path(name, "tasks"))
         for size in arguments.sizes:
             model = write_model(Path(name, size), size, arguments.scheme, tokenizer)
-            ours, probe = run_probe(model, "cpu")
-            print(f"{size} {arguments.scheme}, {probe['tokens']:,} tokens in {probe['dtype']}")
-            print(f"  repack   {ours}", flush=True)
-            if not arguments.alone:
-                peer = run_python(
-                    *("-m", "lm_eval", "--model", "hf", "--model_args", f"pretrained={model}"),
-                    *("--tasks", "passages", "--include_path", tasks, "--device", "cpu"),
-                )
-                print(f"  lm_eval  {peer}")
-                print(
-                    f"  {peer.seconds / ours.seconds:.1f}x as fast (target 2x), in "
-                    f"{ours.anonymous / peer.anonymous:.0%} of its memory (target 25% from 3B up)",
-                    flush=True,
-                )
+            os.sync()
+            cells = compare(model, tasks, arguments.repeat)
+            print(f"| {size} {arguments.scheme} | {' | '.join(cells)} |", flush=True)
             shutil.rmtree(model)
 
 

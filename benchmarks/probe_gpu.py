@@ -14,7 +14,7 @@ from pathlib import Path
 import pynvml
 
 from benchmarks.probe_setup import find_tokenizer, passages, run_probe, write_model
-from benchmarks.process import run_python
+from benchmarks.process import compile_repack, run_python
 
 WITH_PEER = "8B:w4a16"
 
@@ -25,6 +25,7 @@ def main() -> None:
     parser.add_argument("--tokenizer", type=Path, help="a folder, in place of a download")
     arguments = parser.parse_args()
     tokenizer = find_tokenizer(arguments.tokenizer)
+    compile_repack()
     pynvml.nvmlInit()
     gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
     idle = pynvml.nvmlDeviceGetMemoryInfo(gpu).used

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from benchmarks.models import geometry, write_layers
+from benchmarks.models import geometry, repeat_layer, write_one_layer
 from benchmarks.process import Run, run_python
 from repack.validate.probe.text import USUAL_BITS_PER_BYTE, read_passage
 
@@ -35,7 +35,9 @@ def write_model(folder: Path, size: str, scheme: str, tokenizer: Path) -> Path:
     """Random weights, with a real tokenizer."""
     layers, *sizes, tied = SIZES[size]
     config = geometry("llama", *sizes, tie_word_embeddings=tied, max_position_embeddings=8192)
-    write_layers(folder, config, scheme, layers, shard_bytes=1_000_000_000)
+    seed = write_one_layer(folder.with_name(f"{folder.name}-seed"), config, scheme)
+    repeat_layer(seed, folder, layers)
+    shutil.rmtree(seed)
     for name in TOKENIZER_FILES:
         shutil.copyfile(tokenizer / name, folder / name)
     return folder

@@ -1,5 +1,6 @@
 """Runs a command as a whole process, and measures it."""
 
+import compileall
 import sys
 import tempfile
 import threading
@@ -7,10 +8,17 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
+import repack
+
 POLL_SECONDS = 0.1
+
+
+class CommandError(Exception):
+    pass
 
 
 @dataclass
@@ -24,7 +32,7 @@ class Run:
 
     def __str__(self) -> str:
         on_gpu = f", {self.gpu / 1e9:.2f} GB of GPU memory" if self.gpu else ""
-        return f"{self.seconds:6.1f} s, {self.anonymous / 1e9:.2f} GB{on_gpu}"
+        return f"{self.seconds:.1f} s, {self.anonymous / 1e9:.2f} GB{on_gpu}"
 
 
 def run_process(
@@ -33,7 +41,7 @@ def run_process(
     watches_memory: bool = True,
     gpu_bytes: Callable[[], int] = int,
 ) -> Run:
-    """Stops the benchmark if the command exits with another status."""
+    """Raises CommandError if the command exits with another status."""
     run, is_over = Run(), threading.Event()
 
     def watch() -> None:
@@ -55,9 +63,14 @@ def run_process(
         output.seek(0), log.seek(0)
         run.output, errors = output.read(), log.read()
         if status not in statuses or (status and not run.output):
-            raise SystemExit(f"{command} failed:\n{run.output[-2000:]}\n{errors[-3000:]}")
+            raise CommandError(f"{command} failed:\n{run.output[-2000:]}\n{errors[-3000:]}")
     return run
 
 
 def run_python(*arguments: object, **options: object) -> Run:
     return run_process(sys.executable, *arguments, **options)
+
+
+def compile_repack() -> None:
+    """As installing it does, so that no run is timed compiling its source."""
+    compileall.compile_dir(Path(repack.__file__).parent, quiet=1)

@@ -1,4 +1,4 @@
-"""Times jobs on two cores and on all of them. It needs 16 cores and 60 GB to be of use.
+"""Times jobs on two cores and on all of them. It needs 16 cores and 100 GB to be of use.
 
 From the repository's root, with files in memory: TMPDIR=/dev/shm python -m benchmarks.scaling
 """
@@ -9,17 +9,30 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from benchmarks.jobs import Source, fix, scan, wide
-from benchmarks.process import run_process
+from benchmarks.jobs import Job, Source, fix, scan, wide
+from benchmarks.process import compile_repack, run_process
 from repack import wording
 
 JOBS = [
-    scan(wide("fp8", 160)),
-    scan(Source("30B-wide-MoE", "w4a16", 96)),
-    fix(wide("awq", 160), format="compressed-tensors"),
-    fix(wide("fp8-block", 64), format="dense"),
-    fix(wide("gptq-act-order", 48), allow_lossy=True),
+    scan(wide("fp8", 320)),
+    scan(Source("30B-wide-MoE", "w4a16", 192)),
+    fix(wide("awq", 320), format="compressed-tensors"),
+    fix(wide("fp8-block", 96), format="dense"),
+    fix(wide("gptq-act-order", 64), allow_lossy=True),
 ]
+
+
+def row(job: Job, source: Path, out: Path, cores: list[int]) -> str:
+    runs = []
+    for allowed in (cores, cores[:2], cores):  # the first compiles, and warms the memory
+        shutil.rmtree(out, ignore_errors=True)
+        pinned = "taskset", "-c", ",".join(map(str, allowed))
+        command = job.through("CLI", source, out)
+        runs.append(run_process(*pinned, *command, watches_memory=not runs))
+    size = wording.size(sum(path.stat().st_size for path in source.iterdir()))
+    few, many = (run.seconds for run in runs[1:])
+    times = f"{few:.2f} s | {many:.2f} s | {few / many:.1f}x"
+    return f"| {job} | {size} | {times} | {wording.size(runs[0].anonymous)} |"
 
 
 def main() -> None:
@@ -27,22 +40,14 @@ def main() -> None:
     parser.add_argument("--only", nargs="*", default=[""], help="words of a job")
     parser.add_argument("--share", type=float, default=1, help="of the usual number of layers")
     arguments = parser.parse_args()
+    compile_repack()
     cores = sorted(os.sched_getaffinity(0))
-    print(
-        f"| Job | Size | 2 cores | {len(cores)} cores | Gain | Memory |\n|---|---|---|---|---|---|"
-    )
+    print(f"| Job | Size | 2 cores | {len(cores)} cores | Gain | Memory |")
+    print("|---|---|---|---|---|---|")
     for job in (job for job in JOBS if any(word in str(job) for word in arguments.only)):
         with tempfile.TemporaryDirectory() as scratch:
-            source = job.source.write(Path(scratch, "source"), arguments.share)
-            out, runs = Path(scratch, "out"), []
-            for allowed in (cores, cores[:2], cores):  # the first compiles, and warms the memory
-                shutil.rmtree(out, ignore_errors=True)
-                pinned = "taskset", "-c", ",".join(map(str, allowed))
-                runs.append(run_process(*pinned, *job.through("CLI", source, out)))
-            size = wording.size(sum(path.stat().st_size for path in source.iterdir()))
-        few, many = (run.seconds for run in runs[1:])
-        times = f"{few:.2f} s | {many:.2f} s | {few / many:.1f}x"
-        print(f"| {job} | {size} | {times} | {wording.size(runs[2].anonymous)} |", flush=True)
+            _, source = job.source.write(Path(scratch), arguments.share)
+            print(row(job, source, Path(scratch, "out"), cores), flush=True)
 
 
 if __name__ == "__main__":

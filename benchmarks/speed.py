@@ -13,12 +13,11 @@ from itertools import groupby
 from pathlib import Path
 
 from benchmarks.jobs import GROUPS, Job
-from benchmarks.process import Run, run_process
+from benchmarks.process import CommandError, Run, compile_repack, run_process
 from repack import wording
 
 ROOT = Path(__file__).parents[1]
-SMALL_SHARE = 0.1
-SLOW_PEER_SECONDS = 5  # a peer that takes longer is run once
+FLOORS = ("cat", "cp")
 PEERS = {
     "cat": "cat {source}/*.safetensors > /dev/null",
     "cp": "cp -r {out} {copy} && sync",
@@ -34,7 +33,8 @@ class Desk:
     """Runs commands on one source, each on a warm cache and with nothing left to flush."""
 
     def __init__(self, source: Path, vllm: str | None) -> None:
-        self.source, self.out, self.copy = source, source.with_name("out"), source.with_name("copy")
+        self.source = source
+        self.out, self.copy = source.with_suffix(".out"), source.with_suffix(".copy")
         words = vars(self) | {"python": sys.executable, "root": ROOT, "vllm": vllm}
         self._words = {key: shlex.quote(str(word)) for key, word in words.items()}
 
@@ -57,14 +57,13 @@ class Desk:
 
 
 def row(job: Job, large: Desk, small: Desk, arguments: argparse.Namespace) -> str:
-    little = min(small.ours(job, "CLI").seconds for _ in range(2))  # the first may compile
     peers = [name for name in job.peers if name != "vLLM" or arguments.vllm]
+    little = min(small.ours(job, "CLI").seconds for _ in range(2))  # the first may compile
     times: dict[str, list[float]] = {name: [] for name in ("CLI", *peers)}
     for _ in range(arguments.repeat):
         times["CLI"].append(large.ours(job, "CLI").seconds)
-        for name in reversed(peers):
-            if max(times[name], default=0) < SLOW_PEER_SECONDS or name == "cp":
-                times[name].append(large.peer(job, name).seconds)
+        for name in peers:
+            times[name].append(large.peer(job, name).seconds)
     api, ours = large.ours(job, "API"), min(times["CLI"])
     folder = large.out if job.command == "fix" else large.source
     cells = [
@@ -78,18 +77,19 @@ def row(job: Job, large: Desk, small: Desk, arguments: argparse.Namespace) -> st
 
 
 def against(peer: str, theirs: float, ours: float) -> str:
-    is_floor = peer in ("cat", "cp")
-    ratio = f"{ours / theirs:.2f}x" if is_floor else f"{theirs / ours:.0f}x faster"
+    ratio = f"{ours / theirs:.2f}x" if peer in FLOORS else f"{theirs / ours:.1f}x faster"
     return f"{peer} {theirs:.2f} s: {ratio}"
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", default=[""], help="words of a group or a job")
     parser.add_argument("--repeat", type=int, default=2, help="the best run counts")
     parser.add_argument("--share", type=float, default=1, help="of the usual number of layers")
     parser.add_argument("--vllm", help="the Python of the environment that has vLLM")
     arguments = parser.parse_args()
+    compile_repack()
+    status = 0
     for title, all_jobs in GROUPS.items():
         jobs = [job for job in all_jobs() if any(w in f"{title} {job}" for w in arguments.only)]
         if jobs:
@@ -97,13 +97,16 @@ def main() -> None:
             print("|---|---|---|---|---|---|---|")
         for source, members in groupby(jobs, key=lambda job: job.source):
             with tempfile.TemporaryDirectory() as scratch:
-                large, small = (
-                    Desk(source.write(Path(scratch, name, "source"), share), arguments.vllm)
-                    for name, share in (("large", arguments.share), ("small", SMALL_SHARE))
-                )
+                folders = source.write(Path(scratch), arguments.share)
+                small, large = (Desk(folder, arguments.vllm) for folder in folders)
                 for job in members:
-                    print(row(job, large, small, arguments), flush=True)
+                    try:
+                        print(row(job, large, small, arguments), flush=True)
+                    except CommandError as error:  # the other rows are still worth having
+                        print(f"| {job} | failed |\n{error}", flush=True)
+                        status = 1
+    return status
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -14,6 +14,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 _OTHER_BUS_ERROR = "a weight file changed while it was being read, or its disk failed"
 
@@ -28,6 +29,8 @@ class _Map:
             address = _libc.mmap(None, self.size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
             if address == -1:
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        # Or Linux promotes each page that was read, under a lock that all workers wait for.
+        _libc.madvise(address, self.size, mmap.MADV_SEQUENTIAL)
         weakref.finalize(self, _libc.munmap, address, self.size).atexit = False
         self.__array_interface__ = {
             "version": 3,
