@@ -1,5 +1,6 @@
 """A tensor on disk, and the dtypes that safetensors knows."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -8,7 +9,6 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from repack.caching import cached_property
 from repack.errors import CheckpointError, UsageError
 from repack.mapping import map_file
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
-from repack.caching import cached_property
 from repack.checkpoint.tensor import NUMPY_DTYPES, Array
 from repack.formats.bits import pack, unpack
 from repack.formats.coded import frozen
@@ -32,7 +32,7 @@ class Awq(Format):
     suffixes = ("qweight", "qzeros", "scales")
     main = "qweight"
     scale = "scales"
-    column_major = True
+    column_major = transposes_scales = True
 
     @classmethod
     def claims(cls, parts: Parts, declared: Encoding) -> bool:
@@ -80,10 +80,6 @@ class Awq(Format):
     def output_words(self, rows: slice, columns: slice) -> Array:
         stored = self.parts["qweight"].array().view(np.uint32)
         return stored[columns, rows.start // 8 : ceil_div(rows.stop, 8)]
-
-    @cached_property
-    def scales(self) -> Array:
-        return self.read_transposed_grid("scales")
 
     @cached_property
     def zero_points(self) -> Array | None:

@@ -4,11 +4,11 @@
 """
 
 from dataclasses import replace
+from functools import cached_property
 from typing import ClassVar, Literal
 
 import numpy as np
 
-from repack.caching import cached_property
 from repack.checkpoint.tensor import NUMPY_DTYPES, Array, Shape
 from repack.errors import CheckpointError
 from repack.formats.bits import pack
@@ -36,6 +36,7 @@ class EightBit(Format):
         "weight_g_idx",
     )
     main = "weight"
+    index = "weight_g_idx"
     type: ClassVar[Literal["int", "float"]]
     code_dtype: ClassVar[str]
 
@@ -91,7 +92,7 @@ class EightBit(Format):
 
     def unsigned(self, stored: Array) -> Array:
         """Codes from stored bytes, which are two's complement for integers."""
-        if self.type == "float":
+        if self.spec.scheme.type == "float":
             return stored
         codes = stored + np.uint8(self.spec.scheme.midpoint)
         if self.bits < 8 and (codes >> self.bits).any():
@@ -101,19 +102,11 @@ class EightBit(Format):
         return codes
 
     @cached_property
-    def scales(self) -> Array:
-        return self.read_grid(self.scale)
-
-    @cached_property
     def zero_points(self) -> Array | None:
         if self.spec.scheme.symmetric:
             return None
         signed = self.parts["weight_zero_point"].array().reshape(self.spec.grid)
         return self.drop_midpoints(self.unsigned(signed.view(np.uint8)))
-
-    @cached_property
-    def group_index(self) -> Array | None:
-        return self.read_group_index("weight_g_idx")
 
     @classmethod
     def objection(cls, spec: WeightSpec) -> str | None:
@@ -182,14 +175,13 @@ class Fp8ScaleInv(FloatQuantized):
             return spec
         return replace(spec, encoding=spec.encoding.with_quirks(Quirk.UNLABELLED))
 
-    @cached_property
-    def scales(self) -> Array:
+    def read_scales(self) -> Array:
         if Quirk.UNLABELLED in self.spec.encoding.quirks:
             raise CheckpointError(
                 f"{self.module}: weight_scale_inv multiplies for some producers and divides "
                 "for others, and the config does not say which wrote it"
             )
-        return self.read_grid(self.scale)
+        return super().read_scales()
 
 
 class DeclaredFp8(FloatQuantized):
@@ -224,9 +216,8 @@ class DeepseekFp8(Fp8ScaleInv):
         lost_its_scale = declared.format == cls.name and len(parts) == 1
         return parts["weight"].dtype == cls.code_dtype and (cls.scale in parts or lost_its_scale)
 
-    @cached_property
-    def scales(self) -> Array:
-        return self.read_grid(self.scale)
+    def read_scales(self) -> Array:
+        return Format.read_scales(self)  # they multiply, whatever the config says
 
 
 class ModeloptFp8(DeclaredFp8):

@@ -3,12 +3,12 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from math import prod
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from repack.caching import cached_property
 from repack.checkpoint.tensor import FLOAT_DTYPES, NUMPY_DTYPES, Array, Shape, Tensor, Values
 from repack.errors import CheckpointError
 from repack.formats.derived import Transposed, reciprocal
@@ -52,6 +52,12 @@ class Format(Weight):
 
     scale: ClassVar[str] = "weight_scale"
     """The suffix of the tensor that holds the scales, if the weight has any."""
+
+    transposes_scales: ClassVar[bool] = False
+    """They are stored as `[groups, outputs]`."""
+
+    index: ClassVar[str | None] = None
+    """The suffix of the tensor that gives each input's group, if the format has one."""
 
     companion_names: ClassVar[Mapping[str, str]] = {}
     """The format's own suffix for each of the `COMPANIONS` that it names otherwise."""
@@ -126,22 +132,19 @@ class Format(Weight):
         is_inverted = cls.global_scales_multiply and role.endswith("global_scale")
         return reciprocal(values) if is_inverted else values
 
-    def read_grid(self, suffix: str) -> Array:
-        """Scales stored as `[outputs, groups]`, give or take a quirk."""
-        stored = self.parts[suffix].array()
-        if Quirk.TRANSPOSED_SCALES in self.spec.encoding.quirks:
-            return stored.T
+    @cached_property
+    def scales(self) -> Array:
+        return self.read_scales()
+
+    def read_scales(self) -> Array:
+        stored = self.parts[self.scale].array()
+        if self.transposes_scales != (Quirk.TRANSPOSED_SCALES in self.spec.encoding.quirks):
+            stored = stored.T
         return stored.reshape(self.spec.grid)
 
-    def read_transposed_grid(self, suffix: str) -> Array:
-        """Scales stored as `[groups, outputs]`, give or take a quirk."""
-        stored = self.parts[suffix].array()
-        if Quirk.TRANSPOSED_SCALES in self.spec.encoding.quirks:
-            return stored
-        return stored.T.reshape(self.spec.grid)
-
-    def read_group_index(self, suffix: str) -> Array | None:
-        if suffix not in self.parts:
+    @cached_property
+    def group_index(self) -> Array | None:
+        if (suffix := self.index) is None or suffix not in self.parts:
             return None
         index = self.parts[suffix].array()
         groups = self.spec.grid[1]

@@ -6,10 +6,10 @@ every higher bit of the word and so loses the neighbours.
 """
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
-from repack.caching import cached_property
 from repack.checkpoint.tensor import NUMPY_DTYPES, Array
 from repack.errors import CheckpointError, UnsupportedError
 from repack.formats.bits import WORD_BITS, pack, unpack, word_count, word_span
@@ -36,7 +36,8 @@ class Gptq(Format):
     precedence = 1
     main = "qweight"
     scale = "scales"
-    column_major = True
+    index = "g_idx"
+    column_major = transposes_scales = True
 
     @classmethod
     def claims(cls, parts: Parts, declared: Encoding) -> bool:
@@ -78,10 +79,6 @@ class Gptq(Format):
         return self.parts["qweight"].array().view(np.uint32)[word_span(columns, self.bits), rows].T
 
     @cached_property
-    def scales(self) -> Array:
-        return self.read_transposed_grid("scales")
-
-    @cached_property
     def stored_zeros(self) -> Array:
         """The fields of `qzeros` as they are on disk, shaped `[groups, outputs]`."""
         return unpack(self.parts["qzeros"].array(), self.bits, self.spec.shape[0])
@@ -112,10 +109,6 @@ class Gptq(Format):
             f"{self.module}: qzeros holds a zero point of 0, which GPTQModel and AutoGPTQ "
             "store differently, and the config does not say which wrote it"
         )
-
-    @cached_property
-    def group_index(self) -> Array | None:
-        return self.read_group_index("g_idx")
 
     @classmethod
     def objection(cls, spec: WeightSpec) -> str | None:

@@ -4,11 +4,10 @@
 nibble to each block of four. One row of either covers 32 inputs of every output.
 """
 
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
-from repack.caching import cached_property
 from repack.checkpoint.tensor import Array
 from repack.errors import CheckpointError
 from repack.formats.bits import RUN, pack, unpack

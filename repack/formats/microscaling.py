@@ -10,7 +10,6 @@ from typing import ClassVar
 
 import numpy as np
 
-from repack.caching import cached_property
 from repack.checkpoint.tensor import NUMPY_DTYPES, Array
 from repack.formats.bits import as_words
 from repack.formats.format import Format, Layout, Part, Parts, Pieces, matrix_shape
@@ -63,9 +62,8 @@ class Microscaling(Format):
         span = slice(columns.start * self.bits // 8, ceil_div(columns.stop * self.bits, 8))
         return as_words(stored.reshape(len(stored), prod(stored.shape[1:]))[:, span])
 
-    @cached_property
-    def scales(self) -> Array:
-        return self.read_grid(self.scale).view(NUMPY_DTYPES[self.scale_dtype])
+    def read_scales(self) -> Array:
+        return super().read_scales().view(NUMPY_DTYPES[self.scale_dtype])
 
     @classmethod
     def objection(cls, spec: WeightSpec) -> str | None:

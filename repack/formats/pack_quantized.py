@@ -5,10 +5,10 @@ bytes, and before 0.18 fields of 3, 5, 6 or 7 bits stopped short of each word's 
 """
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
-from repack.caching import cached_property
 from repack.checkpoint.tensor import NUMPY_DTYPES, Array
 from repack.formats.bits import WORD_BITS, pack, unpack, word_count, word_span
 from repack.formats.format import (
@@ -40,6 +40,7 @@ class PackQuantized(Format):
     )
     precedence = 1
     main = "weight_packed"
+    index = "weight_g_idx"
 
     @classmethod
     def claims(cls, parts: Parts, declared: Encoding) -> bool:
@@ -93,10 +94,6 @@ class PackQuantized(Format):
         return stored[:, word_span(columns, self.bits)]
 
     @cached_property
-    def scales(self) -> Array:
-        return self.read_grid("weight_scale")
-
-    @cached_property
     def zero_points(self) -> Array | None:
         scheme, quirks, grid = self.spec.scheme, self.spec.encoding.quirks, self.spec.grid
         if scheme.symmetric:
@@ -109,10 +106,6 @@ class PackQuantized(Format):
         else:
             zeros = unpack(stored.T, self.bits, grid[0]).T
         return self.drop_midpoints(zeros)
-
-    @cached_property
-    def group_index(self) -> Array | None:
-        return self.read_group_index("weight_g_idx")
 
     @classmethod
     def objection(cls, spec: WeightSpec) -> str | None:

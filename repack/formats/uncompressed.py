@@ -7,29 +7,25 @@ the ones that a compressed save would have held.
 import ml_dtypes
 import numpy as np
 
-from repack.caching import cached_property
 from repack.checkpoint.tensor import NUMPY_DTYPES, Array
 from repack.formats.bits import pack
+from repack.formats.eight_bit import EightBit
 from repack.formats.format import (
-    Format,
-    Layout,
-    Part,
     Parts,
     fit_scales,
     matrix_shape,
     scale_dtype,
-    scale_shape,
 )
 from repack.formats.spec import Encoding, Matrix, WeightSpec
 
 LARGEST_FP8 = 448
 
 
-class Uncompressed(Format):
+class Uncompressed(EightBit):
     name = "uncompressed"
     suffixes = ("weight", "weight_scale", "weight_zero_point", "weight_g_idx")
     precedence = -3
-    main = "weight"
+    code_dtype = "BF16"
 
     @classmethod
     def claims(cls, parts: Parts, declared: Encoding) -> bool:
@@ -42,16 +38,8 @@ class Uncompressed(Format):
         return WeightSpec(shape, encoding, scale_dtype(parts, cls.scale))
 
     @classmethod
-    def layout(cls, spec: WeightSpec) -> Layout:
-        layout = {
-            "weight": Part("BF16", spec.shape),
-            cls.scale: Part(spec.dtype, scale_shape(spec)),
-        }
-        if not spec.scheme.symmetric:
-            layout["weight_zero_point"] = Part("I8", scale_shape(spec))
-        if spec.scheme.act_order:
-            layout["weight_g_idx"] = Part("I32", spec.shape[1:])
-        return layout
+    def objection(cls, spec: WeightSpec) -> str | None:
+        return f"no current engine reads {cls.name}"
 
     def words(self, rows: slice, columns: slice) -> Array:
         stored, scheme = self.parts["weight"].array()[rows, columns], self.spec.scheme
@@ -65,18 +53,3 @@ class Uncompressed(Format):
             steps += (np.float32(self.zero_codes(rows, columns)) - scheme.midpoint).astype(dtype)
             codes = np.rint(np.nan_to_num(steps.astype(np.float32))) + scheme.midpoint
         return pack(codes.clip(0, 2 * scheme.midpoint - 1).astype(np.uint8), self.bits)
-
-    @cached_property
-    def scales(self) -> Array:
-        return self.read_grid(self.scale)
-
-    @cached_property
-    def zero_points(self) -> Array | None:
-        if self.spec.scheme.symmetric:
-            return None
-        signed = self.parts["weight_zero_point"].array().reshape(self.spec.grid)
-        return self.drop_midpoints(signed.view(np.uint8) + np.uint8(self.spec.midpoint))
-
-    @cached_property
-    def group_index(self) -> Array | None:
-        return self.read_group_index("weight_g_idx")

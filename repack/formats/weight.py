@@ -2,11 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from repack.caching import cached_property
 from repack.checkpoint.tensor import DTYPE_BITS, NUMPY_DTYPES, Array, Values
 from repack.formats.bits import RUN, in_rows, row_major, unpack, word_count
 from repack.formats.coded import E2M1, E4M3, F32, FLOATS, INTEGER, Coded, frozen

@@ -63,7 +63,7 @@ def choose_dtype(device: torch.device, served_in: str | None, weights: int) -> t
     if device.type == "cuda":
         is_fast = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        is_fast = torch.cpu._is_avx512_bf16_supported()
+        is_fast = torch.cpu.get_capabilities().get("avx512_bf16", False)
     return torch.bfloat16 if is_fast else torch.float32
 
 

@@ -1,4 +1,4 @@
-"""Decodes weights on a GPU. Threads send the packed codes ahead, through pinned memory."""
+"""Decodes weights on a GPU. Threads prefetch the packed codes, through pinned memory."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,8 +18,8 @@ from repack.model.module import Module
 from repack.runtime.device import Compute
 from repack.runtime.strips import Strip, open_weight, row_ranges, torch_dtype
 
-PARCEL_BYTES = 128 << 20
-PARCELS_AHEAD = 10
+TRANSFER_BYTES = 128 << 20
+PREFETCH_DEPTH = 10
 PINNED_BYTES = 8 << 20
 SENDERS = 8
 
@@ -38,7 +38,7 @@ class PackedRows:
     """The scales and, if there are any, zero points, columns' groups, and what scales stand for."""
 
 
-def pack_parcel(weight: Weight, rows: slice, send: Callable[[Array], torch.Tensor]) -> PackedRows:
+def send_rows(weight: Weight, rows: slice, send: Callable[[Array], torch.Tensor]) -> PackedRows:
     spec, columns = weight.spec, slice(0, weight.spec.shape[1])
     read = weight.output_words if weight.has_output_words else weight.words
     words = send(read(rows, columns).view(np.int32))
@@ -57,8 +57,8 @@ def pack_parcel(weight: Weight, rows: slice, send: Callable[[Array], torch.Tenso
     return PackedRows(spec, words, weight.has_output_words, rows.start % height, grids)
 
 
-def decode_parcel(packed: PackedRows, rows: slice, dtype: torch.dtype) -> torch.Tensor:
-    """`Weight.values` of some of the parcel's rows, rounded once to `dtype`."""
+def decode_rows(packed: PackedRows, rows: slice, dtype: torch.dtype) -> torch.Tensor:
+    """`Weight.values` of some of the rows that were sent, rounded once to `dtype`."""
     spec, grids = packed.spec, packed.grids
     if not grids:
         values = _as_bytes(packed.words[rows]).view(torch_dtype(NUMPY_DTYPES[spec.dtype]))
@@ -133,58 +133,59 @@ class GpuDecoder:
     def __init__(self, compute: Compute, order: Iterable[Module]) -> None:
         """`order` is the order in which modules are likely to be asked for."""
         self._compute = compute
-        self._route: list[tuple[Module, slice]] = []
-        self._stops: dict[str, range] = {}
+        self._transfers: list[tuple[Module, slice]] = []
+        self._numbers: dict[str, range] = {}
         for module in order:
-            self._plan(module)
-        self._sent: dict[int, Future[PackedRows]] = {}
+            self._schedule(module)
+        self._prefetched: dict[int, Future[PackedRows]] = {}
         self._kept: set[int] = set()
         self._senders = ThreadPoolExecutor(SENDERS)
         self._stream = torch.cuda.Stream(compute.device)  # type: ignore[no-untyped-call]
         self._local = threading.local()
 
     def strips(self, module: Module, keep: bool) -> Iterator[Strip]:
-        for stop in self._plan(module):
-            packed, span = self._receive(stop), self._route[stop][1]
+        for number in self._schedule(module):
+            packed, span = self._receive(number), self._transfers[number][1]
             if keep:
-                self._kept.add(stop)
+                self._kept.add(number)
             first, height, width = span.start, span.stop - span.start, packed.spec.shape[1]
             for rows in row_ranges(height, width, self._compute.strip_weights):
-                values = decode_parcel(packed, rows, self._compute.dtype)
+                values = decode_rows(packed, rows, self._compute.dtype)
                 yield slice(first + rows.start, first + rows.stop), values
 
     def close(self) -> None:
         self._senders.shutdown(cancel_futures=True)
-        self._sent.clear()
+        self._prefetched.clear()
 
-    def _plan(self, module: Module) -> range:
-        if module.name not in self._stops:
+    def _schedule(self, module: Module) -> range:
+        if module.name not in self._numbers:
             assert module.spec
             height, width = module.spec.shape
-            most = ceil_div(height * width, ceil_div(module.nbytes, PARCEL_BYTES))
-            first = len(self._route)
-            self._route += [(module, rows) for rows in row_ranges(height, width, most)]
-            self._stops[module.name] = range(first, len(self._route))
-        return self._stops[module.name]
+            most = ceil_div(height * width, ceil_div(module.nbytes, TRANSFER_BYTES))
+            first = len(self._transfers)
+            self._transfers += [(module, rows) for rows in row_ranges(height, width, most)]
+            self._numbers[module.name] = range(first, len(self._transfers))
+        return self._numbers[module.name]
 
-    def _receive(self, stop: int) -> PackedRows:
-        ahead = range(stop + 1, min(stop + PARCELS_AHEAD, len(self._route)))
-        for wanted in (stop, *(later for later in ahead if later not in self._kept)):
-            if wanted not in self._sent:
-                self._sent[wanted] = self._senders.submit(self._pack, *self._route[wanted])
-        for passed in [sent for sent in self._sent if abs(sent - stop) > PARCELS_AHEAD]:
-            self._sent.pop(passed).cancel()  # such as an expert that no token chose
-        packed = self._sent.pop(stop).result()
+    def _receive(self, number: int) -> PackedRows:
+        ahead = range(number + 1, min(number + PREFETCH_DEPTH, len(self._transfers)))
+        for wanted in (number, *(later for later in ahead if later not in self._kept)):
+            if wanted not in self._prefetched:
+                self._prefetched[wanted] = self._senders.submit(self._transfer, wanted)
+        for passed in [each for each in self._prefetched if abs(each - number) > PREFETCH_DEPTH]:
+            self._prefetched.pop(passed).cancel()  # such as an expert that no token chose
+        packed = self._prefetched.pop(number).result()
         computing = torch.cuda.current_stream(self._compute.device)
         for tensor in (packed.words, *packed.grids.values()):
             tensor.record_stream(computing)
-        # A parcel's memory is not free until the GPU has used it, so do not run far ahead.
+        # A transfer's memory is not free until the GPU has used it, so do not run far ahead.
         computing.synchronize()
         return packed
 
-    def _pack(self, module: Module, rows: slice) -> PackedRows:
+    def _transfer(self, number: int) -> PackedRows:
+        module, rows = self._transfers[number]
         with torch.cuda.stream(self._stream):
-            return pack_parcel(open_weight(module), rows, self._send)
+            return send_rows(open_weight(module), rows, self._send)
 
     def _send(self, array: Array) -> torch.Tensor:
         if array.ndim == 2 and array.strides[0] < array.strides[1]:

@@ -6,6 +6,7 @@ from math import sqrt
 
 import torch
 
+from repack.checkpoint.tensor import Values
 from repack.errors import CheckpointError
 from repack.model.model import Model
 from repack.model.rotations import Rotated, find_rotations
@@ -28,10 +29,10 @@ def rotate(values: torch.Tensor, blocks: list[torch.Tensor]) -> torch.Tensor:
 
 
 def read_rotations(model: Model, device: torch.device) -> dict[str, Rotations]:
-    blocks: dict[tuple[str, int, int], torch.Tensor] = {}
+    blocks: dict[tuple[str, Values | None, int], torch.Tensor] = {}
     rotations: dict[str, Rotations] = defaultdict(Rotations)
     for rotated in find_rotations(model):
-        if (key := (rotated.rotation.name, id(rotated.matrix), rotated.size)) not in blocks:
+        if (key := (rotated.rotation.name, rotated.matrix, rotated.size)) not in blocks:
             blocks[key] = _signs(rotated).to(device, torch.float32) / sqrt(rotated.size)
         block = blocks[key].T if rotated.rotation.inverse else blocks[key]
         if rotated.rotation.location == "input":

@@ -26,8 +26,8 @@ def on_cpu(module, dtype):
 
 def with_gpu_code(module, dtype):
     rows = slice(0, module.spec.shape[0])
-    parcel = gpu.pack_parcel(module.weight(), rows, lambda array: torch.from_numpy(np.array(array)))
-    return gpu.decode_parcel(parcel, rows, dtype)
+    sent = gpu.send_rows(module.weight(), rows, lambda array: torch.from_numpy(np.array(array)))
+    return gpu.decode_rows(sent, rows, dtype)
 
 
 def on_gpu(module, dtype):
@@ -41,7 +41,7 @@ def on_gpu(module, dtype):
 @pytest.fixture(params=[on_cpu, with_gpu_code, on_gpu])
 def decode(request, monkeypatch):
     monkeypatch.setattr(cpu, "TASK_WEIGHTS", 4_000)
-    monkeypatch.setattr(gpu, "PARCEL_BYTES", 10_000)
+    monkeypatch.setattr(gpu, "TRANSFER_BYTES", 10_000)
     monkeypatch.setattr(gpu, "PINNED_BYTES", 3_000)
     return request.param
 

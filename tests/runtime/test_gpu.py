@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 )
 def test_logits_match_the_cpus(family, scheme, share, tmp_path, monkeypatch):
     monkeypatch.setattr(device, "RESIDENT_GPU_SHARE", share)
-    monkeypatch.setattr(gpu, "PARCELS_AHEAD", 3)
+    monkeypatch.setattr(gpu, "PREFETCH_DEPTH", 3)
     folder, ids = write_checkpoint(tmp_path / "m", family_config(family), scheme), some_ids()
     on_gpu = streamed_logits(folder, ids, device.find_device("cuda"))
     torch.testing.assert_close(on_gpu, streamed_logits(folder, ids), atol=1e-3, rtol=1e-3)

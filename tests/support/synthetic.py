@@ -2,10 +2,10 @@
 
 import shutil
 import zlib
+from functools import cached_property
 
 import numpy as np
 
-from repack.caching import cached_property
 from repack.checkpoint.json_file import dump_json
 from repack.checkpoint.tensor import NUMPY_DTYPES
 from repack.checkpoint.writer import Entry, create_shards, write_tensor

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 
-from repack.caching import cached_property
 from repack.checkpoint.tensor import Array
 from repack.formats.weight import Weight
 

@@ -1,8 +1,9 @@
 """Puts one side of a comparison in the other's order, so that both can be read straight through."""
 
+from functools import cached_property
+
 import numpy as np
 
-from repack.caching import cached_property
 from repack.checkpoint.tensor import Array
 from repack.formats.bits import pack, unpack, word_span
 from repack.formats.weight import Weight

@@ -1,8 +1,9 @@
 """Folds act-order away: down's columns are sorted by group, and the rows that feed them follow."""
 
+from functools import cached_property
+
 import numpy as np
 
-from repack.caching import cached_property
 from repack.checkpoint.tensor import Array
 from repack.formats.bits import pack, unpack, word_span
 from repack.formats.weight import Weight

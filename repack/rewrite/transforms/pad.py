@@ -1,10 +1,10 @@
 """Adds rows and columns that decode to zero, and copies rows."""
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
-from repack.caching import cached_property
 from repack.checkpoint.tensor import Array
 from repack.formats.bits import RUN, WORD_BITS, constant_row, pack, word_count, word_span
 from repack.formats.weight import Weight

@@ -1,8 +1,8 @@
 """The same codes under another format's name, with scales that multiply."""
 
 from dataclasses import replace
+from functools import cached_property
 
-from repack.caching import cached_property
 from repack.checkpoint.tensor import NUMPY_DTYPES, Array
 from repack.formats.reading import FORMATS
 from repack.formats.spec import Encoding, Quirk

@@ -1,8 +1,8 @@
 """The base of every transform: a weight that passes on whatever it does not change."""
 
 from collections.abc import Mapping
+from functools import cached_property
 
-from repack.caching import cached_property
 from repack.checkpoint.tensor import Array, Values
 from repack.formats.spec import WeightSpec
 from repack.formats.weight import Weight

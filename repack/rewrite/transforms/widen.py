@@ -1,10 +1,10 @@
 """The same integers in wider codes."""
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
-from repack.caching import cached_property
 from repack.checkpoint.tensor import Array
 from repack.formats.bits import pack
 from repack.formats.weight import Weight

@@ -6,13 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from repack.engines.problem import SUSPICIOUS, Problem
-from repack.formats.reading import FORMATS
 from repack.model.module import Module
 from repack.validate.rules.values import REQUANTIZE
 from repack.validate.scan.results import ScanResults, value_rule
 from repack.wording import layer_of
 
-_FINGERPRINT_BYTES = 64
 _FEWEST_DISTINCT_BYTES = 5
 
 value_rule.describe(
@@ -93,9 +91,9 @@ def identical_layers(scanned: ScanResults) -> Iterator[Problem]:
     layers on purpose.
     """
     alike: dict[bytes, list[Module]] = defaultdict(list)
-    for module in scanned.model.modules.values():
-        if len({*(fingerprint := _fingerprint(module))}) >= _FEWEST_DISTINCT_BYTES:
-            alike[fingerprint].append(module)
+    for name, first_bytes in scanned.first_bytes.items():
+        if len(set(first_bytes)) >= _FEWEST_DISTINCT_BYTES:
+            alike[first_bytes].append(scanned.model.modules[name])
     twins = [
         (first.name, other.name)
         for first, *rest in alike.values()
@@ -106,13 +104,6 @@ def identical_layers(scanned: ScanResults) -> Iterator[Problem]:
         more = f", as are {len(twins) - 1:,} more pairs" if len(twins) > 1 else ""
         names = list(dict.fromkeys(name for pair in twins for name in pair))
         yield Problem(SUSPICIOUS, f"{' and '.join(twins[0])} are identical{more}.", names)
-
-
-def _fingerprint(module: Module) -> bytes:
-    codes = module.spec and module.parts.get(FORMATS[module.spec.encoding.format].main)
-    if not (codes and codes.is_fetched):
-        return b""
-    return codes.raw()[:_FINGERPRINT_BYTES].tobytes()
 
 
 def _are_equal(first: Module, second: Module) -> bool:

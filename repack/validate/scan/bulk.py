@@ -13,7 +13,7 @@ from repack.formats.spec import round_up
 from repack.model.module import Module
 from repack.validate.scan import damage, sparsity
 from repack.validate.scan.floats import FLOAT_BITS, blocks, quote
-from repack.validate.scan.holes import CELL, blank_cells
+from repack.validate.scan.holes import CELL, blank_cells, join_cells
 
 CHUNK_BYTES = 32 << 20
 LARGEST_WEIGHT = 1e4
@@ -33,7 +33,7 @@ class Chunk(NamedTuple):
 
 class ChunkResult(NamedTuple):
     problems: list[Problem]
-    empty_cells: Array | None
+    zero_runs: Array | None
     nonzero: int | None
     """How many weights are not zero. It is counted in sparse modules only."""
 
@@ -47,7 +47,8 @@ def chunks(owner: str, tensor: Tensor, module: Module | None) -> Iterator[Chunk]
         yield Chunk(owner, tensor, module, start, min(start + step, tensor.nbytes))
 
 
-def scan_chunk(chunk: Chunk) -> ChunkResult:
+def scan_chunk(chunk: Chunk) -> ChunkResult | None:
+    """None if there is nothing to tell, as is usual."""
     data = chunk.tensor.raw()[chunk.start : chunk.stop]
     bits = FLOAT_BITS.get(chunk.tensor.dtype)
     module = chunk.module
@@ -66,13 +67,14 @@ def scan_chunk(chunk: Chunk) -> ChunkResult:
     if module and module.spec and module.spec.midpoint and chunk.tensor.dtype == "I8":
         problems += _check_range(chunk, module, data.view(np.int8))
     cells, erased = blank_cells(data)
-    if cells is not None:
-        cells += chunk.start // CELL
+    zero_runs = None if cells is None else join_cells(cells) + chunk.start
     if erased is not None and not bits and (module or chunk.tensor.name.endswith(_ZERO_POINTS)):
         start = chunk.tensor.offset + chunk.start + int(erased[0]) * CELL
         detail = f"{chunk.tensor.name} is all 0xFF from byte {start:,} of {chunk.tensor.file.name}"
         problems.append(damage.ERASED.at(chunk.owner, detail))
-    return ChunkResult(problems, cells, counter.nonzero if counter else None)
+    if not problems and zero_runs is None and counter is None:
+        return None
+    return ChunkResult(problems, zero_runs, counter.nonzero if counter else None)
 
 
 def _check_range(chunk: Chunk, module: Module, codes: Array) -> list[Problem]:

@@ -42,7 +42,7 @@ def _filled(cells: Array, is_candidate: Array, word: int) -> Array | None:
     return filled.astype(np.int64) if filled.size else None
 
 
-def runs(cells: Array) -> Array:
+def join_cells(cells: Array) -> Array:
     """Consecutive cells joined, as rows of the first byte and the end."""
     breaks = np.flatnonzero(np.diff(cells) != 1)
     firsts, lasts = np.append(cells[0], cells[breaks + 1]), np.append(cells[breaks], cells[-1])

@@ -95,8 +95,7 @@ def _check_wrapping(weight: Gptq) -> Iterator[Problem]:
 
 
 def check_group_index(module: Module, weight: Format) -> Iterator[Problem]:
-    suffix = next((s for s in ("g_idx", "weight_g_idx") if s in weight.parts), None)
-    if suffix is None:
+    if (suffix := weight.index) not in weight.parts:
         return
     name, declared = f"{module.name}.{suffix}", module.declared.weights
     try:

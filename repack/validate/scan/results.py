@@ -10,10 +10,15 @@ from repack.validate.subject import Subject
 
 
 class Scales(NamedTuple):
-    """The magnitudes of a module's scales, with any global scale applied."""
+    """A module's weight scales, with any global scale applied."""
 
-    least: float
-    most: float
+    largest: float
+    least_peak: float
+    """The largest weight under the smallest scale. 0 if too few to be clear of outliers."""
+
+    peak: float
+    """The largest weight that any of them can give."""
+
     global_factor: float | None = None
     """What NVFP4's global scale multiplies by."""
 
@@ -25,6 +30,8 @@ class ScanResults:
     """One for each cause. Those that no rule takes are reported as they are."""
 
     scales: dict[str, Scales] = field(default_factory=dict)
+    first_bytes: dict[str, bytes] = field(default_factory=dict)
+    """Of each module's codes, where they were read."""
 
     @property
     def model(self) -> Model:

@@ -11,29 +11,29 @@ from repack.checkpoint.tensor import Array, Tensor
 from repack.engines.problem import Problem, merge
 from repack.errors import CheckpointError
 from repack.formats.bitmask import SparseVector
-from repack.formats.format import Format, Parts
-from repack.formats.reading import FORMATS, SCALE_SUFFIXES
+from repack.formats.format import Format
+from repack.formats.reading import FORMATS
 from repack.formats.weight import strips
 from repack.model.model import Model
 from repack.model.module import Module
+from repack.model.names import KV_SUFFIXES
 from repack.validate import catalog  # noqa: F401 (it registers the value rules)
 from repack.validate.finding import Finding
 from repack.validate.rule import judge
 from repack.validate.scan import damage, holes, integers, scales, sparsity
-from repack.validate.scan.bulk import Chunk, chunks, scan_chunk
+from repack.validate.scan.bulk import Chunk, ChunkResult, chunks, scan_chunk
 from repack.validate.scan.checksums import verify_checksums
 from repack.validate.scan.positions import check_positions
 from repack.validate.scan.results import Scales, ScanResults, value_rule
-from repack.validate.scan.scales import PeakRange
 from repack.validate.subject import Subject
 from repack.workers import Workers
 
 _ACTIVATION_SCALES = ("input_scale", "input_global_scale")
-_GLANCE_BYTES = 32
+_FIRST_BYTES = 64
+_BYTES_OF_ZERO = 4  # packed zeros repeat this many different bytes at most
 
 
 class ModuleStatistics(NamedTuple):
-    scale_min: float | None = None
     scale_max: float | None = None
     sparsity: float | None = None
     """The share of weights that are zero, for a module that is declared sparse."""
@@ -45,12 +45,10 @@ class Scan:
     statistics: dict[str, ModuleStatistics]
 
 
-class _Result(NamedTuple):
+class _ModuleResult(NamedTuple):
     problems: list[Problem]
-    empty: Array | None = None
-    nonzero: int | None = None
-    scales: Scales | None = None
-    peak_range: PeakRange | None = None
+    scales: Scales | None
+    first_bytes: bytes
 
 
 def scan_weights(subject: Subject, workers: Workers, *, checksums: bool = False) -> Scan:
@@ -64,29 +62,29 @@ def scan_weights(subject: Subject, workers: Workers, *, checksums: bool = False)
     scanned = ScanResults(subject)
     found: list[Problem] = []
     nonzero: Counter[str] = Counter()
-    peak_ranges: dict[str, PeakRange] = {}
-    empty: dict[tuple[str, Tensor], list[Array]] = defaultdict(list)
+    sound_scales: dict[str, Scales] = {}
+    zero_runs: dict[tuple[str, Tensor], list[Array]] = defaultdict(list)
     for task, result in zip(tasks, results, strict=True):
-        if result is None:
-            continue
-        found += result.problems
-        if isinstance(task, Chunk):
-            if result.empty is not None and task.tensor.file.is_whole:
-                empty[task.owner, task.tensor].append(result.empty)
+        found += result.problems if result else ()
+        if isinstance(task, Module) and isinstance(result, _ModuleResult):
+            scanned.first_bytes[task.name] = result.first_bytes
+            if result.scales:
+                scanned.scales[task.name] = result.scales
+            if result.scales and not result.problems:
+                sound_scales[task.name] = result.scales
+        elif isinstance(task, Chunk) and isinstance(result, ChunkResult):
+            if result.zero_runs is not None and task.tensor.file.is_whole:
+                zero_runs[task.owner, task.tensor].append(result.zero_runs)
             if result.nonzero is not None:
                 nonzero[task.owner] += result.nonzero
-        elif result.scales and result.peak_range:
-            scanned.scales[task.name] = result.scales
-            if not result.problems:
-                peak_ranges[task.name] = result.peak_range
-    found += scales.compare_peaks(peak_ranges)
-    found += holes.find_holes(model, empty)
+    found += scales.compare_peaks(sound_scales)
+    found += holes.find_holes(model, zero_runs)
     found += _check_vectors(model)
     if checksums:
         found += verify_checksums(model.checkpoint, workers)
     scanned.problems = merge(found)
 
-    statistics = {name: ModuleStatistics(s.least, s.most) for name, s in scanned.scales.items()}
+    statistics = {name: ModuleStatistics(s.largest) for name, s in scanned.scales.items()}
     for name, count in nonzero.items():
         spec = model.modules[name].spec
         assert spec
@@ -115,36 +113,29 @@ def _tasks(model: Model) -> Iterator[Chunk | Module]:
 
 
 def _is_kv_scale(model: Model, name: str) -> bool:
-    return name.endswith(scales.KV_SCALE_SUFFIXES) and bool(model.method.raw)
+    return name.endswith(KV_SUFFIXES) and name.endswith("scale") and bool(model.method.raw)
 
 
 def _task_bytes(task: Chunk | Module) -> int:
     if isinstance(task, Chunk):
         return task.stop - task.start
-    return tensor.nbytes if (tensor := _scale_tensor(task.parts)) else 0
+    assert task.spec
+    scales = task.parts.get(FORMATS[task.spec.encoding.format].scale)
+    return scales.nbytes if scales else 0
 
 
-def _scale_tensor(parts: Parts) -> Tensor | None:
-    return next((parts[suffix] for suffix in SCALE_SUFFIXES if suffix in parts), None)
+def _run_task(task: Chunk | Module) -> ChunkResult | _ModuleResult | None:
+    return _scan_module(task) if isinstance(task, Module) else scan_chunk(task)
 
 
-def _run_task(task: Chunk | Module) -> _Result | None:
-    """None if there is nothing to tell, as is usual for a chunk."""
-    if isinstance(task, Module):
-        return _scan_module(task)
-    problems, cells, nonzero = scan_chunk(task)
-    if not problems and cells is None and nonzero is None:
-        return None
-    return _Result(problems, None if cells is None else holes.runs(cells), nonzero)
-
-
-def _scan_module(module: Module) -> _Result:
+def _scan_module(module: Module) -> _ModuleResult:
     """Everything but the pass over the codes."""
     weight = module.weight()
-    has_codes = weight.parts[weight.main].is_fetched
+    codes = weight.parts[weight.main]
+    first_bytes = codes.raw()[:_FIRST_BYTES].tobytes() if codes.is_fetched else b""
     problems = [*integers.check_stored_shape(module, weight)]
-    problems += check_positions(weight) if has_codes else ()
-    stored_scales = _scale_tensor(weight.parts)
+    problems += check_positions(weight) if first_bytes else ()
+    stored_scales = weight.parts.get(weight.scale)
     check = scales.ScaleCheck(weight, stored_scales) if stored_scales else None
     if check:
         problems += integers.check_group_index(module, weight)
@@ -156,17 +147,12 @@ def _scan_module(module: Module) -> _Result:
     # What stops a module from decoding is reported above, or by a header rule.
     with suppress(CheckpointError):
         problems += check.run() if check else ()
-        if has_codes and not problems and _is_all_zero(weight):
+        if not problems and 0 < len(set(first_bytes)) <= _BYTES_OF_ZERO and _is_all_zero(weight):
             problems.append(damage.ALL_ZERO.at(module.name, f"{module.name} is all zeros"))
-    if check is None:
-        return _Result(problems)
-    return _Result(problems, scales=check.scales, peak_range=PeakRange(check.floor, check.peak))
+    return _ModuleResult(problems, check.scales if check else None, first_bytes)
 
 
 def _is_all_zero(weight: Format) -> bool:
-    start = weight.parts[weight.main].raw()[:_GLANCE_BYTES].tobytes()
-    if len(set(start)) > 4:  # zeros repeat a few bytes at most
-        return False
     rows, columns = weight.spec.shape
     return not any(sparsity.live_codes(weight, strip).any() for strip in strips(rows, columns, 8))
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from math import inf, isfinite, isinf, prod
-from typing import NamedTuple
 
 import numpy as np
 
@@ -31,7 +30,6 @@ LARGER_THROUGHOUT = 10
 MANY_SCALES = 64
 PLAUSIBLE_PEAKS = (1e-6, 1e3)
 ACTIVATION_SCALE_RANGE = (1e-9, 1e9)
-KV_SCALE_SUFFIXES = (".k_scale", ".v_scale", ".q_scale", ".kv_scale", ".output_scale")
 _UNDERFLOWING_DTYPES = ("F16", "F8_E4M3", "F8_E8M0")
 
 
@@ -49,25 +47,16 @@ def check_activation_scale(owner: str, name: str, tensor: Values, fault: Problem
     return []
 
 
-class PeakRange(NamedTuple):
-    """The largest weight that a module's scales can give: the least of them, and the greatest."""
-
-    floor: float
-    """0 if there are too few scales for one to be clear of outliers."""
-
-    peak: float
-
-
-def compare_peaks(peak_ranges: Mapping[str, PeakRange]) -> Iterator[Problem]:
+def compare_peaks(modules: Mapping[str, Scales]) -> Iterator[Problem]:
     """The modules whose largest weight is far from that of the model's median module."""
-    ordered = sorted(peak_range.peak for peak_range in peak_ranges.values() if peak_range.peak)
+    ordered = sorted(scales.peak for scales in modules.values() if scales.peak)
     usual = ordered[len(ordered) // 2] if ordered else 0
     least, most = PLAUSIBLE_PEAKS
     least = max(least, SMALLER_THAN_PEERS * min(usual, 1))  # padding's scale of 1 inflates it
     most = min(most, LARGER_THAN_PEERS * usual) if usual < UNREMARKABLE_WEIGHT else 0
-    for name, (floor, peak) in peak_ranges.items():
+    for name, (_, least_peak, peak, _) in modules.items():
         is_plausible = least <= peak <= max(most, UNREMARKABLE_WEIGHT)
-        if peak and (not is_plausible or floor > max(LARGER_THROUGHOUT * usual, 1)):
+        if peak and (not is_plausible or least_peak > max(LARGER_THROUGHOUT * usual, 1)):
             detail = f"The scales of {name} give weights of up to {peak:.3g}"
             if least < usual < UNREMARKABLE_WEIGHT:
                 detail += f", where {usual:.3g} is usual"
@@ -83,10 +72,9 @@ class ScaleCheck:
         self._tensor = as_stored(tensor)
         self._bits = FLOAT_BITS[weight.spec.dtype]
         self.scales: Scales | None = None
-        self.floor = self.peak = 0.0
 
     def run(self) -> Iterator[Problem]:
-        """Sets `scales`, `floor` and `peak` if the scales are finite."""
+        """Sets `scales` if the scales are finite."""
         bits, data = self._bits, self._tensor.raw()
         least, most, has_negative = self._extremes(data)
         if most >= bits.non_finite:
@@ -102,18 +90,20 @@ class ScaleCheck:
             return
         low, high = sorted(factors)
         code = _largest_code(self._scheme)
-        self.scales = Scales(low, high, overall if self._scheme.global_scale else None)
-        self.peak = high * code
-        self.floor = low * code if prod(self._tensor.shape) >= MANY_SCALES else 0
+        least_peak = low * code if prod(self._tensor.shape) >= MANY_SCALES else 0
+        peak, global_factor = high * code, overall if self._scheme.global_scale else None
+        self.scales = Scales(high, least_peak, peak, global_factor)
 
         if has_negative and not _allows_negative_scales(self._weight):
             negative = data.view(bits.unsigned) > bits.magnitude + 1
             yield self._problem(damage.NEGATIVE_SCALE, int(negative.argmax()), int(negative.sum()))
         if least == 0:
             yield from self._check_zeros()
-        is_even = high < OUTLIER_GAP * low and self.peak <= LARGEST_WEIGHT
-        if self.peak > UNREMARKABLE_WEIGHT and not is_even:
-            yield from self._check_large()
+        is_even = high < OUTLIER_GAP * low and peak <= LARGEST_WEIGHT
+        if peak > UNREMARKABLE_WEIGHT and not is_even:
+            peaks = self._live_peaks()
+            self.scales = self.scales._replace(peak=float(peaks.max()))
+            yield from self._check_large(peaks)
 
     def _check_global_scale(self) -> Problem | None:
         weight = self._weight
@@ -161,17 +151,20 @@ class ScaleCheck:
         rows, groups = sound.mean(axis=1, keepdims=True) >= 0.5, sound.mean(axis=0) >= 0.5
         return not (lost & rows & groups).any()
 
-    def _check_large(self) -> Iterator[Problem]:
+    def _live_peaks(self) -> Array:
         with np.errstate(all="ignore"):
-            peaks = np.abs(self._weight.factors) * _largest_code(self._scheme)
+            peaks: Array = np.abs(self._weight.factors) * _largest_code(self._scheme)
         large = peaks > UNREMARKABLE_WEIGHT
         is_padding = large & ~self._tiles_with(live_codes, large)  # a scale of 1 over zeros
         peaks[is_padding] = 0
-        position, self.peak = int(peaks.argmax()), float(peaks.max())
-        if self.peak <= UNREMARKABLE_WEIGHT:
+        return peaks
+
+    def _check_large(self, peaks: Array) -> Iterator[Problem]:
+        position, peak = int(peaks.argmax()), float(peaks.max())
+        if peak <= UNREMARKABLE_WEIGHT:
             return
-        detail = f"{self._describe(position)} gives weights of up to {self.peak:.3g}"
-        if self.peak > LARGEST_WEIGHT:
+        detail = f"{self._describe(position)} gives weights of up to {peak:.3g}"
+        if peak > LARGEST_WEIGHT:
             count = int((peaks > LARGEST_WEIGHT).sum())
             yield damage.HUGE_WEIGHT.at(self._weight.module, detail, count)
             return
