@@ -116,7 +116,7 @@ def conversion_jobs() -> list[Job]:
     packed, to_compressed = wide("w4a16", 36), {"format": "compressed-tensors"}
     return [
         *(fix(wide(scheme, 36), **to_compressed) for scheme in ("awq", "gptq", "modelopt-nvfp4")),
-        fix(wide("awq", 10), "convert AWQ", **to_compressed),
+        fix(wide("awq", 18), "convert AWQ", **to_compressed),
         *(fix(packed, format=format) for format in ("gptq", "awq")),
         fix(wide("fp8-block", 8), "dequantize FP8", format="dense"),
         fix(wide(f"fp8-block{TINY}", 8), format="dense"),

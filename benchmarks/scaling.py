@@ -16,8 +16,8 @@ from repack import wording
 JOBS = [
     scan(wide("fp8", 320)),
     scan(Source("30B-wide-MoE", "w4a16", 192)),
-    fix(wide("awq", 320), format="compressed-tensors"),
-    fix(wide("fp8-block", 96), format="dense"),
+    fix(wide("awq", 256), format="compressed-tensors"),
+    fix(wide("fp8-block", 80), format="dense"),
     fix(wide("gptq-act-order", 64), allow_lossy=True),
 ]
 

@@ -19,6 +19,7 @@ from repack.rewrite.repair import Repaired
 from repack.rewrite.request import FixRequest
 from repack.rewrite.search import Search
 from repack.rewrite.source_index import SourceIndex
+from repack.rewrite.stacking import NewStack, stacks_for_floats
 from repack.rewrite.steps import Step, lossy_steps, steps_of
 from repack.validate.finding import Finding
 
@@ -45,7 +46,14 @@ class Plan:
     @cached_property
     def steps(self) -> list[Step]:
         resaves = [Step("repair", text) for text in self._describe_resaves()]
-        return [*self.source.steps, *resaves, *steps_of(self.draft)]
+        steps = [*self.source.steps, *resaves, *steps_of(self.draft)]
+        if self.new_stacks:
+            steps.append(Step("exact", "Stack the experts, as transformers loads them"))
+        return steps
+
+    @cached_property
+    def new_stacks(self) -> list[NewStack]:
+        return stacks_for_floats(self.source.model, self.draft.specs.values())
 
     @property
     def needs_consent(self) -> bool:

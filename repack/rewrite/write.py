@@ -14,7 +14,6 @@ from repack.model.module import Module
 from repack.model.names import KV_SUFFIXES, plain_kv_name
 from repack.rewrite.pipeline import ModuleJob, padded_vector
 from repack.rewrite.plan import Plan
-from repack.rewrite.stacking import stacks_for_floats
 from repack.rewrite.tasks import Task, encoding_task, stacking_task, task_bytes, write_tasks
 from repack.workers import Workers
 
@@ -67,11 +66,10 @@ class Output:
 
     def _stacking_tasks(self, jobs: dict[str, tuple[str, ModuleJob]]) -> Iterator[Task]:
         """Takes the experts that it writes out of `jobs`."""
-        draft = self._plan.draft
-        for stack in stacks_for_floats(draft.source_index.model, draft.specs.values()):
+        for stack in self._plan.new_stacks:
             for expert, names in enumerate(stack.experts):
                 kinds, members = zip(*map(jobs.pop, names), strict=True)
-                spec, *others = {draft.specs[kind] for kind in kinds}
+                spec, *others = {self._plan.draft.specs[kind] for kind in kinds}
                 if others:
                     raise FixRefusedError(f"{' and '.join(names)} are not alike.")
                 yield stacking_task(members, stack.destination(expert, spec))

@@ -16,7 +16,7 @@ from repack.runtime.strips import as_tensor
 
 Rounding = Callable[[torch.Tensor], torch.Tensor]
 
-PIECE_VALUES = 1 << 25  # the library makes several copies of what it rounds
+PIECE_VALUES = 1 << 24  # the library makes several copies of what it rounds
 
 KV_ATTENTION = "repack_rounded_kv"
 """The name that transformers knows `_attend` by."""
@@ -52,8 +52,10 @@ def make_rounding(
         rows = values.reshape(1, -1, values.shape[-1]) if scheme.dynamic else values
         if not scheme.dynamic or scheme.strategy == "tensor" or rows.numel() <= PIECE_VALUES:
             return round_piece(rows).view(values.shape)
-        pieces = rows.chunk(ceil_div(rows.numel(), PIECE_VALUES), dim=1)
-        return torch.cat([round_piece(piece) for piece in pieces], dim=1).view(values.shape)
+        rounded, step = torch.empty_like(rows), ceil_div(PIECE_VALUES, rows.shape[-1])
+        for start in range(0, rows.shape[1], step):
+            rounded[:, start : start + step] = round_piece(rows[:, start : start + step])
+        return rounded.view(values.shape)
 
     return round_values
 

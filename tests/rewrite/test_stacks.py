@@ -108,7 +108,7 @@ def test_transformers_loads_float_experts_that_were_apart(model_type, tmp_path):
     network = save_network(source, model_type, **settings)
     network.save_pretrained(source, save_original_format=False)
     take_experts_apart(source, transposed=model_type == "llama4_text")
-    repack.fix(source, out, format="dense")
+    assert "Stack the experts" in repack.fix(source, out, format="dense").steps[-1].text
     loaded = type(network).from_pretrained(out).state_dict()
     torch.testing.assert_close(loaded, network.state_dict(), rtol=0, atol=0)
     assert repack.diff(source, out).to_dict()["same"]
