@@ -1,5 +1,7 @@
 """What a quantized model should have kept from its base, and what is safe to take back."""
 
+from collections.abc import Iterable
+
 import msgspec
 import numpy as np
 
@@ -65,9 +67,25 @@ def matching_base(model: Model, base: Model | None) -> Model | None:
     return base if base and model.config and not base_mismatch(model, base) else None
 
 
-def lasting_name(name: str) -> str:
-    """A name without the parts that differ between versions of transformers."""
-    return stem_of(name).replace(".vision_model.", ".")
+def spellings(model: Model, name: str) -> list[str]:
+    """The names that a module or a vector may have in another save of the same model."""
+    module, architecture = model.modules.get(name), model.architecture
+    slot = module.slot if module else architecture and architecture.vectors.get(name)
+    names = [name, *(slot.other_names(name) if slot else ())]
+    return [name, *(stem_of(each).replace(".vision_model.", ".") for each in names)]
+
+
+def names_in_base(
+    model: Model, base: Model, names: Iterable[str], theirs: Iterable[str]
+) -> dict[str, str]:
+    """For each of the model's `names` that one of `theirs` stands for, that one."""
+    theirs = list(theirs)
+    known = {each: name for name in theirs for each in spellings(base, name)}
+    known |= {name: name for name in theirs}
+    found = (
+        (name, next(filter(None, map(known.get, spellings(model, name))), None)) for name in names
+    )
+    return {name: other for name, other in found if other}
 
 
 def lost_side_files(model: Model, base: Model | None) -> list[str]:

@@ -31,6 +31,7 @@ CODES = {
 def with_base(folder, scheme="w4a16", config=CONFIG):
     model = write_checkpoint(folder / "model", config, scheme)
     repack.fix(model, folder / "base", format="dense")
+    (folder / "base" / "repack.json").unlink()
     return model, folder / "base"
 
 
@@ -38,7 +39,6 @@ def with_base(folder, scheme="w4a16", config=CONFIG):
 def floats(tmp_path):
     """A model of floats, which is easy to edit, and its base."""
     base = with_base(tmp_path)[1]
-    (base / "repack.json").unlink()
     return shutil.copytree(base, tmp_path / "floats"), base
 
 
@@ -223,6 +223,14 @@ def test_a_module_from_another_run_shows_through_gptqs_own_error(tmp_path):
     assert sole_fault(model, "drifted-module", "error", base=sibling).modules == (name,)
 
 
+def test_floats_that_fix_decoded_are_neither_trained_nor_drifted(tmp_path):
+    model, base = with_base(tmp_path)
+    spread_errors(base)
+    out = repack.fix(model, tmp_path / "out", format="dense").out
+    assert named(out, base) == {}
+    assert not samples(out, base)["trained_further"]
+
+
 def test_a_layer_whose_rounding_was_tuned_is_no_damage(tmp_path):
     model, base = with_base(tmp_path)
     with edit_tensors(base) as tensors:
@@ -290,6 +298,7 @@ def test_experts_meet_the_stacks_of_their_base(hub, tmp_path, is_turned):
         for name, stack in (("gate_up_proj", np.hstack([gate, up])), ("down_proj", down)):
             tensors[f"{experts}.{name}"] = stack.swapaxes(1, 2).copy() if is_turned else stack
     hub.add_repo("acme/base", files_of(base))
+    assert faults(model, base=base) == []
     expert, other = (repack.load(model).modules[f"{experts}.{n}.up_proj"] for n in (1, 3))
     DAMAGE["repeated"](stored_parts(expert), expert, stored_parts(other), None)
     for where in (base, "acme/base"):

@@ -8,7 +8,7 @@ from repack.validate.probe.options import ProbeOptions
 from repack.validate.probe.result import Divergence
 
 RUINED_KL = 2.0
-DOUBTFUL_KL = {8: 0.15, 0: 0.6}
+WARNING_KL = {8: 0.15, 0: 0.6}
 """By the fewest bits that a weight or an activation must have."""
 
 STANDARD_ERRORS = 3
@@ -34,12 +34,12 @@ class Gate:
         return self.max_kl is not None or self.max_perplexity_ratio is not None
 
     @property
-    def doubtful_kl(self) -> float:
-        return next(kl for fewest, kl in DOUBTFUL_KL.items() if self.bits >= fewest)
+    def warning_kl(self) -> float:
+        return next(kl for fewest, kl in WARNING_KL.items() if self.bits >= fewest)
 
-    def is_in_doubt(self, found: Divergence, bias: float = OPENING_BIAS) -> bool:
+    def is_near_limit(self, found: Divergence, bias: float = OPENING_BIAS) -> bool:
         """Whether the figures of a longer text could lie on the other side of a limit."""
-        limits = (self.doubtful_kl, RUINED_KL) if self.max_kl is None else (self.max_kl,)
+        limits = (self.warning_kl, RUINED_KL) if self.max_kl is None else (self.max_kl,)
         if any(_spans(found.kl_mean, found.kl_error, bias, limit) for limit in limits):
             return True
         ratio, limit = found.perplexity_ratio, self.max_perplexity_ratio

@@ -15,6 +15,7 @@ from repack.runtime.generation import generate
 from repack.runtime.runtime import Runtime, open_runtime, require_runnable
 from repack.runtime.scoring import Predictions, Scorer, Window
 from repack.runtime.tokenizer import Tokenizer
+from repack.validate.base_model import matching_base
 from repack.validate.probe import statistics, text, windows
 from repack.validate.probe.gate import OPENING_BIAS, Gate
 from repack.validate.probe.options import ProbeOptions
@@ -50,9 +51,9 @@ def measure(
             open_runtime(model, device, subject.prediction.dtype, unrounded)
         )
         tokenizer, base = Tokenizer(model, runtime.config), None
-        if subject.base and subject.base.checkpoint.store.folder:
-            require_runnable(subject.base)
-            base = stack.enter_context(closing(Runtime(subject.base, runtime.compute, False)))
+        if (original := matching_base(model, subject.base)) and original.checkpoint.store.folder:
+            require_runnable(original)
+            base = stack.enter_context(closing(Runtime(original, runtime.compute, False)))
         scorer = Scorer(runtime, base, progress, "Probing")
         probe = _Probe(scorer, tokenizer, Gate.of(model, options), announce)
         return probe.run(user_text, options.tokens)
@@ -80,8 +81,9 @@ class _Probe:
         if result.tokenizes_otherwise:
             self._scorer.base = None
             result.notes.append("Its predictions were not compared: the base has other tokens.")
-        elif base:
-            budget = max(budget, windows.FEWEST_DEFAULT_TOKENS)  # so that every passage has a say
+        elif base and budget < windows.FEWEST_DEFAULT_TOKENS:
+            budget = windows.FEWEST_DEFAULT_TOKENS
+            result.notes.append(f"A comparison with the base takes at least {budget} tokens.")
         peaks.is_recording = True
         if user_text is None:
             # However slow the device, a wrong RoPE setting must not pass by default.
@@ -91,7 +93,7 @@ class _Probe:
                 result.notes.append("Long inputs were not checked. A larger --tokens checks them.")
         else:
             self._score_user_text(user_text, budget)
-        if result.comparison and self._gate.is_users and self._is_in_doubt(bias=1):
+        if result.comparison and self._gate.is_users and self._is_near_limit(bias=1):
             result.notes.append(
                 "A limit lies within the error of the measurement, so the mean decided."
             )
@@ -105,16 +107,16 @@ class _Probe:
             result.notes.append(f"No sample was generated, so looping was not checked: {error}.")
         return result
 
-    def _is_in_doubt(self, bias: float = OPENING_BIAS) -> bool:
+    def _is_near_limit(self, bias: float = OPENING_BIAS) -> bool:
         found = self._result.comparison
-        return found is not None and self._gate.is_in_doubt(found, bias)
+        return found is not None and self._gate.is_near_limit(found, bias)
 
     def _judge_own_text(self, budget: int, least_long: int) -> None:
         whole = windows.own_windows(self._tokenizer, sys.maxsize, self._length, self._result.notes)
         lengths = [len(window.scored) for window in whole.values()]
         cut, predictions = self._score_own_text(budget, least_long)
         self._summarize(cut, predictions, lengths)
-        if self._is_in_doubt() and cut != list(whole.values()):
+        if self._is_near_limit() and cut != list(whole.values()):
             self._summarize(*self._score_own_text(sum(lengths)), lengths)
             self._result.notes.append(MORE_TOKENS)
 
@@ -155,7 +157,7 @@ class _Probe:
             self._summarize(cut, predictions, [len(window.scored) for window in cut])
             # Past the first window, the start of a text is no different from the rest.
             bias = OPENING_BIAS if len(cut) == 1 else 1
-            if is_whole or budget >= MOST_GATE_TOKENS or not self._is_in_doubt(bias):
+            if is_whole or budget >= MOST_GATE_TOKENS or not self._is_near_limit(bias):
                 break
             budget = min(4 * budget, MOST_GATE_TOKENS)
         if budget > asked:

@@ -1,10 +1,12 @@
 """What the quantizer lost or changed, judged against the model that `--base` names."""
 
 from collections.abc import Iterator
+from itertools import filterfalse
 
 from repack import wording
 from repack.checkpoint.json_file import Json
 from repack.engines.problem import (
+    NOT_KNOWN,
     REFUSED,
     SUSPICIOUS,
     WRONG_NUMBERS,
@@ -12,6 +14,7 @@ from repack.engines.problem import (
 )
 from repack.model.identify import text_config
 from repack.model.model import Model
+from repack.model.names import stem_of
 from repack.model.needs import CopyFile, EditJson, Need
 from repack.model.side_files import (
     GENERATION_CONFIG,
@@ -21,9 +24,9 @@ from repack.model.side_files import (
 )
 from repack.validate.base_model import (
     base_mismatch,
-    lasting_name,
     lost_side_files,
     matching_base,
+    names_in_base,
     needs_to_restore,
     tokenizer_change,
 )
@@ -44,10 +47,11 @@ _GENERATION_KEYS = ("eos_token_id", "temperature", "top_p", "top_k", "repetition
 def wrong_base(subject: Subject) -> Iterator[Problem]:
     """The model named by `--base` cannot be the one that was quantized, so it is not compared.
 
-    Its geometry is another, or its weights are unrelated and no rotation explains that.
+    If its geometry is another, the check is incomplete. If only its weights are unrelated, the
+    model may have been retrained, and can still pass.
     """
     if subject.base and (fault := base_mismatch(subject.model, subject.base)):
-        yield Problem(SUSPICIOUS, f"{subject.base.label} is not this model's base: {fault}.")
+        yield Problem(NOT_KNOWN, f"{subject.base.label} is not this model's base: {fault}.")
 
 
 @header_rule(
@@ -101,18 +105,20 @@ def lost_tensor(subject: Subject) -> Iterator[Problem]:
     model, base = subject.model, matching_base(subject.model, subject.base)
     if base is None or not comparable_kinds(model) or is_partial(model.checkpoint):
         return
-    # What the architecture lists is `missing-module`'s to report.
-    listed = model.architecture.vectors if model.architecture else {}
-    ours = {lasting_name(name) for name in (*model.modules, *model.tensors, *listed)}
-    theirs = [*base.modules, *(name for name in base.tensors if name.endswith(("weight", "bias")))]
     if model.config.get("model_type") != base.config.get("model_type"):
         return  # the text model of a multimodal one, on its own
+    # What the architecture lists is `missing-module`'s to report.
+    listed = model.architecture.vectors if model.architecture else {}
+    theirs = _parameters(base)
+    kept = names_in_base(model, base, [*model.modules, *model.tensors, *listed], theirs)
+    # A layer with names that the base lacks was saved in another form, as experts may be.
+    reshaped = {_layer(model, name) for name in _parameters(model) if name not in kept} - {None}
+    lost = set(theirs).difference(kept.values())
     names = [
         name
         for name in theirs
-        if lasting_name(name) not in ours and (name not in base.modules or base.modules[name].parts)
+        if name in lost and stem_of(name) != "lm_head" and _layer(base, name) not in reshaped
     ]
-    names = [name for name in names if lasting_name(name) != "lm_head"]
     if names:
         yield Problem(
             WRONG_NUMBERS,
@@ -159,6 +165,18 @@ def changed_setting(subject: Subject) -> Iterator[Problem]:
                     if key not in ours
                 ),
             )
+
+
+def _parameters(model: Model) -> list[str]:
+    modules = [name for name, module in model.modules.items() if module.parts]
+    vectors = (name for name in model.tensors if name.endswith(("weight", "bias")))
+    return [*modules, *filterfalse(model.method.is_rotation_matrix, vectors)]
+
+
+def _layer(model: Model, name: str) -> str | None:
+    """The number of the text model's layer that has it."""
+    layer = wording.layer_of(name)
+    return layer.split(".")[-2] if layer and model.naming.is_text(name) else None
 
 
 def _computing_settings(model: Model) -> Json:

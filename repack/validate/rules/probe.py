@@ -14,7 +14,7 @@ from repack.engines.problem import (
     Consequence,
     Problem,
 )
-from repack.validate.base_model import matching_base, tokenizer_change
+from repack.validate.base_model import tokenizer_change
 from repack.validate.finding import Finding
 from repack.validate.probe.gate import RUINED_KL, Gate
 from repack.validate.probe.loops import is_looping, is_stuck
@@ -101,9 +101,9 @@ def judge_probe(
 
 
 def _changed_tokenizer(probed: Probed) -> Iterator[Problem]:
-    """Unless the headers have told of it, or of a wrong base."""
-    model, base = probed.subject.model, matching_base(probed.subject.model, probed.subject.base)
-    if probed.result.tokenizes_otherwise and base and not tokenizer_change(model, base):
+    """Unless the headers have told of it."""
+    subject = probed.subject
+    if probed.result.tokenizes_otherwise and not tokenizer_change(subject.model, subject.base):
         message = "The tokenizer cuts plain English into other tokens than the base's does."
         yield Problem(WRONG_NUMBERS, message, code="changed-tokenizer")
 
@@ -297,8 +297,8 @@ def far_from_base(probed: Probed) -> Iterator[Problem]:
     where = f" It diverges most at {layers[0]}." if layers else ""
     kl = f"KL divergence from the base is {base.kl_mean:.3g} nats"
     tail = f"They agree on {base.top1_agreement:.0%} of top tokens.{where}"
-    if gate.max_kl is None and base.kl_mean > gate.doubtful_kl:
-        limit = f"where {gate.bits} bits should stay under {gate.doubtful_kl}"
+    if gate.max_kl is None and base.kl_mean > gate.warning_kl:
+        limit = f"where {gate.bits} bits should stay under {gate.warning_kl}"
         yield Problem(_consequence(base.kl_mean > RUINED_KL), f"{kl}, {limit}. {tail}", layers)
     elif gate.max_kl is not None and base.kl_mean > gate.max_kl:
         message = f"{kl}, over --max-kl {gate.max_kl:g}. {tail}"

@@ -63,6 +63,10 @@ OTHER_BASE = Problem(
     "The weights are unrelated to the base's, and are no rotation of them.",
     code="wrong-base",
 )
+SWAPPED = replace(
+    OTHER_BASE,
+    message="The base is quantized and this model is not, so the two may have been swapped.",
+)
 
 
 class Diagnosis:
@@ -77,6 +81,7 @@ class Diagnosis:
         self._sampling = sampling
         self._all = [match for layer in layers for match in layer.modules]
         self._outer = [match for match in self._all if match.pair.is_vocabulary]
+        self._was_rounded_again = has_lossy_step(model.checkpoint.store)
         self._is_smoothed = any(layer.is_smoothed for layer in layers)
         self._vectors = self._vector_errors(with_smoothed=not self._is_smoothed)
         self._origins: dict[ModuleMatch, str | None] = {}
@@ -99,6 +104,8 @@ class Diagnosis:
             found += self._drifted_modules()
         if Reason.OTHER_BASE in self.set_aside:
             found.append(OTHER_BASE)
+        elif self._is_base_the_copy():
+            found.append(SWAPPED)
         problems = merge(filter(None, found))
         return [replace(each, readers=readers_of(self._model, each.modules)) for each in problems]
 
@@ -120,7 +127,7 @@ class Diagnosis:
     @cached_property
     def _keeps_base_weights(self) -> bool:
         """Smoothing and a lossy `fix` both round other weights than the base's, and rightly."""
-        return not (self._is_smoothed or has_lossy_step(self._model.checkpoint.store))
+        return not (self._is_smoothed or self._was_rounded_again)
 
     def _incomparable_modules(self) -> dict[Reason, list[str]]:
         """Damage spares some modules, and the embedding tells what changed all of them."""
@@ -150,13 +157,20 @@ class Diagnosis:
     @cached_property
     def _shows_training(self) -> bool:
         """Whether most of what no quantizer touches has moved: a little, or with the embedding."""
-        floats = [m for m in self._all if not m.pair.is_lossy and m.state != "unrelated"]
-        errors = [*self._vectors.values(), *(match.error for match in floats)]
+        floats = [m for m in self._all if m.pair.is_float and m.state != "unrelated"]
+        untouched = [] if self._was_rounded_again else floats
+        errors = [*self._vectors.values(), *(match.error for match in untouched)]
         moved = [error for error in errors if error > CAST_ERROR / 2]
         if self._is_rotated or 2 * len(moved) <= len(errors):
             return False
         outer = [match.error for match in floats if match.pair.is_vocabulary]
         return median(moved) < TRAINING_DRIFT or min(outer, default=0) > CAST_ERROR
+
+    def _is_base_the_copy(self) -> bool:
+        """Floats that were decoded from a quantized base have no such error."""
+        errors = [match.error for match in self.modules if not match.pair.is_float]
+        is_quantized = any(match.pair.is_lossy for match in self._all)
+        return bool(errors) and not is_quantized and median(errors) > CAST_ERROR
 
     def _transformed_blocks(self) -> dict[Reason, list[str]]:
         """A block's output may change together with what feeds it, in every layer.
@@ -284,6 +298,8 @@ class Diagnosis:
 
     def _drifted_modules(self) -> Iterator[Problem]:
         matches = [match for match in self.modules if match.state == "matches"]
+        if self._was_rounded_again:  # floats may have been decoded from codes
+            matches = [match for match in matches if match.pair.is_lossy]
         errors = self._vector_errors(with_smoothed=True)
         moved = {layer_of(vector.name) for vector, error in errors.items() if error > CAST_ERROR}
         noisy = list(noisier_than_peers(matches, moved))

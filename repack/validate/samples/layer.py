@@ -21,7 +21,8 @@ CAST_ERROR = 0.005
 """More than a change of dtype moves a vector."""
 
 TIE = 1.0001
-CLEAR_GAIN = 1.05
+CLEAR_FIT = 6
+"""Standard errors by which smoothing's factors must fit, for that to be no chance."""
 
 
 class Smoothing(NamedTuple):
@@ -44,7 +45,7 @@ class LayerMatch:
     """The errors of the others. Faint factors can fit by chance."""
 
     is_smoothed: bool = False
-    """Undoing some factors brought a module much nearer to the base's."""
+    """Undoing some factors brought a module clearly nearer to the base's."""
 
     plain_smoothed_norms: list[str] = field(default_factory=list)
     """Norms whose weight itself, and not one plus it, was divided by smoothing's factors."""
@@ -82,7 +83,7 @@ class _Layer:
         for vector, error in self._errors.items():
             if error > CAST_ERROR and vector.name.endswith("weight"):
                 ours, theirs = vector.values
-                for adds_one in (False, True):
+                for adds_one in (False, True) if self._sampling.has_offset_norms else (False,):
                     factors = (theirs + adds_one) / (ours + adds_one)
                     yield Smoothing(vector, adds_one, np.where(np.isfinite(factors), factors, 1))
 
@@ -98,9 +99,7 @@ class _Layer:
         for pair, match in matches.items():
             if (smoothing := smoothings[pair]) and match.state == "matches":
                 self._excuse_norm(smoothing)
-                self._result.is_smoothed |= (
-                    stored[pair].distance > CLEAR_GAIN * samples[pair].distance
-                )
+                self._result.is_smoothed |= _is_clearly_nearer(samples[pair], stored[pair])
             if match.state == "matches" and not (pair in moved or self._result.is_smoothed):
                 match.rounds_base = rounds_base(pair, stored[pair], self._sampling)
             self._excuse_bias(pair, samples[pair], has_moved=pair in moved and pair is not output)
@@ -189,3 +188,7 @@ class _Layer:
 def _cancels(drift: Array) -> bool:
     is_centred = abs(np.median(drift)) < np.log(WHOLE_GAIN)
     return bool(is_centred and np.quantile(np.abs(drift), 0.9) < np.log(PART_GAIN))
+
+
+def _is_clearly_nearer(sample: Sample, other: Sample) -> bool:
+    return other.distance**2 > sample.distance**2 * (1 + CLEAR_FIT**2 / sample.ours.size)

@@ -18,7 +18,7 @@ from repack.model.module import Module
 from repack.model.names import KV_SUFFIXES
 from repack.model.resize import grown_sizes, side_maps
 from repack.model.unstacking import unstacked
-from repack.validate.base_model import lasting_name
+from repack.validate.base_model import names_in_base
 from repack.wording import layer_of
 
 LONGEST_VECTOR = 1 << 16
@@ -72,6 +72,11 @@ class Pair:
         return bool(self.encoding.weights or self.encoding.sparsity)
 
     @property
+    def is_float(self) -> bool:
+        """On both sides."""
+        return not (self.is_lossy or (self.theirs.spec and self.theirs.spec.encoding.weights))
+
+    @property
     def is_vocabulary(self) -> bool:
         return not layer_of(self.name)
 
@@ -100,13 +105,12 @@ def pair_modules(model: Model, base: Model) -> list[Pair]:
     if bool(model.stacks) != bool(base.stacks):
         with suppress(UnsupportedError, CheckpointError):
             model, base = (unstacked(each) if each.stacks else each for each in (model, base))
-    theirs = {lasting_name(name): module for name, module in base.modules.items()}
-    theirs |= base.modules
+    names = names_in_base(model, base, model.modules, base.modules)
     if base.naming.head not in base.modules and base.naming.embedding in base.modules:
-        theirs[model.naming.head] = base.modules[base.naming.embedding]
+        names[model.naming.head] = base.naming.embedding
     padding, pairs = _Padding(model, base), []
     for name, ours in model.modules.items():
-        other = theirs.get(name) or theirs.get(lasting_name(name))
+        other = base.modules.get(names.get(name, ""))
         if not (other and (shape := _decoded_shape(ours)) and (own := _decoded_shape(other))):
             continue
         if shape == own[::-1] != own:  # quantizers turn GPT-2's matrices, and square ones hide it
@@ -119,11 +123,11 @@ def pair_modules(model: Model, base: Model) -> list[Pair]:
 
 
 def pair_vectors(model: Model, base: Model) -> list[VectorPair]:
-    names = {lasting_name(name): name for name in base.tensors} | {n: n for n in base.tensors}
+    names = names_in_base(model, base, model.tensors, base.tensors)
     slots = base.architecture.vectors if base.architecture else {}
     padding, pairs = _Padding(model, base), []
     for name, ours in model.tensors.items():
-        other = names.get(name) or names.get(lasting_name(name), "")
+        other = names.get(name, "")
         theirs = base.tensors.get(other)
         if not (_is_float(ours) and _is_float(theirs)) or name.endswith(_NOT_WEIGHTS):
             continue

@@ -20,6 +20,8 @@ class Sampling:
     ours_is_remote: bool
     theirs_is_remote: bool
     head_size: int
+    has_offset_norms: bool
+    """Whether norms may multiply by one plus their weight."""
 
     def positions(self, pair: Pair) -> tuple[Array, Array]:
         sides = ((pair.ours, self.ours_is_remote), (pair.theirs, self.theirs_is_remote))

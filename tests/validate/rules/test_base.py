@@ -98,10 +98,24 @@ def test_end_tokens_change_only_with_a_base(pair):
     assert_repaired(folder, base=base)
 
 
-def test_a_stranger_is_not_compared(pair):
+def test_swapped_arguments_are_told(pair):
+    folder, base = pair
+    assert faults(base, base=folder) == []
+    with edit_tensors(base) as tensors:
+        for name in (name for name in tensors if name.endswith("_proj.weight")):
+            noise = np.random.default_rng(0).normal(0, 0.002, tensors[name].shape)
+            tensors[name] = (tensors[name] + noise).astype(BF16)
+    sole_fault(base, "wrong-base", "warning", "swapped", base=folder)
+
+
+def test_a_base_of_another_size_leaves_the_check_incomplete(pair):
     folder, _ = pair
     (folder / "generation_config.json").unlink()
-    sole_fault(folder, "wrong-base", "warning", "hidden_size", base=CHECKPOINTS / "ct-w8a8-int")
+    other = CHECKPOINTS / "ct-w8a8-int"
+    assert (
+        sole_fault(folder, "wrong-base", "warning", "hidden_size", base=other).verdict
+        == "incomplete"
+    )
 
 
 @pytest.mark.parametrize("offset", [0, 1], ids=["as the bug did", "correctly"])
