@@ -160,8 +160,7 @@ class Report(Result):
         serve = Command("Serve it with", self.serve_command) if self.verdict == "pass" else None
         if self.by_target:
             passing = [each for each in self.by_target if each.verdict == "pass"]
-            lines = [(str(each.target), each.serve_command) for each in passing]
-            blocks += [Facts(lines, "Serve it with")] if lines else []
+            blocks += (Command(f"To serve it on {e.target}", e.serve_command) for e in passing)
             serve = None
         verdict = Toned(self._headline(), _TONES[self.verdict])
         return Document(f"repack check {self.source}", verdict, blocks, serve)
@@ -171,7 +170,8 @@ class Report(Result):
         from repack.rewrite.support_matrix import TP_SIZES, support_matrix, usual_gpus
 
         document, target = self.document(), self.target
-        stored = tuple(finding for finding in self.findings if finding.stage != "probe")
+        own = self.by_target[0] if self.by_target else self
+        stored = tuple(finding for finding in own.findings if finding.stage != "probe")
         gpus = dict.fromkeys(filter(None, [target.gpu, *usual_gpus()]))
         cells = support_matrix(self.subject, stored, list(gpus), sorted({*TP_SIZES, target.tp}))
         return replace(document, blocks=[*document.blocks, grid(cells, target), *self._plots()])
@@ -197,8 +197,19 @@ class Report(Result):
 
     def _notes(self) -> list[str]:
         compared = self.comparison.notes() if self.comparison else []
+        if self._is_only_sampled:
+            compared.append(
+                "The weights were only sampled. `--depth weights` downloads the model, and scans "
+                "every value too."
+            )
         notes = (n for each in self.by_target or [self] for n in each.subject.prediction.notes)
         return [*self.remarks, *compared, *dict.fromkeys(notes)]
+
+    @property
+    def _is_only_sampled(self) -> bool:
+        return self.outcome.requested == "headers" and bool(
+            self.comparison and self.comparison.errors
+        )
 
     def _summary(self) -> str:
         model = self.subject.model
@@ -228,7 +239,8 @@ class Report(Result):
             ", ".join(wording.count(n, noun) for noun, n in counts.items() if n) or "no findings"
         )
         by_status: dict[str, list[str]] = {}
-        for stage, status in self.stages.items():
+        sampled: dict[Stage, str] = {"weights": "sampled"} if self._is_only_sampled else {}
+        for stage, status in (self.stages | sampled).items():
             has_run = stage == "headers" or any(f.stage == stage for f in self.findings)
             status = "ran in part" if has_run and status == "could not run" else status
             by_status.setdefault(status, []).append(stage)

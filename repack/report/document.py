@@ -52,12 +52,12 @@ class Plot:
     is_share: bool = False
 
 
-Block = Facts | Table | Paragraphs | Bullets | Plot | Finding
-
-
 class Command(NamedTuple):
     purpose: str
     line: str
+
+
+Block = Facts | Table | Paragraphs | Bullets | Plot | Finding | Command
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from importlib import resources
 from repack.report.document import (
     Block,
     Bullets,
+    Command,
     Document,
     Facts,
     Paragraphs,
@@ -28,9 +29,7 @@ def render_fragment(document: Document) -> str:
     parts = [f"<style>{style}</style>", _tag("h2", document.title)]
     if verdict := document.verdict:
         parts.append(_tag("p", verdict.text, f"verdict {verdict.tone}"))
-    parts += [_block(block) for block in document.blocks]
-    if command := document.next_command:
-        parts += [_tag("h3", command.purpose), _tag("pre", command.line)]
+    parts += map(_block, (*document.blocks, document.next_command))
     figures = "".join(
         f"<figure>{_tag('h3', plot.title)}{picture}</figure>"
         for plot, picture in draw([block for block in document.blocks if isinstance(block, Plot)])
@@ -50,10 +49,12 @@ def render_page(document: Document) -> str:
     )
 
 
-def _block(block: Block) -> str:
+def _block(block: Block | None) -> str:
     match block:
         case Finding():
             return _finding(block)
+        case Command(purpose, line):
+            return _tag("h3", purpose) + _tag("pre", line)
         case Facts(rows, title):
             entries = "".join(_tag("dt", label) + _prose("dd", text) for label, text in rows)
             return f"{_tag('h3', title)}<dl>{entries}</dl>"

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from repack.report.document import (
     Block,
     Bullets,
+    Command,
     Document,
     Facts,
     Paragraphs,
@@ -31,15 +32,14 @@ def render(document: Document) -> str:
     sections = [f"### {_text(document.title)}"]
     if document.verdict:
         sections.append(f"**{_text(document.verdict.text)}**")
-    sections += [section for block in document.blocks for section in _sections(block)]
-    if command := document.next_command:
-        sections += [f"{_text(command.purpose)}:", _fenced(command.line)]
+    for block in (*document.blocks, document.next_command):
+        sections += _sections(block)
     if document.byline:
         sections.append(f"*Report by {_text(document.byline)}.*")
     return "\n\n".join(filter(None, sections)) + "\n"
 
 
-def _sections(block: Block) -> list[str]:
+def _sections(block: Block | None) -> list[str]:
     match block:
         case Finding():
             words, command = split_remedy(block)
@@ -47,6 +47,8 @@ def _sections(block: Block) -> list[str]:
             head = f"#### {block.severity}: `{block.code}` ({blame})"
             texts = map(_text, (finding_place(block), block.message, words))
             return [head, *texts, _fenced(command) if command else ""]
+        case Command(purpose, line):
+            return [f"{_text(purpose)}:", _fenced(line)]
         case Facts(rows, title):
             lines = (f"- **{_text(label)}:** {_text(text)}" for label, text in rows)
             return [_heading(title), "\n".join(lines)]

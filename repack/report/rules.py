@@ -4,6 +4,8 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 
 from repack.checkpoint.json_file import Json
 from repack.checkpoint.source import expand_home
@@ -29,9 +31,12 @@ class Explanation(Result):
         return {**STAMP, "rules": rules, "next_command": command}
 
     def document(self) -> Document:
-        blocks: list[Block] = [Facts([(rule.code, rule.summary) for rule in self.rules])]
-        if not self.brief:
-            blocks = [Paragraphs(rule.code, _paragraphs(rule)) for rule in self.rules]
+        blocks: list[Block] = [Paragraphs(rule.code, _paragraphs(rule)) for rule in self.rules]
+        if self.brief:
+            blocks = [
+                Facts([(rule.code, rule.summary) for rule in rules], f"At depth {stage}")
+                for stage, rules in groupby(self.rules, attrgetter("stage"))
+            ]
         return Document(self.title, None, blocks, self.next_command)
 
 
@@ -75,9 +80,9 @@ def reference_page(rules: Sequence[Rule]) -> str:
         "The severity is the usual one: a rule may raise or lower it for the case at hand.\n"
         "`make docs` writes this page from the rules' source.",
     ]
-    for stage in dict.fromkeys(rule.stage for rule in rules):
+    for stage, of_stage in groupby(rules, attrgetter("stage")):
         lines.append(f"## At depth `{stage}`")
-        for rule in (rule for rule in rules if rule.stage == stage):
+        for rule in of_stage:
             lines += [f"### {rule.code}", *_paragraphs(rule)]
     return "\n\n".join(lines) + "\n"
 

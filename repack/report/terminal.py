@@ -8,6 +8,7 @@ import click
 from repack.report.document import (
     Block,
     Bullets,
+    Command,
     Document,
     Facts,
     Paragraphs,
@@ -30,8 +31,7 @@ def render(document: Document, width: int = 80) -> str:
     sections += [list(_lines(block, width)) for block in document.blocks]
     if verdict := document.verdict:
         sections.append([_style(line, verdict.tone) for line in wrap(verdict.text, width)])
-    if command := document.next_command:
-        sections.append([*wrap(f"{command.purpose}:", width), f"  {printable(command.line)}"])
+    sections.append(list(_lines(document.next_command, width)))
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
@@ -51,10 +51,12 @@ def _style(text: str, tone: Tone) -> str:
     return text if tone == "plain" else click.style(text, fg=_COLORS[tone], bold=True)
 
 
-def _lines(block: Block, width: int) -> Iterable[str]:
+def _lines(block: Block | None, width: int) -> Iterable[str]:
     match block:
         case Finding():
             return _finding(block, width)
+        case Command(purpose, line):
+            return [*wrap(f"{purpose}:", width), f"  {printable(line)}"]
         case Facts(rows, title):
             indent = max((len(label) for label, _ in rows), default=0)
             entries = ((f"  {printable(label):<{indent}}  ", text) for label, text in rows)

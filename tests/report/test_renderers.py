@@ -127,3 +127,13 @@ def test_the_rule_reference_is_up_to_date():
     assert (ROOT / "docs" / "rules.md").read_text() == reference_page(all_rules()), (
         "run `make docs`"
     )
+
+
+def test_another_targets_doubt_stays_out_of_the_grid():
+    source = CHECKPOINTS / "ct-w4a16-g128-sym"
+    alone = repack.check(source, depth="headers", gpu="a100").to_markdown()
+    targets = ["gpu=a100", "gpu=a100,engine=vllm==9.0"]
+    both = repack.check(source, depth="headers", target=targets).to_markdown()
+    assert "INCOMPLETE" in both and "```\nvllm serve" in both
+    [row] = (line for line in alone.splitlines() if line.startswith("| A100 |"))
+    assert "runs" in row and row in both

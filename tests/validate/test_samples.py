@@ -321,6 +321,7 @@ def test_hub_repos_are_sampled_by_ranges(hub, tmp_path, scheme):
     assert (finding.code, finding.modules) == ("foreign-module", (down.name,))
     assert sorted(report.comparison.errors.values())[-2] < 0.005
     assert report.to_dict()["base"]["source"] == "acme/base"
+    assert "Sampled: weights." in repr(report)
     assert all("Range" in request.headers for request in hub.seen("GET .*safetensors"))
 
 

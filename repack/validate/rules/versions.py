@@ -53,11 +53,21 @@ def legacy_config(subject: Subject) -> Iterator[Problem]:
 def transformers_misreads(subject: Subject) -> Iterator[Problem]:
     """transformers 5 loads this format as garbage, or stops with a misleading error.
 
-    It has no reader for the sparse formats, drops the per-tensor scales of `quant_method: fp8`,
-    and multiplies by GPTQModel's FP8 scales where they divide.
+    It has no reader for the sparse formats, drops the scales of ModelOpt's FP8 and MXFP8 and the
+    per-tensor ones of `quant_method: fp8`, and multiplies by GPTQModel's FP8 scales where they
+    divide. It does not apply rotations at run time.
     """
-    if fault := subject.model.method.transformers_fault():
+    method = subject.model.method
+    if fault := method.transformers_fault():
         yield Problem(WRONG_NUMBERS, fault, readers=(TRANSFORMERS,))
+    if method.rotations:
+        yield Problem(
+            WRONG_NUMBERS,
+            "transformers 5 leaves out the rotations that these weights need at run time, and "
+            "gives garbage without an error.",
+            readers=(TRANSFORMERS,),
+            remedy="To measure it, use `repack eval`, which applies them.",
+        )
 
 
 @header_rule("warning", remedy="List each module under both of its names.", needs_geometry=True)
