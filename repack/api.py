@@ -20,8 +20,8 @@ from repack.validate.catalog import find_rule
 from repack.validate.check import check_forward_pass, check_headers, check_weights
 from repack.validate.finding import STAGES, Stage
 from repack.validate.fleet import Outcomes
-from repack.validate.probe.imports import import_probe
 from repack.validate.probe.options import ProbeOptions
+from repack.validate.probe.run import import_probe
 from repack.validate.subject import Subject
 from repack.workers import Progress, no_progress, start_workers
 
@@ -119,7 +119,7 @@ def check(
     probe = partial(check_forward_pass, options=options, progress=progress, announce=announce)
     outcomes = outcomes.after(probe, runs_model=True)
     if endpoint:
-        from repack.validate.probe.served import check_endpoint
+        from repack.validate.probe.endpoint import check_endpoint
 
         outcomes = outcomes.after(partial(check_endpoint, url=endpoint, progress=progress))
     return Report.of(outcomes, strict, comparison, ignored)

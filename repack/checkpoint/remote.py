@@ -34,7 +34,7 @@ from repack.checkpoint.store import FolderStore, top_level
 from repack.errors import HubError, SourceError, UsageError
 
 
-class _Entry(msgspec.Struct):
+class _TreeEntry(msgspec.Struct):
     type: str
     path: str
     size: int = 0
@@ -214,11 +214,11 @@ def _cached_tree(repo_id: str, commit: str) -> Mapping[str, int]:
 def _fetch_tree(repo_id: str, commit: str) -> Mapping[str, int]:
     """`HfApi.list_repo_tree` can wait out a rate limit for 25 minutes."""
     url: str | None = f"{constants.ENDPOINT}/api/models/{repo_id}/tree/{commit}?recursive=true"
-    entries: list[_Entry] = []
+    entries: list[_TreeEntry] = []
     while url:
         response = get_session().get(url, headers=build_hf_headers())
         hf_raise_for_status(response)
-        entries += msgspec.convert(response.json(), list[_Entry])
+        entries += msgspec.convert(response.json(), list[_TreeEntry])
         url = response.links.get("next", {}).get("url")
     return {entry.path: entry.size for entry in entries if entry.type == "file"}
 

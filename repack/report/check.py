@@ -10,6 +10,7 @@ from repack.engines.problem import Verdict
 from repack.engines.serving import serve_command
 from repack.engines.target import Target
 from repack.report.document import (
+    VERDICT_TONES,
     Block,
     Bullets,
     Command,
@@ -17,7 +18,6 @@ from repack.report.document import (
     Facts,
     Plot,
     Table,
-    Tone,
     Toned,
 )
 from repack.report.plot import by_layer
@@ -28,8 +28,6 @@ from repack.validate.fleet import Outcomes
 from repack.validate.probe.result import ProbeResult
 from repack.validate.samples.result import BaseComparison
 from repack.validate.subject import Subject
-
-_TONES: dict[Verdict, Tone] = {"pass": "good", "fail": "bad", "incomplete": "warn"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -123,8 +121,12 @@ class Report(Result):
             "sparsity": self._sparsity(),
             "notes": self._notes(),
             "serve": self.serve_command if self.verdict == "pass" else None,
-            "targets": [each._target_dict() for each in self.by_target or [self]],
+            "targets": [each._target_dict() for each in self._each_target],
         }
+
+    @property
+    def _each_target(self) -> tuple["Report", ...]:
+        return self.by_target or (self,)
 
     def _target_dict(self) -> Json:
         return {
@@ -162,25 +164,24 @@ class Report(Result):
             passing = [each for each in self.by_target if each.verdict == "pass"]
             blocks += (Command(f"To serve it on {e.target}", e.serve_command) for e in passing)
             serve = None
-        verdict = Toned(self._headline(), _TONES[self.verdict])
+        verdict = Toned(self._headline(), VERDICT_TONES[self.verdict])
         return Document(f"repack check {self.source}", verdict, blocks, serve)
 
-    def illustrated(self) -> Document:
+    def page_blocks(self) -> list[Block]:
         from repack.report.inspection import grid
         from repack.rewrite.support_matrix import TP_SIZES, support_matrix, usual_gpus
 
-        document, target = self.document(), self.target
-        own = self.by_target[0] if self.by_target else self
+        own, target = self._each_target[0], self.target
         stored = tuple(finding for finding in own.findings if finding.stage != "probe")
         gpus = dict.fromkeys(filter(None, [target.gpu, *usual_gpus()]))
         cells = support_matrix(self.subject, stored, list(gpus), sorted({*TP_SIZES, target.tp}))
-        return replace(document, blocks=[*document.blocks, grid(cells, target), *self._plots()])
+        return [grid(cells, target), *self._plots()]
 
     def _fleet_table(self) -> Iterator[Table]:
         rows = [
             (
                 Toned(str(each.target)),
-                Toned(each.verdict, _TONES[each.verdict]),
+                Toned(each.verdict, VERDICT_TONES[each.verdict]),
                 Toned(_context(each.memory)),
                 Toned(describe_kernels(each.kernels)),
             )
@@ -202,7 +203,7 @@ class Report(Result):
                 "The weights were only sampled. `--depth weights` downloads the model, and scans "
                 "every value too."
             )
-        notes = (n for each in self.by_target or [self] for n in each.subject.prediction.notes)
+        notes = (n for each in self._each_target for n in each.subject.prediction.notes)
         return [*self.remarks, *compared, *dict.fromkeys(notes)]
 
     @property

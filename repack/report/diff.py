@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from repack import wording
 from repack.checkpoint.json_file import Json
@@ -76,9 +76,8 @@ class Diff(Result):
         )
         return Document(f"repack diff {self.a} {self.b}", verdict, blocks)
 
-    def illustrated(self) -> Document:
-        document = self.document()
-        return replace(document, blocks=[*document.blocks, error_plot(self.comparison)])
+    def page_blocks(self) -> list[Plot]:
+        return [error_plot(self.comparison)]
 
 
 def error_table(comparison: Comparison, title: str) -> Table:

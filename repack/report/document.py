@@ -10,6 +10,13 @@ from repack.version import __version__
 
 Tone = Literal["good", "warn", "bad", "plain"]
 
+VERDICT_TONES: dict[str, Tone] = {
+    "pass": "good",
+    "fixable": "warn",
+    "incomplete": "warn",
+    "fail": "bad",
+}
+
 
 class Toned(NamedTuple):
     text: str

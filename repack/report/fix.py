@@ -91,10 +91,8 @@ class FixResult(Result):
             f"repack fix {draft.source_index.model.label}", self._verdict(), blocks, command
         )
 
-    def illustrated(self) -> Document:
-        document = self.document()
-        plots = [error_plot(self.outcome.proof)] if self.outcome else []
-        return replace(document, blocks=[*document.blocks, *plots])
+    def page_blocks(self) -> list[Block]:
+        return [error_plot(self.outcome.proof)] if self.outcome else []
 
     def _verdict(self) -> Toned:
         unchanged = "" if self.steps else "Nothing needed changing. "

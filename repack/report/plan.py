@@ -11,10 +11,17 @@ from repack.engines.fleet import fleet_flags
 from repack.engines.problem import Verdict
 from repack.engines.target import Target
 from repack.planning.options import Option
-from repack.report.document import Block, Bullets, Command, Document, Facts, Table, Tone, Toned
+from repack.report.document import (
+    VERDICT_TONES,
+    Block,
+    Bullets,
+    Command,
+    Document,
+    Facts,
+    Table,
+    Toned,
+)
 from repack.report.result import STAMP, Result
-
-_TONES: dict[str, Tone] = {"pass": "good", "fixable": "warn", "incomplete": "warn"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,7 +67,7 @@ class Advice(Result):
                 Bullets(f"Ignore, for {best.candidate.name}", best.model.method.raw["ignore"])
             )
             written = f" Its recipe is in {self.recipe}." if self.recipe else ""
-            verdict = Toned(f"Best: {best.candidate.name}.{written}", _TONES[best.verdict])
+            verdict = Toned(f"Best: {best.candidate.name}.{written}", VERDICT_TONES[best.verdict])
             words = ["fix", "QUANTIZED", "OUT"] if best.padding else ["check", "QUANTIZED"]
             line = shlex.join(["repack", *words, *fleet_flags(self.targets)])
             command = Command("After quantizing", line)
@@ -108,7 +115,7 @@ def _row(option: Option) -> list[Toned]:
     names = (n for kernels in option.kernels for each in kernels.values() for n in each.split("+"))
     return [
         Toned(option.candidate.name),
-        Toned(option.verdict, _TONES[option.verdict]),
+        Toned(option.verdict, VERDICT_TONES[option.verdict]),
         Toned(wording.size(option.nbytes)),
         Toned(f"{min(contexts):,}" if contexts else ""),
         Toned(", ".join(name for name in dict.fromkeys(names) if name != "unquantized")),

@@ -2,9 +2,11 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import replace
 
 from repack.checkpoint.json_file import Json, with_nulls
-from repack.report.document import Document
+from repack.report.document import Block, Document
 from repack.version import __version__
 
 SCHEMA = 1
@@ -20,9 +22,13 @@ class Result(ABC):
     @abstractmethod
     def document(self) -> Document: ...
 
-    def illustrated(self) -> Document:
-        """The document with whatever more a page has room for."""
-        return self.document()
+    def page_blocks(self) -> Iterable[Block]:
+        """What Markdown and HTML have room for, and a terminal has not."""
+        return ()
+
+    def _page(self) -> Document:
+        document = self.document()
+        return replace(document, blocks=[*document.blocks, *self.page_blocks()])
 
     def to_json(self) -> str:
         return json.dumps(with_nulls(self.to_dict()), indent=2)
@@ -30,18 +36,18 @@ class Result(ABC):
     def to_markdown(self) -> str:
         from repack.report import markdown
 
-        return markdown.render(self.illustrated())
+        return markdown.render(self._page())
 
     def to_html(self) -> str:
         """One self-contained page."""
         from repack.report import html
 
-        return html.render_page(self.illustrated())
+        return html.render_page(self._page())
 
     def _repr_html_(self) -> str:
         from repack.report import html
 
-        return html.render_fragment(self.illustrated())
+        return html.render_fragment(self._page())
 
     def __repr__(self) -> str:
         import click

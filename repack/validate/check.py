@@ -14,6 +14,7 @@ from repack.errors import CheckpointError, UnsupportedError
 from repack.validate.finding import STAGES, Finding, Stage
 from repack.validate.probe.options import ProbeOptions
 from repack.validate.probe.result import ProbeResult
+from repack.validate.probe.run import run_probe
 from repack.validate.rule import judge
 from repack.validate.rules.memory import memory_problems
 from repack.validate.scan.run import ModuleStatistics, scan_weights
@@ -104,8 +105,6 @@ def check_forward_pass(
     damaged = any(not module.reading.decodable for module in subject.model.modules.values())
     if gap := _why_no_values(subject) or ("some weights cannot be decoded" if damaged else None):
         return outcome.extended("probe", [], gap)
-    from repack.validate.probe.run import run_probe
-
     try:
         result, findings = run_probe(subject, options, progress, announce)
     except (UnsupportedError, CheckpointError) as error:

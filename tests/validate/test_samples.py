@@ -95,7 +95,9 @@ def test_each_kind_of_damage_names_its_module_and_no_other(tmp_path, scheme):
         expected = {module.name, other.name} if kind == "swapped" else {module.name}
         assert set().union(*found.values()) == expected, kind
         assert CODES[kind] in found or kind == "zeroed", kind
-        assert repack.check(copy, base=base, depth="weights").verdict == "fail", kind
+        report = repack.check(copy, base=base, depth="weights")
+        assert report.verdict == "fail", kind
+        assert ("See layers 1 and 2." in report.to_json()) == (kind == "swapped")
 
 
 @pytest.mark.parametrize(

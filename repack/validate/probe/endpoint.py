@@ -1,6 +1,7 @@
 """Asks a running OpenAI-compatible server for samples, with prompts from one token to hundreds."""
 
 import os
+from dataclasses import replace
 from pathlib import PurePath
 from typing import TypeVar
 from urllib.parse import urlsplit
@@ -11,9 +12,12 @@ from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from repack.checkpoint.json_file import Json
 from repack.checkpoint.source import is_hub_id
 from repack.errors import UnsupportedError
+from repack.validate.check import Outcome
 from repack.validate.probe import text
 from repack.validate.probe.result import Completion, ProbeResult
 from repack.validate.probe.text import Prompt
+from repack.validate.rules.probe import judge_probe
+from repack.validate.subject import Subject
 from repack.workers import Progress
 
 KEY_VARIABLE = "REPACK_ENDPOINT_KEY"
@@ -55,6 +59,20 @@ class _Models(msgspec.Struct):
 
 class _RefusedError(UnsupportedError):
     pass
+
+
+def check_endpoint(subject: Subject, outcome: Outcome, url: str, progress: Progress) -> Outcome:
+    """Adds what the server writes, whether or not the checkpoint could be run here."""
+    try:
+        served = sample_endpoint(url, subject.model.label, progress)
+    except UnsupportedError as error:
+        gaps = filter(None, (outcome.gaps.get("probe"), str(error)))
+        return outcome.extended("probe", [], "; ".join(gaps))
+    local = outcome.probe or ProbeResult(notes=["Only the endpoint was probed."])
+    result = replace(
+        local, endpoint_samples=served.endpoint_samples, notes=local.notes + served.notes
+    )
+    return replace(outcome.extended("probe", judge_probe(subject, served)), probe=result)
 
 
 def sample_endpoint(url: str, label: str, progress: Progress) -> ProbeResult:

@@ -10,6 +10,7 @@ COLLAPSED_SHARE = 0.75
 CLEAR_EXCESS = 1.25
 DOUBTFUL_EXCESS = 1.5
 RUINED_EXCESS = 2.0
+SHORTEST_LOOP = 16  # characters
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,18 @@ class Completion:
     finished: bool = False
     """The model ended the output itself."""
 
+    @property
+    def is_looping(self) -> bool:
+        """Whether all but the start of the output is one piece, said again and again."""
+        return not self.finished and _repeats(self.output[len(self.output) // 4 :], times=3)
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether the output is one token from its start. A server hides special ones."""
+        if self.finished or self.output.isspace():  # small healthy models run into blank lines
+            return False
+        return not self.output or _repeats(self.output[1:], times=12)
+
 
 @dataclass(frozen=True)
 class Divergence:
@@ -94,7 +107,7 @@ class Divergence:
     perplexity_ratio: float
     perplexity_ratio_error: float
     diverging_layer: str | None
-    """The layer that adds most to the difference between their hidden states."""
+    """The first layer at which the difference between their hidden states jumps."""
 
 
 @dataclass
@@ -192,6 +205,11 @@ def quote(text: str, most: int = 120) -> str:
     return repr(text if len(text) <= most else text[:most] + "...")
 
 
+def _repeats(text: str, times: int) -> bool:
+    periods = range(1, len(text) // times + 1)
+    return len(text) >= SHORTEST_LOOP and any(text[p:] == text[:-p] for p in periods)
+
+
 def _comparison_facts(base: Divergence) -> list[tuple[str, str]]:
     tail = f"median {base.kl_median:.3g}, 99th percentile {base.kl_p99:.3g}, most {base.kl_max:.3g}"
     rows = [
@@ -199,7 +217,7 @@ def _comparison_facts(base: Divergence) -> list[tuple[str, str]]:
         ("Same top token", f"{base.top1_agreement:.1%} ± {base.top1_agreement_error:.1%}"),
         ("Perplexity ratio", _figure(base.perplexity_ratio, base.perplexity_ratio_error)),
     ]
-    return rows + ([("Diverges most at", base.diverging_layer)] if base.diverging_layer else [])
+    return rows + ([("Diverges at", base.diverging_layer)] if base.diverging_layer else [])
 
 
 def _figure(value: float, error: float) -> str:

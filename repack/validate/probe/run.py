@@ -1,9 +1,11 @@
 """The probe stage: measure, then judge."""
 
+import importlib
+import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from repack.validate.finding import Finding
-from repack.validate.probe.imports import import_probe
 from repack.validate.probe.options import ProbeOptions
 from repack.validate.probe.result import ProbeResult
 from repack.validate.probe.text import read_user_text
@@ -26,3 +28,17 @@ def run_probe(
 
     result = measure(subject, options, user_text, progress, announce)
     return result, judge_probe(subject, result, options)
+
+
+def import_probe(device: str) -> None:
+    """Seconds of imports, which other work can overlap.
+
+    A GPU starts meanwhile, unless the program had torch already, and may have chosen one.
+    """
+    is_fresh = "torch" not in sys.modules
+    from repack.runtime.device import start_device
+
+    with ThreadPoolExecutor(1) as aside:
+        if is_fresh:
+            aside.submit(start_device, device)
+        importlib.import_module("repack.validate.probe.measure")

@@ -53,7 +53,9 @@ def compare(
         log_ratio, log_error = _mean_and_error(losses - base_losses, weights)  # the text cancels
         ratio = float(np.exp(log_ratio))
         median, p99, most = np.percentile(kl, [50, 99, 100]).tolist()
-        steps = np.diff([0, *layers.values()])
+        steps = np.nan_to_num(np.diff([0, *layers.values()]))
+    # The last layers magnify an error that came earlier.
+    jumps = (name for name, step in zip(layers, steps, strict=True) if step > steps.max() / 2 > 0)
     return Divergence(
         *_mean_and_error(kl, weights),
         median,
@@ -62,7 +64,7 @@ def compare(
         *_mean_and_error(guesses == base_guesses, weights),
         ratio,
         ratio * log_error,
-        list(layers)[steps.argmax()] if steps.any() else None,
+        next(jumps, None),
     )
 
 

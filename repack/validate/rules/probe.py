@@ -17,7 +17,6 @@ from repack.engines.problem import (
 from repack.validate.base_model import tokenizer_change
 from repack.validate.finding import Finding
 from repack.validate.probe.gate import RUINED_KL, Gate
-from repack.validate.probe.loops import is_looping, is_stuck
 from repack.validate.probe.options import ProbeOptions
 from repack.validate.probe.result import (
     CLEAR_EXCESS,
@@ -294,7 +293,7 @@ def far_from_base(probed: Probed) -> Iterator[Problem]:
             )
         return
     layers = [base.diverging_layer] if base.diverging_layer else []
-    where = f" It diverges most at {layers[0]}." if layers else ""
+    where = f" It diverges at {layers[0]}." if layers else ""
     kl = f"KL divergence from the base is {base.kl_mean:.3g} nats"
     tail = f"They agree on {base.top1_agreement:.0%} of top tokens.{where}"
     if gate.max_kl is None and base.kl_mean > gate.warning_kl:
@@ -327,7 +326,7 @@ def endpoint_degenerate(probed: Probed) -> Iterator[Problem]:
         yield Problem(
             WRONG_NUMBERS, f"The server writes nothing for any of {len(samples)} prompts."
         )
-    elif stuck := [sample for sample in samples if is_stuck(sample)]:
+    elif stuck := [sample for sample in samples if sample.is_stuck]:
         lengths = sorted(len(sample.prompt) for sample in stuck)
         span = " to ".join(dict.fromkeys(f"{length:,}" for length in (lengths[0], lengths[-1])))
         yield Problem(
@@ -356,7 +355,7 @@ def endpoint_other_model(probed: Probed) -> Iterator[Problem]:
 
 
 def _loops(samples: list[Completion]) -> Problem | None:
-    looping = [sample for sample in samples if is_looping(sample)]
+    looping = [sample for sample in samples if sample.is_looping]
     if 2 * len(looping) <= len(samples):
         return None
     return Problem(

@@ -26,12 +26,13 @@ from repack.validate.samples.reordering import is_mispacked
 from repack.validate.samples.result import Reason
 from repack.validate.samples.sample import relative_error
 from repack.validate.samples.sampling import Sampling
-from repack.wording import layer_of, name_pattern
+from repack.wording import layer_of, listing, name_pattern
 
 SAME_SIGNS = 0.85
 """This share of equal signs shows which of the base's modules a misplaced one is."""
 
 MOST_SEARCHES = 256
+MOST_LAYERS = 16
 
 VECTOR_DRIFT = 0.01
 VECTOR_DAMAGE = 0.1
@@ -80,7 +81,7 @@ class Diagnosis:
         self._model, self._layers, self._all_vectors = model, layers, vectors
         self._sampling = sampling
         self._all = [match for layer in layers for match in layer.modules]
-        self._outer = [match for match in self._all if match.pair.is_vocabulary]
+        self._outer = [match for match in self._all if match.pair.is_outside_layers]
         self._was_rounded_again = has_lossy_step(model.checkpoint.store)
         self._is_smoothed = any(layer.is_smoothed for layer in layers)
         self._vectors = self._vector_errors(with_smoothed=not self._is_smoothed)
@@ -107,7 +108,15 @@ class Diagnosis:
         elif self._is_base_the_copy():
             found.append(SWAPPED)
         problems = merge(filter(None, found))
-        return [replace(each, readers=readers_of(self._model, each.modules)) for each in problems]
+        return [self._located(problem) for problem in problems]
+
+    def _located(self, problem: Problem) -> Problem:
+        """A report puts `*` for the numbers of layers, which matter if only some are at fault."""
+        layers, message = set(map(layer_of, problem.modules)) - {""}, problem.message
+        if 1 < len(layers) < len(self._by_layer) - 1:
+            numbers = sorted({int(layer.split(".")[-2]) for layer in layers})
+            message += f" See layers {listing(numbers, most=MOST_LAYERS)}."
+        return replace(problem, message=message, readers=readers_of(self._model, problem.modules))
 
     def _vector_errors(self, *, with_smoothed: bool) -> dict[VectorPair, float]:
         errors: dict[VectorPair, float] = {}
@@ -141,7 +150,7 @@ class Diagnosis:
             return {Reason.RETRAINED: [match.name for match in self._all]}
         if self._is_mispacked:
             return {}
-        quantized = [m for m in self._all if m.pair.is_lossy and not m.pair.is_vocabulary]
+        quantized = [m for m in self._all if m.pair.is_lossy and not m.pair.is_outside_layers]
         if quantized and all(name_pattern(m.name) in self._unrelated_kinds for m in quantized):
             return {Reason.UNEXPLAINED: [m.name for m in quantized]}
         return self._transformed_blocks()
@@ -163,7 +172,7 @@ class Diagnosis:
         moved = [error for error in errors if error > CAST_ERROR / 2]
         if self._is_rotated or 2 * len(moved) <= len(errors):
             return False
-        outer = [match.error for match in floats if match.pair.is_vocabulary]
+        outer = [match.error for match in floats if match.pair.is_outside_layers]
         return median(moved) < TRAINING_DRIFT or min(outer, default=0) > CAST_ERROR
 
     def _is_base_the_copy(self) -> bool:

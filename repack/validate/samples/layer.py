@@ -55,10 +55,10 @@ def match_layer(
     pairs: Sequence[Pair], vectors: Sequence[VectorPair], sampling: Sampling
 ) -> LayerMatch:
     with np.errstate(all="ignore"):
-        return _Layer(pairs, vectors, sampling).match()
+        return _LayerMatcher(pairs, vectors, sampling).match()
 
 
-class _Layer:
+class _LayerMatcher:
     def __init__(self, pairs: Sequence[Pair], vectors: Sequence[VectorPair], sampling: Sampling):
         self._sampling = sampling
         self._blocks: dict[str, list[Pair]] = defaultdict(list)
@@ -95,14 +95,16 @@ class _Layer:
             samples[pair], smoothings[pair] = self._unsmoothed(pair, sample)
         matches = {pair: match_module(pair, sample) for pair, sample in samples.items()}
         if output and any(match.state == "rescaled" for match in matches.values()):
-            self._settle_trades(samples, matches, output)
+            self._undo_smoothing_between(samples, matches, output)
         for pair, match in matches.items():
             if (smoothing := smoothings[pair]) and match.state == "matches":
-                self._excuse_norm(smoothing)
+                self._account_for_norm(smoothing)
                 self._result.is_smoothed |= _is_clearly_nearer(samples[pair], stored[pair])
             if match.state == "matches" and not (pair in moved or self._result.is_smoothed):
                 match.rounds_base = rounds_base(pair, stored[pair], self._sampling)
-            self._excuse_bias(pair, samples[pair], has_moved=pair in moved and pair is not output)
+            self._account_for_bias(
+                pair, samples[pair], has_moved=pair in moved and pair is not output
+            )
         self._result.modules += matches.values()
 
     def _unsmoothed(self, pair: Pair, sample: Sample) -> tuple[Sample, Smoothing | None]:
@@ -117,35 +119,35 @@ class _Layer:
         best = min(tied.tolist(), key=lambda place: options[place].distance)
         return options[best], fitting[best - 1] if best else None
 
-    def _settle_trades(
+    def _undo_smoothing_between(
         self, samples: dict[Pair, Sample], matches: dict[Pair, ModuleMatch], output: Pair
     ) -> None:
         """Smoothing divides a module's rows by what it multiplies the output's columns by."""
         last, end = samples[output], matches[output]
-        trades = {}
+        smoothed_rows = {}
         for pair, sample in samples.items():
             fed = self._fed_columns(pair, sample.rows, output.shape[1])
             is_seen = np.isin(fed, last.columns[last.related_columns]) & sample.related_rows
             if pair is not output and is_seen.any():
                 opposite = last.column_gains[np.searchsorted(last.columns, fed[is_seen])]
                 drift = np.log(sample.row_gains[is_seen] * opposite)
-                trades[pair] = drift, np.where(fed >= 0, sample.row_gains, 1)[:, None]
+                smoothed_rows[pair] = drift, np.where(fed >= 0, sample.row_gains, 1)[:, None]
 
         def undo(pair: Pair) -> None:
-            factors = last.column_gains if pair is output else trades[pair][1]
+            factors = last.column_gains if pair is output else smoothed_rows[pair][1]
             matches[pair] = match_module(pair, samples[pair].expecting(factors))
 
-        related = [pair for pair in trades if matches[pair].is_related and end.is_related]
+        related = [pair for pair in smoothed_rows if matches[pair].is_related and end.is_related]
         if related:
-            feeder = min(related, key=lambda pair: np.abs(trades[pair][0]).mean())
-            if _cancels(trades[feeder][0]):
+            feeder = min(related, key=lambda pair: np.abs(smoothed_rows[pair][0]).mean())
+            if _cancels(smoothed_rows[feeder][0]):
                 undo(feeder)
                 undo(output)
                 self._result.is_smoothed = True
                 return
-        suspects = [pair for pair in trades if matches[pair].state == "rescaled"]
+        suspects = [pair for pair in smoothed_rows if matches[pair].state == "rescaled"]
         if end.state == "rescaled" and suspects:
-            feeder = min(suspects, key=lambda pair: trades[pair][0].std())
+            feeder = min(suspects, key=lambda pair: smoothed_rows[pair][0].std())
             matches[feeder].partner, end.partner = output.name, feeder.name
         elif not end.is_related:  # what is damaged cannot vouch for its neighbour, or accuse it
             for pair, sample in samples.items():
@@ -164,7 +166,7 @@ class _Layer:
             return fed
         return np.full_like(rows, -1)
 
-    def _excuse_norm(self, smoothing: Smoothing) -> None:
+    def _account_for_norm(self, smoothing: Smoothing) -> None:
         if (norm := smoothing.norm) in self._errors:
             self._result.smoothed_norms[norm] = self._errors.pop(norm)
             if not smoothing.adds_one:
@@ -175,7 +177,7 @@ class _Layer:
                 error = relative_error(ours * smoothing.factors, theirs)
                 self._errors[bias] = min(self._errors[bias], error)
 
-    def _excuse_bias(self, pair: Pair, sample: Sample, *, has_moved: bool) -> None:
+    def _account_for_bias(self, pair: Pair, sample: Sample, *, has_moved: bool) -> None:
         """A bias goes with its module's rows, whether they were smoothed or sorted."""
         bias = self._by_name.get(f"{pair.name}.bias")
         if bias in self._errors and len(bias.values[0]) == pair.shape[0]:

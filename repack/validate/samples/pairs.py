@@ -77,7 +77,7 @@ class Pair:
         return not (self.is_lossy or (self.theirs.spec and self.theirs.spec.encoding.weights))
 
     @property
-    def is_vocabulary(self) -> bool:
+    def is_outside_layers(self) -> bool:
         return not layer_of(self.name)
 
     def our_rows(self, rows: Array) -> Array:

@@ -29,7 +29,7 @@ class Sampling:
             is_remote and is_stored_by_columns(side.weight()) for side, is_remote in sides
         )
         height, width = pair.shape
-        rows = self.bands.rows(height, inner=pair.is_vocabulary)
+        rows = self.bands.rows(height, inner=pair.is_outside_layers)
         return rows, self.bands.columns(width) if is_banded else np.arange(width)
 
     def take(self, pair: Pair, our_rows: Array | None = None) -> Sample:

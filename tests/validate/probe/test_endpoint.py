@@ -7,7 +7,6 @@ import pytest
 import repack
 from repack.errors import UnsupportedError
 from repack.validate.probe.endpoint import KEY_VARIABLE, sample_endpoint
-from repack.validate.probe.loops import is_looping, is_stuck
 from repack.validate.probe.result import Completion
 from repack.workers import no_progress
 from tests.support.editing import edit_json
@@ -122,7 +121,8 @@ def test_a_reply_of_another_shape_is_explained(reply, server):
     ],
 )
 def test_what_counts_as_stuck(output, loops, stuck):
-    assert (is_looping(Completion("", output)), is_stuck(Completion("", output))) == (loops, stuck)
+    sample = Completion("", output)
+    assert (sample.is_looping, sample.is_stuck) == (loops, stuck)
 
 
 @pytest.mark.parametrize("source", ["", "config.json"])
