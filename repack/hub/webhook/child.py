@@ -26,6 +26,7 @@ from repack.model.model import read_model
 from repack.model.opening import open_sound
 from repack.report import markdown
 from repack.report.check import Report
+from repack.validate.base_model import base_mismatch
 
 
 def main(request_file: Path, reply_file: Path) -> None:
@@ -96,18 +97,21 @@ def _find_base(pushed: Checkpoint) -> tuple[Checkpoint | None, tuple[str, ...]]:
         name = base_in_card(pushed.store)
     except UsageError:
         return None, ()
-    if not read_model(pushed).method.raw:  # the card of a fine-tune names a base too
+    if not (model := read_model(pushed)).method.raw:  # the card of a fine-tune names a base too
         return None, ()
+    why: str | None = "it is missing, closed or damaged"
     try:
         repo = look_up(name, None)
         if not repo.private or _may_show_private(pushed.store.label, repo.repo_id):
-            base = read_checkpoint(RemoteStore(repo.repo_id, repo.commit))
-            return open_sound(base).checkpoint, ()
+            base = open_sound(read_checkpoint(RemoteStore(repo.repo_id, repo.commit)))
+            why = base_mismatch(model, base) if base.checkpoint.tensors else "it has no safetensors"
+            if why is None:
+                return base.checkpoint, ()
     except HubUnavailableError:
         raise
     except RepackError:
         pass
-    return None, (f"It was not compared with its base, as {name} is missing, closed or damaged.",)
+    return None, (f"It was not compared with its base, {name}, as {why}.",)
 
 
 def _may_show_private(pushed: str, base: str) -> bool:

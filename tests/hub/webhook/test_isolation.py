@@ -11,6 +11,8 @@ from repack.hub.webhook.isolation import CheckRequest, check_in_child
 from repack.hub.webhook.settings import WebhookSettings
 from tests.support.editing import copy_checkpoint, edit_tensors
 from tests.support.hub_models import HEALTHY, files_of
+from tests.support.paths import CHECKPOINTS
+from tests.support.synthetic import llama, write_checkpoint
 
 NAME = "acme/model"
 
@@ -124,3 +126,11 @@ def test_the_cards_base_is_sampled_if_the_repos_readers_may_see_it(
     assert ("rescaled-module" in checked.markdown) == (verdict == "fail")
     assert ("not compared with its base" in checked.markdown) == bool(base)
     assert not any("acme/base" in each.path for each in downloads(hub))
+
+
+def test_a_cards_base_of_another_size_leaves_the_verdict_alone(check, hub, tmp_path):
+    hub.add_repo("acme/base", files_of(write_checkpoint(tmp_path / "b", llama(hidden_size=512))))
+    shutil.rmtree(tmp_path / "b")
+    files = files_of(CHECKPOINTS / "ct-w4a16-g128-sym")
+    checked = check(files | {"README.md": b"---\nbase_model: acme/base\n---\n"})
+    assert checked.verdict == "pass" and "not compared with its base" in checked.markdown
