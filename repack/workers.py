@@ -1,16 +1,15 @@
 """Runs independent tasks on local processes or a Dask cluster, and reports their progress."""
 
 import os
-import queue
-import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from repack.errors import ClusterError, MissingExtraError, UsageError
+from repack.cluster import Cluster, connect
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -20,11 +19,6 @@ Progress = Callable[[str, int, int], None]
 
 BATCH_BYTES = 64 << 20
 BATCH_ITEMS = 512
-CONNECT_SECONDS = 10
-POLL_SECONDS = 1
-RESTART_SECONDS = 20
-
-_NO_SCHEDULER = "--scheduler: the connection to the Dask scheduler was lost."
 
 
 def no_progress(label: str, done: int, total: int) -> None:
@@ -34,7 +28,7 @@ def no_progress(label: str, done: int, total: int) -> None:
 @dataclass(frozen=True)
 class Workers:
     progress: Progress = no_progress
-    cluster: Any = None
+    cluster: Cluster | None = None
     meanwhile: Callable[[], object] | None = None
     """What this process can do while it waits for the others. It may be called again."""
 
@@ -50,10 +44,10 @@ class Workers:
         On a cluster the task and the items must too, and an item may run twice.
         """
         batches = list(_batches(items, nbytes))
-        run_all = self._run_on_cluster if self.cluster else _run_here
+        run_all = self.cluster.run if self.cluster else _run_here
         results: dict[int, list[Result]] = {}
         done, total = 0, sum(size for _, size in batches)
-        finished = run_all(task, [batch for batch, _ in batches])
+        finished = run_all(partial(_run_batch, task), [batch for batch, _ in batches])
         with ThreadPoolExecutor(1) as aside, closing(finished):
             for number, batch_results in finished:
                 if self.meanwhile and not results and len(batches) > 1:
@@ -63,69 +57,9 @@ class Workers:
                 self.progress(label, done, total)
         return [result for number in sorted(results) for result in results[number]]
 
-    def _run_on_cluster(
-        self, task: Callable[[Item], Result], batches: list[list[Item]]
-    ) -> Generator[tuple[int, list[Result]]]:
-        executor = self.cluster.get_executor(pure=False)
-        futures: dict[Future[list[Result]], int] = {}
-        finished: queue.SimpleQueue[Future[list[Result]]] = queue.SimpleQueue()
-        try:
-            with self._naming_outages():
-                for number, batch in enumerate(batches):
-                    future = executor.submit(_run_batch, task, batch)
-                    futures[future] = number
-                    future.add_done_callback(finished.put)
-                for _ in batches:
-                    future = self._next(finished)
-                    yield futures[future], future.result()
-        finally:
-            for future in futures:
-                future.cancel()
-
     def require_visible(self, path: Path) -> None:
-        """Refuse a cluster that does not share this machine's view of `path`."""
-        if self.cluster is None:
-            return
-        with self._naming_outages():
-            blind = [worker for worker, seen in self.cluster.run(path.exists).items() if not seen]
-        if blind:
-            raise UsageError(
-                f"The Dask worker at {blind[0]} cannot see {path}. "
-                "Every worker needs the same files at the same paths."
-            )
-
-    def _next(self, finished: "queue.SimpleQueue[Future[Result]]") -> Future[Result]:
-        """Dask waits for ever for a worker to come back, so look at the cluster meanwhile."""
-        while True:
-            try:
-                return finished.get(timeout=POLL_SECONDS)
-            except queue.Empty:
-                if self.cluster.status != "running":
-                    raise ClusterError(_NO_SCHEDULER) from None
-            try:
-                self.cluster.wait_for_workers(1, timeout=RESTART_SECONDS)
-            except TimeoutError:
-                raise ClusterError(
-                    f"--scheduler: the Dask cluster has had no workers for {RESTART_SECONDS} s."
-                ) from None
-
-    @contextmanager
-    def _naming_outages(self) -> Iterator[None]:
-        from distributed import KilledWorker
-        from distributed.comm import CommClosedError
-
-        try:
-            yield
-        except KilledWorker:
-            raise ClusterError(
-                "--scheduler: Dask workers keep dying at one task. Their logs have the cause, "
-                "such as too little memory or a file that was cut short."
-            ) from None
-        except Exception as error:
-            is_cut_off = isinstance(error, CommClosedError | CancelledError)
-            if is_cut_off or self.cluster.status != "running":
-                raise ClusterError(_NO_SCHEDULER) from None
-            raise
+        if self.cluster:
+            self.cluster.require_visible(path)
 
 
 @contextmanager
@@ -137,37 +71,19 @@ def start_workers(
     if scheduler is None:
         yield Workers(progress, meanwhile=meanwhile)
     else:
-        with _connect(scheduler) as client:
-            yield Workers(progress, client, meanwhile)
-
-
-def _connect(scheduler: str) -> Any:
-    try:
-        from distributed import Client
-    except ImportError:
-        raise MissingExtraError("--scheduler", "cluster") from None
-    if not re.fullmatch(r"((tcp|tls)://)?[^/\s]+:\d{1,5}", scheduler):
-        raise UsageError(f"--scheduler must be an address like tcp://host:8786, not {scheduler!r}")
-    try:
-        client = Client(scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
-        client.wait_for_workers(1, timeout=CONNECT_SECONDS)
-    except (OSError, ValueError) as error:
-        raise UsageError(f"No Dask scheduler with workers at {scheduler}: {error}") from None
-    return client
+        with connect(scheduler) as cluster:
+            yield Workers(progress, cluster, meanwhile)
 
 
 def _run_here(
-    task: Callable[[Item], Result], batches: list[list[Item]]
-) -> Generator[tuple[int, list[Result]]]:
-    def run(number: int) -> list[Result]:
-        return _run_batch(task, batches[number])
-
-    if (processes := min(_core_count(), len(batches))) > 1:
+    task: Callable[[Item], Result], items: Sequence[Item]
+) -> Generator[tuple[int, Result]]:
+    if (processes := min(_core_count(), len(items))) > 1:
         from repack.forks import run_forked
 
-        yield from run_forked(run, len(batches), processes)
+        yield from run_forked(lambda number: task(items[number]), len(items), processes)
     else:
-        yield from enumerate(map(run, range(len(batches))))
+        yield from enumerate(map(task, items))
 
 
 def _core_count() -> int:

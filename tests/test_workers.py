@@ -78,7 +78,7 @@ def test_results_keep_their_order_and_progress_reaches_the_total():
 @pytest.mark.parametrize("lost", ["workers", "scheduler"])
 def test_a_cluster_that_dies_is_an_error_and_leaves_nothing(source, tmp_path, monkeypatch, lost):
     monkeypatch.setattr(workers, "BATCH_ITEMS", 2)
-    monkeypatch.setattr(workers, "RESTART_SECONDS", 1)
+    monkeypatch.setattr("repack.cluster.RESTART_SECONDS", 1)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     address, local = f"tcp://127.0.0.1:{port}", ["--host", "127.0.0.1", "--no-dashboard"]
@@ -96,7 +96,7 @@ def test_a_cluster_that_dies_is_an_error_and_leaves_nothing(source, tmp_path, mo
         if label == "Writing":
             processes[lost].kill()
 
-    monkeypatch.setattr(workers, "CONNECT_SECONDS", 60)
+    monkeypatch.setattr("repack.cluster.CONNECT_SECONDS", 60)
     try:
         with pytest.raises(repack.ClusterError, match=f"Dask .*{lost}"):
             repack.fix(source, tmp_path / "out", scheduler=address, progress=progress, **OPTIONS)

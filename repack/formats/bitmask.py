@@ -64,6 +64,7 @@ class Bitmask(Format):
         return np.concatenate([[0], *counts]).cumsum()
 
     def mask(self, rows: slice) -> Array:
+        """Which positions are kept."""
         stored = self.parts["bitmask"].array()[rows]
         return np.unpackbits(stored, axis=1, bitorder="little").view(bool)[:, : self.spec.shape[1]]
 

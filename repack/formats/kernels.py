@@ -201,7 +201,8 @@ def _row_buffer(coded: Coded) -> Array:
 @kernel
 def _decode_row(coded: Coded, row: int, buffer: Array) -> Array:
     stop = coded.skip + coded.width
-    _widen(coded.data[row], coded.number, coded.bits, buffer[: stop + (coded.bits == 4) * stop % 2])
+    whole_bytes = stop + stop % 2 if coded.bits == 4 else stop
+    _widen(coded.data[row], coded.number, coded.bits, buffer[:whole_bytes])
     values = buffer[coded.skip : stop]
     if coded.factors.size:
         _scale(coded, row, values, coded.number == INTEGER)
@@ -249,7 +250,7 @@ def _widen(data: Array, number: int, bits: int, out: Array) -> None:
 @kernel
 def _scale(coded: Coded, row: int, values: Array, has_zeros: bool) -> None:
     tile_row, size = (coded.corner[0] + row) // coded.tile[0], coded.tile[1]
-    factors, midpoint = coded.factors[tile_row], float32(has_zeros << coded.bits - 1)
+    factors, midpoint = coded.factors[tile_row], float32(1 << coded.bits - 1 if has_zeros else 0)
     zeros = coded.zero_points[tile_row : tile_row + 1].reshape(-1)
     is_asymmetric = has_zeros and zeros.size > 0
     if coded.groups.size:

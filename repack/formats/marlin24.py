@@ -74,12 +74,6 @@ class Marlin24(Format):
         words = _untile(self._tiles("meta", rows, columns), _meta_order(), rows)
         return unpack(np.ascontiguousarray(words).view(np.uint32), 4, 4 * words.shape[1])
 
-    def mask(self, rows: slice) -> Array:
-        positions = self.positions(rows, slice(0, self.spec.shape[1]))[..., None]
-        offsets = np.arange(4, dtype=np.uint8)
-        kept: Array = ((positions & 3) == offsets) | ((positions >> 2) == offsets)
-        return kept.reshape(len(kept), -1)
-
     @cached_property
     def scales(self) -> Array:
         stored = self.parts["scale_packed"].array()

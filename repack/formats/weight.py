@@ -13,7 +13,7 @@ from repack.formats.coded import E2M1, E4M3, F32, FLOATS, INTEGER, Coded, frozen
 from repack.formats.derived import Reciprocal
 from repack.formats.spec import Quirk, WeightSpec, ceil_div, round_up
 
-STRIP_BYTES = 2 << 20  # small enough for the cache, and large enough that threads seldom meet
+STRIP_BYTES = 2 << 20  # fits in cache, and dwarfs the cost of a NumPy call
 TILE_SIDE = 1040  # not a power of two, whose strides would crowd a few cache sets
 BAND_ROWS = 256
 BAND_COLUMNS = 512
@@ -69,10 +69,6 @@ class Weight(ABC):
     def companions(self) -> Mapping[str, Values]:
         """Global and activation scales, with the names and meanings of compressed-tensors."""
         return {}
-
-    def mask(self, rows: slice) -> Array | None:
-        """Which positions a sparse format keeps, or None if it stores them all."""
-        return None
 
     @property
     def bits(self) -> int:

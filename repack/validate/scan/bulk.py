@@ -100,14 +100,14 @@ def _judge_peak(chunk: Chunk, data: Array, peak: int) -> list[Problem]:
         is_matrix = len(tensor.shape) > 1 and "mask" not in tensor.name
         if not (is_learnt or is_matrix or "scale" in tensor.name or np.isnan(bits.value(peak))):
             return []  # masks and clipping bounds hold infinities on purpose
-        fault, least = damage.NON_FINITE_WEIGHT, bits.non_finite
+        kind, least = damage.NON_FINITE_WEIGHT, bits.non_finite
     elif DTYPE_BITS[tensor.dtype] == 8:
         return []
     elif is_learnt and bits.value(peak) > (LARGEST_WEIGHT if chunk.module else LARGEST_OTHER):
-        fault, least = damage.HUGE_WEIGHT, peak
+        kind, least = damage.HUGE_WEIGHT, peak
     else:
         return []
     first, total = bits.search(data, least)
     position = chunk.start * prod(tensor.shape) // tensor.nbytes + first
     value = float(tensor.array().reshape(-1)[position])
-    return [fault.at(chunk.owner, quote(tensor.name, tensor.shape, position, value), total)]
+    return [kind.at(chunk.owner, quote(tensor.name, tensor.shape, position, value), total)]

@@ -73,17 +73,17 @@ def _judge(model: Model, owner: str, tensor: Tensor, spans: Array) -> Iterator[P
         start, stop = _extended(data, start, stop)
         if stop - start < least:
             continue
-        fault: Problem | None = damage.ZERO_STRETCH
+        kind: Problem | None = damage.ZERO_STRETCH
         if module and weight:
-            fault = _classify(model, module, weight, tensor, slice(start, stop))
-        if fault and _runs_on(tensor, start, stop):
-            fault = damage.HOLE
-        if fault:
+            kind = _classify(model, module, weight, tensor, slice(start, stop))
+        if kind and _runs_on(tensor, start, stop):
+            kind = damage.HOLE
+        if kind:
             detail = (
                 f"{tensor.name} has {wording.count(stop - start, 'zero byte')} in a row, "
                 f"from byte {tensor.offset + start:,} of {tensor.file.name}"
             )
-            yield fault.at(owner, detail)
+            yield kind.at(owner, detail)
             return
 
 

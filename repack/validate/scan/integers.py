@@ -35,16 +35,15 @@ def check_zero_points(weight: Format) -> Iterator[Problem]:
         return
     scheme, quirks, name = weight.spec.scheme, weight.spec.encoding.quirks, weight.module
     is_v1 = isinstance(weight, Gptq) and Quirk.V2_ZEROS not in quirks
-    if _holds_only(weight, scheme.midpoint - is_v1):
+    as_v1, as_v2 = scheme.midpoint - 1, scheme.midpoint
+    usual, other = (as_v1, as_v2) if is_v1 else (as_v2, as_v1)
+    if _holds_only(weight, usual):
         return
-    if isinstance(weight, Gptq) and scheme.symmetric:
-        other = scheme.midpoint - (not is_v1)
-        if _holds_only(weight, other):
-            fault = damage.V2_ZEROS if is_v1 else damage.V1_ZEROS
-            yield fault.at(name, f"{name}.qzeros holds {other} throughout")
-            return
-    if scheme.symmetric:
-        yield from _off_midpoint(weight, scheme.midpoint - is_v1)
+    if isinstance(weight, Gptq) and scheme.symmetric and _holds_only(weight, other):
+        kind = damage.V2_ZEROS if is_v1 else damage.V1_ZEROS
+        yield kind.at(name, f"{name}.qzeros holds {other} throughout")
+    elif scheme.symmetric:
+        yield from _off_midpoint(weight, usual)
     elif isinstance(weight, Gptq) and is_v1:
         yield from _check_wrapping(weight)
 
@@ -71,8 +70,8 @@ def _off_midpoint(weight: Gptq | Awq, usual: int) -> Iterator[Problem]:
         f"{weight.module}.qzeros holds {fields[row, group]} for row {row}, group {group}, "
         f"where a symmetric weight has {usual}"
     )
-    fault = damage.ASYMMETRIC_ZEROS if is_asymmetric else damage.STRAY_ZEROS
-    yield fault.at(weight.module, detail, int(off.sum()))
+    kind = damage.ASYMMETRIC_ZEROS if is_asymmetric else damage.STRAY_ZEROS
+    yield kind.at(weight.module, detail, int(off.sum()))
 
 
 def _check_wrapping(weight: Gptq) -> Iterator[Problem]:
@@ -84,14 +83,14 @@ def _check_wrapping(weight: Gptq) -> Iterator[Problem]:
     wrapped = weight.stored_zeros == (1 << weight.bits) - 1
     if not wrapped.any():
         return
-    fault = damage.WRAPPED_ZEROS
+    kind = damage.WRAPPED_ZEROS
     if Quirk.CLOBBERING_ZEROS in weight.spec.encoding.quirks:
         ends_word = np.arange(1, wrapped.shape[1] + 1) * weight.bits % WORD_BITS == 0
         if wrapped[:, ~ends_word].any():
-            fault = damage.CLOBBERED_ZEROS
+            kind = damage.CLOBBERED_ZEROS
     group, row = np.unravel_index(wrapped.argmax(), wrapped.shape)
     detail = f"{weight.module}.qzeros has a field of all ones for row {row}, group {group}"
-    yield fault.at(weight.module, detail, int(wrapped.sum()))
+    yield kind.at(weight.module, detail, int(wrapped.sum()))
 
 
 def check_group_index(module: Module, weight: Format) -> Iterator[Problem]:

@@ -61,10 +61,10 @@ def _check_pairs(weight: Bitmask24) -> list[Problem]:
     return list(_check_mask(weight, damage.BAD_MASK, fewest=2))
 
 
-def _check_mask(weight: Bitmask, fault: Problem, fewest: int) -> Iterator[Problem]:
+def _check_mask(weight: Bitmask, kind: Problem, fewest: int) -> Iterator[Problem]:
     for rows in weight.row_strips(bytes_per_weight=1):
         flags, noun = weight.mask(rows), "positions marked in its bitmask"
-        yield from check_blocks(weight.module, flags, rows.start, noun, fewest=fewest, fault=fault)
+        yield from check_blocks(weight.module, flags, rows.start, noun, fewest=fewest, kind=kind)
 
 
 def _check_offsets(weight: Bitmask) -> Iterator[Problem]:

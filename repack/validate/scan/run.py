@@ -97,8 +97,7 @@ def scan_weights(subject: Subject, workers: Workers, *, checksums: bool = False)
 def _tasks(model: Model) -> Iterator[Chunk | Module]:
     for name, module in model.modules.items():
         if not module.reading.decodable or module.spec is None:
-            mistyped = {flaw.suffix for flaw in module.reading.flaws if flaw.kind == "dtype"}
-            for suffix in sorted(module.parts.keys() - mistyped):
+            for suffix in sorted(module.parts.keys() - module.flawed_parts("dtype")):
                 yield from chunks(name, module.parts[suffix], None)
             continue
         yield from chunks(name, module.parts[FORMATS[module.spec.encoding.format].main], module)
@@ -142,8 +141,8 @@ def _scan_module(module: Module) -> _ModuleResult:
         problems += integers.check_zero_points(weight)
         for suffix in dict.fromkeys(weight.companion_names.get(r, r) for r in _ACTIVATION_SCALES):
             if tensor := module.parts.get(suffix):
-                fault = damage.BAD_ACTIVATION_SCALE
-                problems += scales.check_activation_scale(module.name, tensor.name, tensor, fault)
+                kind = damage.BAD_ACTIVATION_SCALE
+                problems += scales.check_activation_scale(module.name, tensor.name, tensor, kind)
     # What stops a module from decoding is reported above, or by a header rule.
     with suppress(CheckpointError):
         problems += check.run() if check else ()

@@ -33,7 +33,7 @@ ACTIVATION_SCALE_RANGE = (1e-9, 1e9)
 _UNDERFLOWING_DTYPES = ("F16", "F8_E4M3", "F8_E8M0")
 
 
-def check_activation_scale(owner: str, name: str, tensor: Values, fault: Problem) -> list[Problem]:
+def check_activation_scale(owner: str, name: str, tensor: Values, kind: Problem) -> list[Problem]:
     """A calibrated scale of inputs or of the KV cache, which engines divide by."""
     least, most = ACTIVATION_SCALE_RANGE
     if tensor.dtype not in FLOAT_BITS:
@@ -42,8 +42,8 @@ def check_activation_scale(owner: str, name: str, tensor: Values, fault: Problem
         values = tensor.array().reshape(-1).astype(np.float64).tolist()
     for position, value in enumerate(values):
         if not least <= value <= most:
-            fault = damage.ODD_ACTIVATION_SCALE if 0 < value < inf else fault
-            return [fault.at(owner, quote(name, tensor.shape, position, value))]
+            kind = damage.ODD_ACTIVATION_SCALE if 0 < value < inf else kind
+            return [kind.at(owner, quote(name, tensor.shape, position, value))]
     return []
 
 
@@ -113,8 +113,8 @@ class ScaleCheck:
         value = float(tensor.array().reshape(-1)[0])
         if 0 < value < inf:
             return None
-        fault = damage.ZERO_SCALE if isfinite(value) else damage.NON_FINITE_SCALE
-        return fault.at(weight.module, quote(tensor.name, tensor.shape, 0, value))
+        kind = damage.ZERO_SCALE if isfinite(value) else damage.NON_FINITE_SCALE
+        return kind.at(weight.module, quote(tensor.name, tensor.shape, 0, value))
 
     def _extremes(self, data: Array) -> tuple[int, int, bool]:
         bits = self._bits
@@ -135,11 +135,11 @@ class ScaleCheck:
         if lost.any() and not zero.all():  # padding may be zero bytes, whatever those decode to
             lost = self._tiles_with(Format.codes, lost)
         if lost.any():
-            fault = (
+            kind = (
                 damage.UNDERFLOWED_SCALE if self._may_underflow(zero, lost) else damage.ZERO_SCALE
             )
             detail = f"{self._describe(int(lost.argmax()))} is 0, over codes that are not"
-            yield fault.at(self._weight.module, detail, int(lost.sum()))
+            yield kind.at(self._weight.module, detail, int(lost.sum()))
 
     def _may_underflow(self, zero: Array, lost: Array) -> bool:
         """Weights too small for a float16 scale fill a row or a group, not one tile of both."""
@@ -208,11 +208,11 @@ class ScaleCheck:
             return self._tensor.name
         return f"{self._tensor.name} for row {row * tile_rows}, group {group}"
 
-    def _problem(self, fault: Problem, position: int, instances: int) -> Problem:
+    def _problem(self, kind: Problem, position: int, instances: int) -> Problem:
         bits, tensor = self._bits, self._tensor
         value = bits.value(tensor.raw().view(bits.unsigned)[position])
         detail = quote(tensor.name, tensor.shape, position, value)
-        return fault.at(self._weight.module, detail, instances)
+        return kind.at(self._weight.module, detail, instances)
 
 
 def _largest_code(scheme: Scheme) -> float:

@@ -111,7 +111,7 @@ def check_blocks(
     noun: str,
     *,
     fewest: int = 0,
-    fault: Problem = damage.NOT_TWO_OF_FOUR,
+    kind: Problem = damage.NOT_TWO_OF_FOUR,
 ) -> list[Problem]:
     """The blocks of four columns with more than two flags set, or too few."""
     whole = np.ascontiguousarray(flags[:, : flags.shape[1] // 4 * 4])
@@ -121,7 +121,7 @@ def check_blocks(
         return []
     row, block = map(int, np.unravel_index(wrong.argmax(), wrong.shape))
     detail = f"{describe_block(module, first_row + row, block)} has {counts[row, block]} {noun}"
-    return [fault.at(module, detail, int(np.count_nonzero(wrong)))]
+    return [kind.at(module, detail, int(np.count_nonzero(wrong)))]
 
 
 def describe_block(module: str, row: int, block: int) -> str:

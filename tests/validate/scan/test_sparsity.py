@@ -93,10 +93,10 @@ def test_a_bitmask_that_is_declared_2_4_is_verified(copy):
 def test_the_place_of_bad_metadata_is_the_block_that_changes(copy):
     folder = copy("ct-marlin24-w4-g128")
     module = f"{MLP}.down_proj"
-    before = repack.load(folder).weight(module).mask(slice(0, 256))
+    before = repack.load(folder).dequantize(module)
     with edit_tensors(folder) as tensors:
         tensors[f"{module}.meta"][9, 301] &= ~0xF0
-    row, column = np.argwhere(repack.load(folder).weight(module).mask(slice(0, 256)) != before)[0]
+    row, column = np.argwhere(repack.load(folder).dequantize(module) != before)[0]
     sole_fault(folder, "marlin24-metadata", "error", f"row {row}, columns {column // 4 * 4} to")
 
 
