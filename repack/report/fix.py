@@ -126,7 +126,8 @@ class FixResult(Result):
             )
         elif fault := method.transformers_fault():
             notes.append(f"{fault} It loads --format compressed-tensors correctly.")
-        if any("block_sparse_moe.experts.0.gate_proj" in name for name in draft.specs):
+        are_renamed = any("block_sparse_moe.experts.0.gate_proj" in name for name in draft.specs)
+        if are_renamed and not self.plan.new_stacks:
             notes.append(
                 "transformers looks for these experts as w1, w2 and w3, and leaves them random. "
                 "The source's names are kept, and the engine reads them."

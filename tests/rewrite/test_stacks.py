@@ -99,7 +99,7 @@ def test_experts_with_biases_stay_stacked():
         unstacked(repack.load(GPT_OSS))
 
 
-@pytest.mark.parametrize("model_type", ["llama4_text", "qwen3_vl_moe", "gemma4_text"])
+@pytest.mark.parametrize("model_type", ["llama4_text", "qwen3_vl_moe", "gemma4_text", "granitemoe"])
 def test_transformers_loads_float_experts_that_were_apart(model_type, tmp_path):
     source, out = tmp_path / "source", tmp_path / "out"
     settings = deepcopy(CASES[model_type])
