@@ -20,7 +20,8 @@ from repack.rewrite.proof.comparison import ONLY_IN_FIRST, OTHER_ACTIVATIONS, Co
 from repack.rewrite.proof.measure import Difference
 from repack.rewrite.receipt import make_receipt
 from repack.rewrite.side_files import gather_side_files
-from repack.rewrite.write import Output
+from repack.rewrite.tasks import task_bytes, write_tasks
+from repack.rewrite.write import output_encodings, output_tasks
 from repack.validate.check import Outcome, check_headers, check_weights
 from repack.validate.finding import Finding
 from repack.validate.installed_engine import with_installed_engine
@@ -40,12 +41,12 @@ class Written:
 
 
 def carry_out(plan: Plan, out: Path, shard_bytes: int, workers: Workers) -> Written:
-    output = Output(plan)
-    config = output_config(plan.draft.source_index, plan.draft.choices, output.encodings)
+    tasks = output_tasks(plan)
+    config = output_config(plan.draft.source_index, plan.draft.choices, output_encodings(plan))
     carried = gather_side_files(plan, config)
-    with staged_folder(out, output.nbytes + carried.nbytes) as folder:
+    with staged_folder(out, task_bytes(tasks) + carried.nbytes) as folder:
         workers.require_visible(folder)
-        output.write(folder, shard_bytes, workers)
+        write_tasks(tasks, folder, shard_bytes, workers)
         if carried.needs_index and not (folder / INDEX).exists():
             (folder / INDEX).write_bytes(index_of(read_checkpoint(FolderStore(folder))))
         carried.write(folder)

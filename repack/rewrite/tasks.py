@@ -48,10 +48,6 @@ def encoding_task(job: ModuleJob, spec: WeightSpec, copies: Mapping[str, Values]
     return Task(copies, [job], destinations, _uses_kernels(module.spec.encoding, spec.encoding))
 
 
-def stacking_task(jobs: Sequence[ModuleJob], destination: Destination) -> Task:
-    return Task({}, jobs, {"weight": destination}, uses_kernels=True)
-
-
 def task_bytes(tasks: Sequence[Task]) -> int:
     return sum(entry.nbytes for group in _groups(tasks) for entry in group.values())
 

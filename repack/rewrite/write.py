@@ -1,7 +1,6 @@
-"""Streams a plan's tensors into shards."""
+"""Decides, for each tensor of a plan's output, whether it is copied or encoded anew."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from repack.checkpoint.tensor import Values
 from repack.errors import FixRefusedError
@@ -12,67 +11,67 @@ from repack.formats.spec import Encoding, WeightSpec
 from repack.model.model import Model
 from repack.model.module import Module
 from repack.model.names import KV_SUFFIXES, plain_kv_name
+from repack.rewrite.draft import Draft
 from repack.rewrite.pipeline import ModuleJob, padded_vector
 from repack.rewrite.plan import Plan
-from repack.rewrite.tasks import Task, encoding_task, stacking_task, task_bytes, write_tasks
-from repack.workers import Workers
+from repack.rewrite.tasks import Task, encoding_task
+
+Jobs = dict[str, tuple[str, ModuleJob]]
+"""Each module's kind and job, by its name."""
 
 
-class Output:
-    def __init__(self, plan: Plan) -> None:
-        self.encodings: dict[str, Encoding] = {}
-        self._plan = plan
-        self._tasks = list(self._make_tasks())
+def output_encodings(plan: Plan) -> dict[str, Encoding]:
+    kinds, specs = plan.draft.source_index.kinds, plan.draft.specs
+    encodings = {each.name: specs[kind].encoding for kind in kinds for each in kinds[kind]}
+    return {name: encodings[name] for name in plan.draft.source_index.modules}
 
-    @property
-    def nbytes(self) -> int:
-        return task_bytes(self._tasks)
 
-    def write(self, folder: Path, shard_bytes: int, workers: Workers) -> None:
-        write_tasks(self._tasks, folder, shard_bytes, workers)
+def output_tasks(plan: Plan) -> list[Task]:
+    jobs = {job.module.name: (kind, job) for kind, job in plan.jobs()}
+    tensors = dict(plan.source.model.tensors)
+    stacks = list(_stack_tasks(plan, jobs))
+    return [*_module_tasks(plan, jobs, tensors), *stacks, *_tensor_tasks(plan.draft, tensors)]
 
-    def _make_tasks(self) -> Iterator[Task]:
-        draft = self._plan.draft
-        model = draft.source_index.model
-        tensors = dict(model.tensors)
-        resaved = {name for finding in self._plan.resaves for name in finding.modules}
-        is_changed: dict[str, bool] = {}
-        jobs = {job.module.name: (kind, job) for kind, job in self._plan.jobs()}
-        self.encodings = {name: draft.specs[kind].encoding for name, (kind, _) in jobs.items()}
-        stacking = list(self._stacking_tasks(jobs))
-        for kind, job in jobs.values():
-            module, spec = job.module, draft.specs[kind]
-            if kind not in is_changed:
-                is_changed[kind] = not isinstance(job.weight(), Format)
-            copies: dict[str, Values] = {}
-            if (bias := tensors.pop(f"{module.name}.bias", None)) is not None:
-                copies[f"{module.name}.bias"] = job.bias(bias)
-            is_resaved = module.name in resaved and not module.stack and _can_be_written(spec)
-            if is_changed[kind] or is_resaved:
-                yield encoding_task(job, spec, copies)
-            else:
-                yield Task(copies | _stored_tensors(model, module))
 
-        yield from stacking
+def _stack_tasks(plan: Plan, jobs: Jobs) -> Iterator[Task]:
+    """Takes the experts that it writes out of `jobs`."""
+    for stack in plan.new_stacks:
+        for expert, names in enumerate(stack.experts):
+            kinds, members = zip(*map(jobs.pop, names), strict=True)
+            spec, *others = {plan.draft.specs[kind] for kind in kinds}
+            if others:
+                raise FixRefusedError(f"{' and '.join(names)} are not alike.")
+            yield Task({}, members, {"weight": stack.destination(expert, spec)}, uses_kernels=True)
 
-        renames_kv_scales = model.method.kv_scheme and draft.choices.method != model.method.name
-        for name, stored in tensors.items():
-            if draft.choices.drops_kv_scheme and name.endswith(KV_SUFFIXES):
-                continue
-            tensor = padded_vector(draft.source_index, draft.choices, name, stored)
-            if renames_kv_scales and (plain := plain_kv_name(name)) != name:
-                name, tensor = plain, Reshaped(tensor, tensor.shape or (1,))
-            yield Task({name: tensor})
 
-    def _stacking_tasks(self, jobs: dict[str, tuple[str, ModuleJob]]) -> Iterator[Task]:
-        """Takes the experts that it writes out of `jobs`."""
-        for stack in self._plan.new_stacks:
-            for expert, names in enumerate(stack.experts):
-                kinds, members = zip(*map(jobs.pop, names), strict=True)
-                spec, *others = {self._plan.draft.specs[kind] for kind in kinds}
-                if others:
-                    raise FixRefusedError(f"{' and '.join(names)} are not alike.")
-                yield stacking_task(members, stack.destination(expert, spec))
+def _module_tasks(plan: Plan, jobs: Jobs, tensors: dict[str, Values]) -> Iterator[Task]:
+    """Takes the biases that it writes out of `tensors`."""
+    resaved = {name for finding in plan.resaves for name in finding.modules}
+    is_changed: dict[str, bool] = {}
+    for kind, job in jobs.values():
+        module, spec = job.module, plan.draft.specs[kind]
+        if kind not in is_changed:
+            is_changed[kind] = not isinstance(job.weight(), Format)
+        copies: dict[str, Values] = {}
+        if (bias := tensors.pop(f"{module.name}.bias", None)) is not None:
+            copies[f"{module.name}.bias"] = job.bias(bias)
+        is_resaved = module.name in resaved and not module.stack and _can_be_written(spec)
+        if is_changed[kind] or is_resaved:
+            yield encoding_task(job, spec, copies)
+        else:
+            yield Task(copies | _stored_tensors(plan.source.model, module))
+
+
+def _tensor_tasks(draft: Draft, tensors: dict[str, Values]) -> Iterator[Task]:
+    method = draft.source_index.model.method
+    renames_kv_scales = method.kv_scheme and draft.choices.method != method.name
+    for name, stored in tensors.items():
+        if draft.choices.drops_kv_scheme and name.endswith(KV_SUFFIXES):
+            continue
+        tensor = padded_vector(draft.source_index, draft.choices, name, stored)
+        if renames_kv_scales and (plain := plain_kv_name(name)) != name:
+            name, tensor = plain, Reshaped(tensor, tensor.shape or (1,))
+        yield Task({name: tensor})
 
 
 def _stored_tensors(model: Model, module: Module) -> dict[str, Values]:

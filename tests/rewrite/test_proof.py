@@ -3,7 +3,6 @@ import pytest
 
 import repack
 from repack.rewrite import run
-from repack.rewrite.write import Output
 from tests.support.editing import copy_checkpoint
 from tests.support.files import config_of, flip_bit
 from tests.support.paths import CHECKPOINTS
@@ -16,13 +15,13 @@ ODD_HEADS = llama(
 
 
 def damage_after_writing(monkeypatch, name, byte):
-    write = Output.write
+    write = run.write_tasks
 
     def write_then_flip(self, folder, *arguments):
         write(self, folder, *arguments)
         flip_bit(repack.load(folder).checkpoint.tensors[name], byte)
 
-    monkeypatch.setattr(run.Output, "write", write_then_flip)
+    monkeypatch.setattr(run, "write_tasks", write_then_flip)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from repack.checkpoint.tensor import NUMPY_DTYPES, Array, Shape
-from repack.formats.weight import STRIP_BYTES
+from repack.formats.weight import strips
 
 
 class FloatBits(NamedTuple):
@@ -67,8 +67,7 @@ def _value(dtype: str, unsigned: str, bits: int) -> float:
 
 def blocks(data: Array) -> Iterator[Array]:
     """Flat bytes, in pieces that stay in a core's cache."""
-    for start in range(0, len(data), STRIP_BYTES):
-        yield data[start : start + STRIP_BYTES]
+    return (data[strip] for strip in strips(len(data), 1))
 
 
 def quote(name: str, shape: Shape, position: int, value: float) -> str:

@@ -92,8 +92,8 @@ def live_codes(weight: Format, rows: slice, columns: slice | None = None) -> Arr
     """Which of these codes are not the code for zero."""
     codes, scheme = weight.codes(rows, columns), weight.spec.encoding.weights
     if scheme is None or scheme.type == "float":
-        return _differs(codes & ((1 << weight.bits - 1) - 1), 0)
-    return _differs(codes, weight.zero_codes(rows, columns))
+        return np.asarray(codes & ((1 << weight.bits - 1) - 1) != 0)
+    return np.asarray(codes != weight.zero_codes(rows, columns))
 
 
 def live_weights(weight: Format, rows: slice, columns: slice | None = None) -> Array:
@@ -126,8 +126,3 @@ def check_blocks(
 
 def describe_block(module: str, row: int, block: int) -> str:
     return f"{module}, row {row}, columns {4 * block} to {4 * block + 3},"
-
-
-def _differs(values: Array, zero: Array | int) -> Array:
-    flags: Array = values != zero
-    return flags
