@@ -17,8 +17,8 @@ ODD_HEADS = llama(
 def damage_after_writing(monkeypatch, name, byte):
     write = run.write_tasks
 
-    def write_then_flip(self, folder, *arguments):
-        write(self, folder, *arguments)
+    def write_then_flip(tasks, folder, *arguments):
+        write(tasks, folder, *arguments)
         flip_bit(repack.load(folder).checkpoint.tensors[name], byte)
 
     monkeypatch.setattr(run, "write_tasks", write_then_flip)
