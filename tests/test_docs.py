@@ -23,6 +23,7 @@ from tests.support.paths import CHECKPOINTS, ROOT
 from tools.architectures.coverage import coverage
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SOURCES = ("repack", "tests", "tools", "benchmarks", "fixtures")
 FOLDERS = {
     "my-model": "ct-w4a16-g128-sym",
     "model": "ct-w4a16-g128-sym",
@@ -170,3 +171,20 @@ def test_links_lead_somewhere(page):
         assert linked.exists()
         headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_files_and_scripts_that_a_page_names_exist(page):
+    text = page.read_text()
+    paths = re.findall(r"`((?:[a-z_]+/)+(?:\w+\.py)?)`", text)
+    paths += [name.replace(".", "/") for name in re.findall(r"python -m ((?:\w+\.)+\w+)", text)]
+    known = [p.as_posix() for top in SOURCES for p in (ROOT / top, *(ROOT / top).rglob("*"))]
+    for path in paths:
+        assert any(each.endswith((f"/{path.rstrip('/')}", f"/{path}.py")) for each in known), path
+
+
+def test_every_option_is_in_the_manual():
+    manual, context = "".join(page.read_text() for page in PAGES), click.Context(cli.repack)
+    commands = (cli.repack.get_command(context, name) for name in cli.repack.list_commands(context))
+    options = {p.opts[0] for each in commands for p in each.params if isinstance(p, click.Option)}
+    assert [option for option in options if not re.search(rf"{option}(?![\w-])", manual)] == []

@@ -8,7 +8,6 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from tests.support.hub_models import ACCOUNT, CREATED, Comment, Refusal, Repo, new_id
-from tests.support.hub_models import files_of as files_of
 from tests.support.loopback import Answer, LoopbackServer
 
 TOKEN = "hf_standInTokenThatMustNeverLeak"

@@ -10,8 +10,8 @@ from repack.errors import UsageError
 from repack.validate.samples import fetching
 from tests.support.editing import copy_checkpoint, edit_tensors
 from tests.support.findings import faults, sole_fault
+from tests.support.hub_models import files_of
 from tests.support.misplacing import DAMAGE, stored_parts
-from tests.support.stand_in_hub import files_of
 from tests.support.synthetic import llama, write_checkpoint
 
 CONFIG = llama(num_hidden_layers=3, num_key_value_heads=4, attention_bias=True)

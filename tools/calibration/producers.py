@@ -1,6 +1,6 @@
 """Quantize a real model with ModelOpt or auto-round, and compare its perplexity with the probe's.
 
-    python -m tools.producer_perplexity OUT [RECIPE ...] [--text FILE] [--repack COMMAND]
+    python -m tools.calibration.producers OUT [RECIPE ...] [--text FILE] [--repack COMMAND]
 
 Run it in an environment that has the producers. Their own figure is that of the model which they
 hold in memory after quantizing it. The exit status is 1 if the probe's is over 0.5% away.
@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fixtures.make_real_models import MODEL, calibration_batch, download
 
-PASSAGES = Path(__file__).parents[1] / "repack" / "validate" / "probe" / "passages"
+PASSAGES = Path(__file__).parents[2] / "repack" / "validate" / "probe" / "passages"
 WINDOW_TOKENS = 2048
 TOLERANCE = 0.005
 TUNING_TOKENS = 128  # for each step; auto-round's 8 times 2,048 take hours on a CPU

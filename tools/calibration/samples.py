@@ -1,4 +1,4 @@
-"""Measures the comparison with the base: python -m tools.calibrate_samples EXPORTS BASE
+"""Measures the comparison with the base: python -m tools.calibration.samples EXPORTS BASE
 
 EXPORTS holds real exports of BASE, as fixtures/make_exports.py writes them. Each must get no
 finding. Then modules of one of them are damaged at random, and `check` must name them.

@@ -1,6 +1,6 @@
-"""Prints the calibration tables of docs/probe.md, from real models, healthy and damaged.
+"""Prints the calibration tables of docs/accuracy.md, from real models, healthy and damaged.
 
-Run it from the repository's root: python -m tools.calibrate_probe FOLDER
+Run it from the repository's root: python -m tools.calibration.probe FOLDER
 FOLDER keeps the quantized models. Its `gptq` must be made first: see fixtures/make_real_models.py.
 """
 
@@ -17,7 +17,7 @@ from repack.validate.probe.options import ProbeOptions
 from repack.validate.probe.run import run_probe
 from repack.validate.probe.windows import FEWEST_DEFAULT_TOKENS
 from repack.validate.subject import Subject
-from tools.calibrate_damage import DAMAGE
+from tools.calibration.damage import DAMAGE
 
 QUANTIZED = ("w4a16", "w4a16-asym", "gptq", "fp8", "w8a8")
 OTHERS = (
