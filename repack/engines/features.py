@@ -20,6 +20,7 @@ class Span(NamedTuple):
 
 ALWAYS = Span(in_sglang=True)
 NO_RELEASE = Span(first=NEVER)
+SGLANG_ONLY = Span(first=NEVER, in_sglang=True)
 
 # GPUs and dtypes
 PASCAL_AND_VOLTA = Span(last=(0, 21, 0))
@@ -34,7 +35,7 @@ PLAIN_AWQ_BFLOAT16 = Span(first=(0, 23, 0))
 # Models
 EXPERT_PARALLEL = Span(first=(0, 8, 0), in_sglang=True)
 EXPERT_PARALLEL_NEEDS_EXPERTS = Span(first=(0, 8, 0))
-PADS_VOCABULARY_TO_TP = Span(first=NEVER, in_sglang=True)
+PADS_VOCABULARY_TO_TP = SGLANG_ONLY
 FUSED_LATENT_INPUTS = Span(first=(0, 10, 0), in_sglang=True)
 QUANTIZED_LINEAR_ROUTER = Span(first=(0, 11, 0))
 TRANSFORMERS_BACKEND = Span(first=(0, 35, 0))
@@ -59,7 +60,7 @@ LOOKS_FOR_A_STORED_HEAD = Span(first=(0, 29, 0))
 FOLLOWS_INDEX_ANYWHERE = Span(first=(0, 35, 0))
 
 # Flags
-AUTO_MODEL_LENGTH = Span(first=(0, 17, 0))
+AUTO_MODEL_LENGTH = SERVES_TEXT_ALONE = Span(first=(0, 17, 0))
 MAX_NUM_SEQS = Span()
 
 # Quantization methods
@@ -168,7 +169,7 @@ CT_EXPERTS_SHARE_MARLIN = Span(first=(0, 23, 0))
 """They are prepared by the code for GPTQ's, and so have its fault with a single group."""
 
 MARLIN_PADS_EXPERTS = Span(first=(0, 25, 0))
-REFINES_EXPERT_BLOCKS = Span(first=(0, 27, 0))
+REFINES_EXPERT_BLOCKS = Span(first=(0, 27, 0), in_sglang=True)
 
 # Faults
 STATIC_ORDER_CUTS_EXPERTS = Span(first=(0, 7, 3), last=(0, 23, 0))

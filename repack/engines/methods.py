@@ -36,6 +36,9 @@ class Handling:
     lists_experts_whole: bool = False
     """The list of modules is asked about a layer's experts as one, by their fused name."""
 
+    ignores_by_path: Span = NO_RELEASE
+    """An entry of the ignore list also covers the modules below it."""
+
     searches_top_files_only: bool = False
     """It finds the quantized modules in the headers at the top of the folder."""
 
@@ -87,7 +90,12 @@ _ROWS = (
         plain_kernel_needs_float16=True,
         experts_fall_back_to_triton=True,
     ),
-    Handling("fp8", quantized_head=NO_RELEASE, skips_block_check=features.FP8_SKIPS_BLOCK_CHECK),
+    Handling(
+        "fp8",
+        ignores_by_path=features.SGLANG_ONLY,
+        quantized_head=NO_RELEASE,
+        skips_block_check=features.FP8_SKIPS_BLOCK_CHECK,
+    ),
     Handling(
         "modelopt",
         side_file_algorithms=(

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 
 from repack import wording
 from repack.checkpoint.checkpoint import CONFIG
+from repack.engines.features import TRANSFORMERS_BACKEND
 from repack.engines.problem import NOT_KNOWN, REFUSED, SUSPICIOUS, WRONG_NUMBERS, Problem
 from repack.engines.readers.tables import registry_of
 from repack.engines.releases import Release, newest, reads_head_dim
+from repack.engines.splitting import too_few_experts
 from repack.engines.target import Target
 from repack.model.architecture import Architecture
 from repack.model.catalog import RECORDED_CAPABILITIES, Fate
@@ -31,6 +33,8 @@ def class_problems(model: Model, target: Target) -> Iterator[Problem]:
     yield from required_keys(architecture, release)
     yield from _unloaded(model, architecture)
     yield from _idle_experts(architecture)
+    if architecture.model_type == "qwen2_moe" and not release.has(TRANSFORMERS_BACKEND):
+        yield from too_few_experts(architecture.experts, target.tp)
     yield from _unsortable_qkv(model, architecture)
     if architecture.tied and architecture.generates and not model_class.ties:
         has_head = model.checkpoint.config_only or model.naming.head in model.modules

@@ -146,3 +146,11 @@ def unlisted_parts(model: Model, layers: list[Layer]) -> Iterator[Problem]:
                         cures=(Relabel(),),
                     )
                     yield problem.at(module.name, f"The layer has no {part}")
+
+
+def is_ignored_by_path(module: Module, model: Model, target: Target) -> bool:
+    """Whether the engine leaves a module as floats because the config ignores one above it."""
+    entries = (entry for each in model.method.ignore_lists.values() for entry in each)
+    return target.release.has(handling_of(model.method).ignores_by_path) and any(
+        f".{entry.removeprefix('model.').rstrip('.')}." in f".{module.name}." for entry in entries
+    )

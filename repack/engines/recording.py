@@ -10,6 +10,7 @@ from repack.engines.oracle.layer_notes import TOWERS
 from repack.engines.problem import NOT_KNOWN, REFUSED, WRONG_NUMBERS, Consequence, Problem
 from repack.engines.profiles.profile import (
     LACKING,
+    NO_CLASS,
     TIED,
     Observation,
     Row,
@@ -23,9 +24,6 @@ from repack.model.model import Model
 from repack.model.needs import Convert, EditJson
 
 CLASS_FAULT = "class-fault"
-_FEW_FORMATS = 3
-"""A class that fails on more of the formats that were tried may fail on any other."""
-
 _OTHER_FORMATS = TO_COMPRESSED_TENSORS, Convert("gptq"), Convert("awq"), TO_DENSE
 
 
@@ -45,7 +43,12 @@ def profile_problems(model: Model, layers: list[Layer], target: Target) -> Itera
         family = architecture.model_class.model_type
         row = release.family_row(family, platform)
         if row is not None:
-            yield from _class_faults(model, architecture, layers, row, release)
+            yield from _class_faults(model, architecture, layers, row, target)
+        elif lack := profile.get(NO_CLASS, {}).get(family):
+            is_unsure = target.trust_remote_code and "auto_map" in model.config
+            message = f"Without the checkpoint's own code, {release} {lack.outcome}."
+            consequence = NOT_KNOWN if is_unsure else REFUSED
+            yield Problem(consequence, message, code="unsupported-architecture")
         elif platform != "CUDA" or release.profile is not newest().profile:
             message = (
                 f"repack has not seen {release} build {family}"
@@ -55,9 +58,9 @@ def profile_problems(model: Model, layers: list[Layer], target: Target) -> Itera
 
 
 def _class_faults(
-    model: Model, architecture: Architecture, layers: list[Layer], row: Row, release: Release
+    model: Model, architecture: Architecture, layers: list[Layer], row: Row, target: Target
 ) -> Iterator[Problem]:
-    family = architecture.model_class.model_type
+    family, release = architecture.model_class.model_type, target.release
 
     def fault(observation: Observation, what: str) -> tuple[Consequence, str]:
         message = f"For {family} with {what}, {release} {observation.outcome}."
@@ -66,32 +69,31 @@ def _class_faults(
     lacks_head = model.checkpoint.tensors and model.naming.head not in model.modules
     if TIED in row and architecture.tied and lacks_head:
         yield Problem(*fault(row[TIED], TIED), code=CLASS_FAULT)
-    text = architecture.text
     for key in (name.removeprefix(LACKING) for name in row if name.startswith(LACKING)):
-        if key not in text.raw:
-            value, path = _implied_value(key, architecture), (*text.path.split(".")[:-1], key)
-            needs = () if value is None else (EditJson(CONFIG, path, value),)
+        tower, _, name = key.rpartition(".")
+        holder = model.config.get(tower) or {} if tower else architecture.text.raw
+        if name not in holder:
+            place = [tower] if tower else architecture.text.path.split(".")[:-1]
+            value = _implied_value(name, architecture)
+            needs = () if value is None else (EditJson(CONFIG, (*place, name), value),)
             remedy = f"Copy {key} from the vendor's config.json."
             outcome = fault(row[LACKING + key], LACKING + key)
             yield Problem(*outcome, needs=needs, code="missing-setting", remedy=remedy)
+
     # Whether a tower loads turns on how the config spares it, and the profile tried one way only.
-    texts = {key: seen.error + seen.unloaded for key, seen in row.items() if is_family_key(key)}
-    has_tower_faults = any(map(TOWERS.search, texts.values()))
-    doubts = {key for key in texts if has_tower_faults and not _is_of_text_model(row[key])}
-    is_fragile = len(texts) > _FEW_FORMATS and release != newest()
+    failures = {key: seen for key, seen in row.items() if is_family_key(key)}
+    has_tower_faults = any(TOWERS.search(each.error + each.unloaded) for each in failures.values())
     for layer in (each for each in layers if each.encoding.weights):
-        key = family_key(model.method.name, layer.encoding)
-        if key in row and key not in doubts:
-            what = f"{layer.encoding.format} weights under {model.method.name}"
-            yield Problem(
-                *fault(row[key], what), layer.names, code=CLASS_FAULT, cures=_OTHER_FORMATS
-            )
-        elif doubts or is_fragile:
+        seen = failures.get(family_key(model.method.name, layer.encoding))
+        if has_tower_faults and not (seen and _is_of_text_model(seen)):
             message = (
-                f"{release} fails on some quantized models of {family}, by their format or by "
-                "what their config leaves out. repack cannot tell whether this is one."
+                f"{release} fails on some quantized models of {family}, by how their config leaves "
+                "the tower out. repack cannot tell whether this is one."
             )
             yield Problem(NOT_KNOWN, message, code=CLASS_FAULT)
+        elif seen and (target.tp > 1 or not seen.needs_ranks):
+            what = f"{layer.encoding.format} weights under {model.method.name}"
+            yield Problem(*fault(seen, what), layer.names, code=CLASS_FAULT, cures=_OTHER_FORMATS)
 
 
 def _is_of_text_model(observation: Observation) -> bool:
@@ -106,6 +108,8 @@ def _implied_value(key: str, architecture: Architecture) -> object:
     is_regular = full and full == list(range(full[0], len(layers) + 1, full[0]))
     return {
         "moe_layer_freq": 1,
+        "deepstack_visual_indexes": [],
+        "in_chans": architecture.settings.get("vision_config.in_channels"),
         "hidden_act": text.get("hidden_activation"),
         "full_attention_interval": full[0] if is_regular else None,
         "scoring_func": "softmax" if architecture.model_type == "deepseek_v2" else "sigmoid",
@@ -115,7 +119,8 @@ def _implied_value(key: str, architecture: Architecture) -> object:
 
 
 def caveats(target: Target) -> Iterator[str]:
-    if target.gpu and target.gpu.chip.platform == "ROCm":
+    chip, profile = target.gpu and target.gpu.chip, target.release.profile
+    if chip and chip.platform == "ROCm" and profile and profile.covers(chip):
         yield (
             f"The verdict for {target.gpu} rests on {target.release.title}'s Python, run with "
             "stand-ins for ROCm and with AITER off. No kernel was launched on an AMD GPU, so "

@@ -3,12 +3,10 @@
 import shlex
 
 from repack.engines.catalog import engine_of
-from repack.engines.features import AUTO_MODEL_LENGTH, MAX_NUM_SEQS
+from repack.engines.features import AUTO_MODEL_LENGTH, MAX_NUM_SEQS, SERVES_TEXT_ALONE
 from repack.engines.memory.budget import Memory
 from repack.engines.target import Target
 from repack.model.model import Model
-
-SERVES_TEXT_ALONE = AUTO_MODEL_LENGTH
 
 
 def serve_command(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from repack.checkpoint.checkpoint import CONFIG
 from repack.engines.chips import GENERATIONS, Chip, Feature, cuda_chip
 from repack.engines.dtypes import HALVES
 from repack.engines.engine import Engine, Host
@@ -11,9 +12,11 @@ from repack.engines.kernels.sharded_layer import ShardedLayer
 from repack.engines.model_class import config_class_problems, gpu_refusals, required_keys
 from repack.engines.problem import NOT_KNOWN, REFUSED, Problem
 from repack.engines.releases import Release
+from repack.engines.splitting import too_few_experts
 from repack.engines.target import Target
 from repack.model.architecture import Architecture
 from repack.model.model import Model
+from repack.model.needs import EditJson
 
 _FLAGS = {
     "--tp": "--tp-size",
@@ -21,6 +24,8 @@ _FLAGS = {
     "--max-model-len": "--context-length",
     "--gpu-memory-utilization": "--mem-fraction-static",
 }
+_MAMBA_GROUPS = 8
+_LLAVA_TOWERS = ("clip_vision_model", "pixtral")
 _NEED_AN_EXPERT_FOR_EACH_RANK = ("deepseek", "glm", "minimax", "qwen")
 
 
@@ -43,7 +48,9 @@ class Sglang(Engine):
         if architecture := model.architecture:
             yield from config_class_problems(architecture, target.release)
             yield from required_keys(architecture, target.release)
-            yield from _too_few_experts(architecture, target.tp)
+            yield from _misread_settings(architecture)
+            if architecture.model_type.startswith(_NEED_AN_EXPERT_FOR_EACH_RANK):
+                yield from too_few_experts(architecture.experts, target.tp)
 
     def host_problems(self, model: Model, target: Target, host: Host) -> Iterator[Problem]:
         if host.chip.capability < TURING:
@@ -67,8 +74,14 @@ class Sglang(Engine):
         return [_FLAGS.get(option, option), *own_values.get(option, values)]
 
 
-def _too_few_experts(architecture: Architecture, tp: int) -> Iterator[Problem]:
-    experts, model_type = architecture.experts, architecture.model_type
-    if 0 < experts < tp and model_type.startswith(_NEED_AN_EXPERT_FOR_EACH_RANK):
-        error = f"Tensor parallel size {tp} is greater than the number of experts {experts}"
-        yield Problem(REFUSED, f'SGLang stops with "{error}".', code="width-split")
+def _misread_settings(architecture: Architecture) -> Iterator[Problem]:
+    text, family = architecture.text, architecture.model_class.model_type
+    groups = text.get("n_groups")
+    if family == "nemotron_h" and groups != text.raw.get("mamba_n_groups", _MAMBA_GROUPS):
+        message = f"SGLang takes n_groups ({groups}) from mamba_n_groups, and fails while loading."
+        edit = EditJson(CONFIG, ("mamba_n_groups",), groups)
+        yield Problem(REFUSED, message, needs=(edit,), code="missing-setting")
+    tower = architecture.settings.get("vision_config.model_type")
+    if family == "llava" and tower and tower not in _LLAVA_TOWERS:
+        message = f"SGLang's class for llava cannot build a tower of the type {tower!r:.40}."
+        yield Problem(REFUSED, message, code="unsupported-architecture")

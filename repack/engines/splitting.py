@@ -101,9 +101,7 @@ def _describe_heads(count: Count, target: Target) -> str:
 
 def _uneven_count(count: Count, modules: list[str], tp: int) -> Problem:
     if count.sharing == "at least":
-        error = f"Tensor parallel size {tp} is greater than the number of experts {count.value}"
-        message = f'The engine stops with "{error}".'
-        return Problem(REFUSED, message, code="width-split")
+        return next(too_few_experts(count.value, tp))
     message = (
         f"{count.key or 'A number of heads'} is {count.value}, which does not share out among {tp} "
         "ranks. The engine stops while building the model."
@@ -111,6 +109,12 @@ def _uneven_count(count: Count, modules: list[str], tp: int) -> Problem:
     code = "tower-split" if _is_tower(count.key) else "head-split"
     cures = (Align(count.key, tp),) if count.key else ()
     return Problem(REFUSED, message, modules, code=code, cures=cures)
+
+
+def too_few_experts(experts: int, tp: int) -> Iterator[Problem]:
+    if 0 < experts < tp:
+        error = f"Tensor parallel size {tp} is greater than the number of experts {experts}"
+        yield Problem(REFUSED, f'The engine stops with "{error}".', code="width-split")
 
 
 def _not_divisible(cut: Cut) -> str:

@@ -25,6 +25,12 @@ VENDOR_KEYS = {
 }
 """What the vendors' configs have, transformers leaves out, and some release needs."""
 
+TOWER_KEYS = {
+    "qwen2_vl": {"in_chans": 3},
+    **{name: {"deepstack_visual_indexes": []} for name in ("qwen3_5", "qwen3_5_moe")},
+}
+"""The same for their `vision_config`."""
+
 _WIDTHS = (
     *("intermediate_size", "ffn_dim", "intermediate_size_mlp", "moe_intermediate_size"),
     *("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"),
@@ -54,6 +60,8 @@ def small_config(
     text |= VENDOR_KEYS.get(text["model_type"], {})
     if not model_type.startswith(_ALWAYS_TIED):
         config["tie_word_embeddings"] = text["tie_word_embeddings"] = False
+    if model_type in TOWER_KEYS:
+        config["vision_config"] |= TOWER_KEYS[model_type]
     if model_type == "gemma3":
         config["vision_config"]["vision_use_head"] = False
     if "kv_lora_rank" in text:
@@ -67,9 +75,17 @@ def small_config(
 
 def without_each_vendor_key(config: Json) -> dict[str, Json]:
     text = config.get("text_config") or config
-    keys = VENDOR_KEYS.get(text["model_type"], ())
-    texts = {key: {name: value for name, value in text.items() if name != key} for key in keys}
-    return texts if text is config else {k: config | {"text_config": t} for k, t in texts.items()}
+    lacking = {key: _without(text, key) for key in VENDOR_KEYS.get(text["model_type"], ())}
+    if text is not config:
+        lacking = {key: config | {"text_config": each} for key, each in lacking.items()}
+    for key in TOWER_KEYS.get(config["model_type"], ()):
+        tower = _without(config["vision_config"], key)
+        lacking[f"vision_config.{key}"] = config | {"vision_config": tower}
+    return lacking
+
+
+def _without(settings: Json, key: str) -> Json:
+    return {name: value for name, value in settings.items() if name != key}
 
 
 def with_tied_head(config: Json) -> Json:

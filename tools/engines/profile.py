@@ -1,16 +1,20 @@
 """Puts small models to a release of an engine, and writes its answers as its profile."""
 
+import re
 from functools import cache, partial
 from itertools import product
 
 import msgspec
 
+import repack
 from repack.checkpoint.json_file import Json
 from repack.engines.chips import Chip, Feature
 from repack.engines.gpus import Gpu
+from repack.engines.layers import fuse
 from repack.engines.predict import predict
 from repack.engines.profiles.profile import (
     LACKING,
+    NO_CLASS,
     OWN_HEAD_SIZE,
     TIED,
     Observation,
@@ -24,7 +28,7 @@ from repack.engines.profiles.profile import (
     scheme_row,
 )
 from repack.engines.recording import CLASS_FAULT
-from repack.engines.releases import Release, recorded_releases
+from repack.engines.releases import VLLM, Release, recorded_releases
 from repack.engines.target import Target
 from repack.formats.methods.modelopt import ALGORITHMS
 from repack.model.model import Model
@@ -55,7 +59,9 @@ ROUND_SIZES = {
 
 LONGEST_ERROR = 160
 FAMILY_CHIPS = ("sm_90", "gfx942")
-FAMILY_SCHEMES = [
+VENDOR_EXPORTS = ("gpt_oss-mxfp4", "deepseek_v4-fp8-fp4", "ministral3-fp8-static")
+_HAS_NO_CLASS = re.compile("has model type `.* but Transformers|has no SGlang implementation")
+COMMONEST_SCHEMES = [
     *map(
         SCHEMES.get, ("gptq", "awq", "w4a16", "ct-fp8", "ct-fp8-block", "fp8", "fp8-block", "nvfp4")
     ),
@@ -71,12 +77,17 @@ def record_profile(answers: Answers, chips: list[Chip]) -> None:
     for chip in chips:
         if scheme_row(chip, "float16", is_routed=False) not in rows:
             rows |= _scheme_rows(answers, chip)
+        _add_vendor_formats(rows, answers, chip)
     _write(release, rows)
     for chip in (chip for chip in chips if chip.name in FAMILY_CHIPS):
         for model_type in sorted({*MODEL_TYPES, *(each.model_type for each in EXPORTS.values())}):
-            key = family_row(model_type, chip.platform)
-            if key not in rows and (row := _family_row(answers, chip, model_type)) is not None:
-                rows[key] = row
+            if family_row(model_type, chip.platform) in rows:
+                continue
+            plain = _plain_model(answers, chip, model_type)
+            if plain and plain.is_sound:
+                rows[family_row(model_type, chip.platform)] = _family_row(answers, chip, model_type)
+            elif plain and _HAS_NO_CLASS.search(plain.error):
+                rows.setdefault(NO_CLASS, {})[model_type] = plain
     _write(release, rows)
 
 
@@ -116,29 +127,61 @@ def _scheme_rows(answers: Answers, chip: Chip) -> dict[str, Row]:
     return rows
 
 
-def _family_row(answers: Answers, chip: Chip, model_type: str) -> Row | None:
-    """What fails for the family, or None if no model of it is seen to run."""
-    observe = partial(_observe, answers, chip)
-    if model_type not in MODEL_TYPES:  # only its producer can write it
-        names = (name for name, export in EXPORTS.items() if export.model_type == model_type)
-        return {} if any((seen := observe(export=n)) and seen.is_sound for n in names) else None
-    config = small_config(model_type)
-    plain = observe(config=config)
-    if not (plain and plain.is_sound):
-        return None
+def _add_vendor_formats(rows: dict[str, Row], answers: Answers, chip: Chip) -> None:
+    """Each has one family. A failure may be that family's, so only a success is kept."""
+    if chip.platform == "CUDA" and answers.release.engine == VLLM:
+        return  # it has rules for them
+    for name in VENDOR_EXPORTS:
+        case = Case(export=name, chip=chip.name)
+        answer, model = answers.ask(case).answer, repack.load(case.write(answers.scratch))
+        for layer in fuse(model, Target()) if answer.is_sound else ():
+            is_routed = layer.role == "experts"
+            if layer.encoding.weights and (kernels := answer.kernels.get(layer.role)):
+                row = rows[scheme_row(chip, answer.dtype, is_routed=is_routed)]
+                row[scheme_key(model.method.name, layer.encoding)] = Observation("+".join(kernels))
+
+
+def _plain_model(answers: Answers, chip: Chip, model_type: str) -> Observation | None:
+    """Unquantized or, for a family that only its producer can write, as that saved it."""
+    if model_type in MODEL_TYPES:
+        return _observe(answers, chip, config=small_config(model_type))
+    name = next(name for name, export in EXPORTS.items() if export.model_type == model_type)
+    return _observe(answers, chip, export=name)
+
+
+def _family_row(answers: Answers, chip: Chip, model_type: str) -> Row:
+    """What fails for the family. If one of the commonest schemes does, all kinds are tried."""
+    if model_type not in MODEL_TYPES:
+        return {}
+    config, observe = small_config(model_type), partial(_observe, answers, chip)
     tried = {TIED: observe(config=with_tied_head(config))}
     if not read_config(config).architecture.has_latent_attention:
         # A loader that expects smaller heads takes a slice of the stored ones in silence.
         tried[OWN_HEAD_SIZE] = observe(config=small_config(model_type, hidden=1024))
     for key, lacking in without_each_vendor_key(config).items():
         tried[LACKING + key] = observe(config=lacking)
-    for choice in FAMILY_SCHEMES:
+    schemes = _scheme_faults(answers, chip, config, COMMONEST_SCHEMES)
+    if schemes:
+        schemes = _scheme_faults(answers, chip, config, [*COMMONEST_SCHEMES, *usual_schemes()])
+    return {key: found for key, found in tried.items() if found and not found.is_sound} | schemes
+
+
+def _scheme_faults(answers: Answers, chip: Chip, config: Json, choices: list[Choice]) -> Row:
+    """Of each `family_key`, the first choice that is expected to run is tried."""
+    seen: dict[str, Observation | None] = {}
+    for choice in choices:
+        if (key := family_key(*choice)) in seen:
+            continue
         labelled = quantized(config, choice)
         model = read_config(labelled)
         sizes = (tp for tp in (2, 1) if _is_expected_to_run(model, answers.release, chip, tp))
         if tp := next(sizes, 0):
-            tried[family_key(*choice)] = observe(config=labelled, tp=tp)
-    return {key: found for key, found in tried.items() if found and not found.is_sound}
+            found = seen[key] = _observe(answers, chip, config=labelled, tp=tp)
+            if tp > 1 and found and not found.is_sound:
+                alone = _observe(answers, chip, config=labelled)
+                needs_ranks = bool(alone and alone.is_sound)
+                seen[key] = msgspec.structs.replace(found, needs_ranks=needs_ranks)
+    return {key: found for key, found in seen.items() if found and not found.is_sound}
 
 
 def _is_expected_to_run(model: Model, release: Release, chip: Chip, tp: int) -> bool:

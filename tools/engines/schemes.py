@@ -30,7 +30,7 @@ BOTH = (True, False)
 
 
 def usual_schemes() -> list[Choice]:
-    """Groups and blocks are 128 wide here."""
+    """Groups and blocks are 128 wide here. Of each format, the commonest comes first."""
     return [*_weight_only(), *_compressed_tensors(), *_others()]
 
 
@@ -55,7 +55,7 @@ def _in_groups(scheme: Scheme, size: int) -> Scheme:
 
 
 def _weight_only() -> Iterator[Choice]:
-    for bits, symmetric in product((2, 3, 4, 5, 6, 7, 8), BOTH):
+    for bits, symmetric in product((4, 8, 2, 3, 5, 6, 7), BOTH):
         weights = integer(bits, symmetric=symmetric)
         yield CT, Encoding("pack-quantized", weights)
         if bits in (2, 3, 4, 8):

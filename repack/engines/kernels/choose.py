@@ -83,7 +83,7 @@ def choose_kernel(layer: ShardedLayer) -> str | None:
     kernel = choose(layer)
     if kernel and layer.encoding.weights:
         check(layer, kernel)
-        check_against_profile(layer)
+    check_against_profile(layer)
     return kernel
 
 

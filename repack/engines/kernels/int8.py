@@ -37,8 +37,8 @@ def _unpacked_int4(layer: ShardedLayer) -> str | None:
     scheme, inputs = layer.scheme, layer.encoding.activations
     assert inputs
     if inputs.type == "float":
-        message = "vLLM reads int4 weights with FP8 activations in the pack-quantized format only."
-        layer.refuse_scheme(message, TO_COMPRESSED_TENSORS)
+        message = "vLLM runs int4 weights with FP8 activations in the pack-quantized format only."
+        layer.refuse("kernel-limit", message, TO_COMPRESSED_TENSORS, TO_DENSE)
         return None
     is_per_token = (inputs.bits, inputs.strategy, inputs.dynamic) == (8, "token", True)
     if not (is_per_token and scheme.symmetric and scheme.strategy in ("channel", "group")):

@@ -53,6 +53,8 @@ def check_against_profile(layer: ShardedLayer) -> None:
     target, observation = layer.target, observed(layer)
     if observation is None or observation.is_sound or layer.is_refused:
         return
+    if layer.context.is_mixed_precision and "Minimum capability" in observation.error:
+        return  # its config class has a floor of its own
     if target.cuda_toolkit or target.quantization:  # the profile was made with neither
         layer.admit_unknown()
     else:

@@ -13,7 +13,7 @@ def choose_kernel(layer: ShardedLayer) -> str | None:
     if (chosen := recorded_class(layer)) is None:
         return None
     kernel = short_name(chosen)
-    if layer.shard and layer.encoding.weights:
+    if layer.shard and layer.encoding.weights and layer.encoding.format != "mxfp4-blocks":
         if layer.is_routed:
             _check_experts(layer)
         else:

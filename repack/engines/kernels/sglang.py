@@ -33,7 +33,7 @@ def choose_kernel(layer: ShardedLayer) -> str | None:
     _check_microscaled_names(layer)
     if kernel == "Marlin":
         _check_marlin_scheme(layer)
-    if layer.shard is None:
+    if layer.shard is None or layer.encoding.format == "mxfp4-blocks":  # those are padded
         return kernel
     return (_experts if layer.is_routed else _linear)(layer, kernel)
 
@@ -106,7 +106,10 @@ def _awq(layer: ShardedLayer, kernel: str) -> str:
 def _experts(layer: ShardedLayer, kernel: str) -> str:
     scheme = layer.scheme
     if scheme.strategy == "block":
-        float_experts.fitted_block(layer)
+        is_refined = float_experts.fitted_block(layer) not in (None, scheme.block_rows)
+        if is_refined and kernel != "Triton":
+            outcome = layer.stops_with("is not divisible by weight quantization block_n")
+            fp8.refuse_cut_block(layer, layer.expert_cuts[-1], "inputs", scheme.block_rows, outcome)
         return kernel
     if scheme.type == "int":
         integer_experts.require_whole_words(layer)
@@ -115,7 +118,8 @@ def _experts(layer: ShardedLayer, kernel: str) -> str:
         integer_experts.require_halved_groups(layer)
         return "Triton"
     is_whole = layer.require_whole_groups(_CUT_GROUPS, *layer.expert_cuts)
-    if is_whole and kernel == "Marlin" and not scheme.global_scale:  # NVFP4 is padded
+    is_padded = scheme.global_scale and not layer.is_gated
+    if is_whole and kernel == "Marlin" and not is_padded:
         _require_marlin_tiles(layer)
     return kernel
 

@@ -23,9 +23,9 @@ def mixed_precision(layer: ShardedLayer) -> str | None:
     marlin_type = scheme.bits == 4 or (scheme.bits == 8 and scheme.symmetric)
     if marlin_type and scheme.group_size in MARLIN_GROUPS and fits_marlin(layer):
         kernel = layer.marlin_or_humming
-    elif layer.has(features.HUMMING):
+    elif layer.has(features.HUMMING) and not scheme.act_order:
         kernel = "Humming"
-    elif layer.has(features.EXLLAMA_FALLBACK) and scheme.symmetric and layer.dtype == "float16":
+    elif _takes_exllama(layer):
         kernel = "Exllama"
     elif not marlin_type:
         layer.refuse_scheme(f"{layer.target.release} has no kernel for {scheme} on this GPU.")
@@ -62,6 +62,12 @@ def _takes_allspark(layer: ShardedLayer) -> bool:
     return bool(is_offered) and layer.fits(inputs=16, outputs=16)
 
 
+def _takes_exllama(layer: ShardedLayer) -> bool:
+    reorders_shards = layer.scheme.act_order and layer.splits_inputs
+    is_offered = layer.has(features.EXLLAMA_FALLBACK) and layer.dtype == "float16"
+    return is_offered and layer.scheme.symmetric and not reorders_shards
+
+
 def _suits_machete(layer: ShardedLayer) -> bool:
     reorders_shards = layer.scheme.act_order and layer.splits_inputs
     has_machete = layer.capability == HOPPER and layer.has(features.MACHETE)
@@ -73,7 +79,8 @@ def _machete_groups(layer: ShardedLayer) -> tuple[int, ...]:
 
 
 def fits_marlin(layer: ShardedLayer) -> bool:
-    return layer.has(features.MARLIN_PADS) or layer.fits(**MARLIN_TILE)
+    pads = layer.has(features.MARLIN_PADS) and not layer.scheme.act_order
+    return pads or layer.fits(**MARLIN_TILE)
 
 
 def refuse_marlin_groups(layer: ShardedLayer, *cures: Need) -> str | None:

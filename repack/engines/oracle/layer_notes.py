@@ -38,3 +38,8 @@ class LayerNotes:
 def first_attribute(name: str, *holders: object) -> Any:
     """Each quantization method keeps its settings in another place."""
     return next(filter(None, (getattr(holder, name, None) for holder in holders)), None)
+
+
+def is_gpt_oss_layer(layer: object) -> bool:
+    """Engines pad those experts, and keep no record of the stored sizes."""
+    return type(getattr(layer, "quant_method", None)).__name__.endswith("Mxfp4MoEMethod")

@@ -21,7 +21,7 @@ from sglang.srt.model_loader.loader import get_model_loader
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.server_args import ServerArgs
 
-from repack.engines.oracle.layer_notes import LayerNotes, first_attribute
+from repack.engines.oracle.layer_notes import LayerNotes, first_attribute, is_gpt_oss_layer
 from repack.engines.oracle.sglang_host import JIT_KERNELS, pretend_rank
 from repack.engines.oracle.stand_ins import StandIn, is_stand_in_error
 from repack.engines.oracle.tensors import Redirect, header_tensors
@@ -132,10 +132,12 @@ def _unloaded(model: Any, redirect: Redirect) -> list[str]:
             first_attribute("quant_config", getattr(layer, "quant_method", 0)), "is_w4a16", 0
         )
     )
+    padded = tuple(name for name, layer in model.named_modules() if is_gpt_oss_layer(layer))
     return [
         name
-        for name, _ in redirect.shortfalls(model)
+        for name, is_begun in redirect.shortfalls(model)
         if not _NEEDS_NO_TENSOR.search(name)
+        and not (is_begun and name.startswith(padded))
         and not (name.endswith("input_scale") and name.startswith(weight_only))
     ]
 

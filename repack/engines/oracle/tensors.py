@@ -68,8 +68,8 @@ class Redirect(torch.overrides.TorchFunctionMode):
         """Each parameter that was not written in full, and whether any of it was."""
         for name, parameter in model.named_parameters():
             count = self._written[_storage(parameter)]
-            # A layer with too few inputs for one word gets an empty qweight.
-            if count < parameter.nbytes or (name.endswith(".qweight") and not count):
+            # A layer with too few inputs for one word or one group gets an empty tensor.
+            if count < parameter.nbytes or (name.endswith((".qweight", ".scales")) and not count):
                 yield name, count > 0
 
     def _swap(self, value: Any) -> Any:

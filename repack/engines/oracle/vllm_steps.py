@@ -16,7 +16,7 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from repack.engines.oracle.layer_notes import LayerNotes, first_attribute
+from repack.engines.oracle.layer_notes import LayerNotes, first_attribute, is_gpt_oss_layer
 from repack.engines.oracle.tensors import Redirect, header_tensors
 from repack.engines.oracle.vllm_host import pretend_rank
 
@@ -40,6 +40,9 @@ def run(request: dict[str, Any], found: dict[str, Any]) -> None:
     found["dtype"] = str(model_config.dtype).removeprefix("torch.")
 
     has_weights = any(folder.glob("*.safetensors"))
+    labels = config.quant_config
+    if not has_weights and getattr(labels, "modules_in_block_to_quantize", None) == []:
+        labels.modules_in_block_to_quantize = ["."]  # GPTQ would look for them in the headers
     for rank in sorted({0, tp - 1}) if has_weights else [0]:
         found["stage"] = "construct"
         redirect = Redirect("cpu" if request["reads_values"] else "meta")
@@ -98,7 +101,8 @@ def describe(model: Any) -> dict[str, Any]:
             continue
         is_routed = isinstance(layer, _EXPERTS)
         method = getattr(layer, "scheme", None) or layer.quant_method
-        method = getattr(getattr(method, "scheme", method), "linear_method", None) or method
+        wrapper = getattr(method, "scheme", method)
+        method = getattr(wrapper, "linear_method", getattr(wrapper, "inner_method", 0)) or method
         is_plain = "Unquantized" in type(method).__name__
         slots = (getattr(method, slot, None) for slot in _KERNEL_SLOTS if not is_plain)
         kernel = next(filter(None, slots), method)
@@ -127,6 +131,7 @@ def _unloaded(model: Any, redirect: Redirect) -> list[str]:
         if not NEEDS_NO_TENSOR.search(name)
         and not (is_begun and name.startswith(padded))
         and not (name.endswith("input_scale") and name.startswith(weight_only))
+        and not hasattr(layers[name.rpartition(".")[0]], "bitmask")  # its weight is made later
     ]
 
 
@@ -141,7 +146,9 @@ def _expert_widths(layer: Any, suffix: str = "") -> list[int]:
 def _is_padded(layer: Any) -> bool:
     """Whether vLLM made these experts wider than the checkpoint's, to suit a kernel."""
     is_routed = isinstance(layer, _EXPERTS)
-    return is_routed and _expert_widths(layer) != _expert_widths(layer, "_unpadded")
+    return is_routed and (
+        is_gpt_oss_layer(layer) or _expert_widths(layer) != _expert_widths(layer, "_unpadded")
+    )
 
 
 def _drops_input_scales(layer: Any) -> bool:

@@ -16,6 +16,7 @@ USUAL_GROUP = 128
 TIED = "tied embeddings"
 LACKING = "a config that lacks "
 OWN_HEAD_SIZE = "a head size of its own"
+NO_CLASS = "model types that it has no class for"
 _TELLING_QUIRKS = frozenset({Quirk.V2_ZEROS})
 """The quirks that a config states, so that an engine can tell them apart."""
 
@@ -27,6 +28,9 @@ class Observation(msgspec.Struct, frozen=True, omit_defaults=True):
     error: str = ""
     unloaded: str = ""
     """A parameter that the engine left empty, without an error."""
+
+    needs_ranks: bool = False
+    """It failed at TP 2, and was sound at TP 1."""
 
     @property
     def is_sound(self) -> bool:
@@ -49,6 +53,7 @@ class Profile(GeneratedTable[Row]):
 
     A `family_row` is there if the family's plain model was sound. It has what failed: `TIED`,
     `OWN_HEAD_SIZE`, `LACKING` with a setting, and the `family_key`s that no rule foresaw.
+    The row `NO_CLASS` has model types.
     """
 
     def of_scheme(
@@ -62,7 +67,7 @@ class Profile(GeneratedTable[Row]):
         for tried in (dtype, "bfloat16"):
             row = self.get(scheme_row(chip, tried, is_routed=is_routed), {})
             if found := row.get(scheme_key(method, encoding)):
-                return found
+                return None if tried != dtype and tried in found.error else found
             if (usual := row.get(usual_key)) and not usual.is_sound:
                 return usual
         return None
@@ -80,9 +85,11 @@ def family_row(model_type: str, platform: Platform) -> str:
 
 
 def family_key(method: str, encoding: Encoding) -> str:
-    """A class's loader tells schemes apart by their tensors' names, and by blocks."""
-    has_blocks = encoding.weights and encoding.weights.strategy == "block"
-    return f"{method}; {encoding.format}{' in blocks' if has_blocks else ''}"
+    """A class's loader tells schemes apart by their tensors' names, and by their scales' shapes."""
+    strategy, inputs = encoding.weights and encoding.weights.strategy, encoding.activations
+    scales = {"block": " in blocks", "tensor": " per tensor"}.get(strategy or "", "")
+    static = ", static" if inputs and not inputs.dynamic else ""
+    return f"{method}; {encoding.format}{scales}{static}"
 
 
 def is_family_key(key: str) -> bool:

@@ -7,6 +7,7 @@ from functools import partial
 
 from repack import wording
 from repack.checkpoint.tensor import FLOAT_DTYPES
+from repack.engines.module_lists import is_ignored_by_path
 from repack.engines.problem import (
     ENGINE,
     OTHER_LOADERS,
@@ -104,7 +105,8 @@ def float_module_targeted(subject: Subject) -> Iterator[Problem]:
     if not modules:
         return
     names = names_of(modules)
-    certain = [module for module in modules if _is_certain(model, module)]
+    built = (each for each in modules if not is_ignored_by_path(each, model, subject.target))
+    certain = [module for module in built if _is_certain(model, module)]
     first = (certain or modules)[0]
     assert first.spec
     yield Problem(

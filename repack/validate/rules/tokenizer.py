@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from repack import wording
 from repack.checkpoint.checkpoint import CONFIG
+from repack.engines.features import SERVES_TEXT_ALONE
 from repack.engines.problem import (
     EVERY_READER,
     NOT_KNOWN,
@@ -14,7 +15,6 @@ from repack.engines.problem import (
     Problem,
 )
 from repack.engines.readers.tables import registry_of
-from repack.engines.serving import SERVES_TEXT_ALONE
 from repack.model.config_classes import VOCABULARIES
 from repack.model.identify import text_config
 from repack.model.model import Model
