@@ -80,7 +80,7 @@ sweep: $(VENV)/.installed-dev $(VLLM_VENV)/.installed
 	$(BIN)/python -m tools.architectures.sweep $(VLLM_VENV)/bin/python $(ARGS)
 
 caches: $(VLLM_VENV)/.installed
-	$(VLLM_VENV)/bin/python -m tools.caches
+	$(VLLM_VENV)/bin/python -m tools.engines.caches
 
 plan-example: $(VENV)/.installed-dev $(VLLM_VENV)/.installed $(COMPRESSOR_VENV)/.installed
 	$(BIN)/python -m tools.plan_example $(COMPRESSOR_VENV)/bin/python $(VLLM_VENV)/bin/python

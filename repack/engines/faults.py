@@ -5,11 +5,7 @@ from collections.abc import Iterator
 from repack.engines import features
 from repack.engines.kernels.sharded_layer import FP8_CAPABILITY, HOPPER
 from repack.engines.layers import quantizes_at_load
-from repack.engines.problem import (
-    REFUSED,
-    SUSPICIOUS,
-    Problem,
-)
+from repack.engines.problem import REFUSED, SUSPICIOUS, Problem
 from repack.engines.target import Target
 from repack.model.architecture import Architecture
 from repack.model.model import Model

@@ -20,6 +20,7 @@ class Span(NamedTuple):
 
 ALWAYS = Span(in_sglang=True)
 NO_RELEASE = Span(first=NEVER)
+VLLM_ONLY = Span()
 SGLANG_ONLY = Span(first=NEVER, in_sglang=True)
 
 # GPUs and dtypes
@@ -51,7 +52,7 @@ HEAD_DIM_KEY = {
 }
 """Where a model class reads `head_dim`. Otherwise it divides the hidden size by the heads."""
 
-FUSED_ON_DISK = Span()
+FUSED_ON_DISK = VLLM_ONLY
 """A stored `gate_up_proj` is loaded for a class that has `gate_proj` and `up_proj`."""
 
 # Files
@@ -59,9 +60,14 @@ PREFERS_CONSOLIDATED = Span(first=(0, 12, 0))
 LOOKS_FOR_A_STORED_HEAD = Span(first=(0, 29, 0))
 FOLLOWS_INDEX_ANYWHERE = Span(first=(0, 35, 0))
 
+# Memory
+TAKES_92_PERCENT = Span(first=(0, 20, 0))
+MEASURES_AFTER_WARMUP = Span(first=(0, 34, 0))
+"""Such a release takes all that is free, less a margin, unless it is given a share."""
+
 # Flags
 AUTO_MODEL_LENGTH = SERVES_TEXT_ALONE = Span(first=(0, 17, 0))
-MAX_NUM_SEQS = Span()
+MAX_NUM_SEQS = VLLM_ONLY
 
 # Quantization methods
 SKIPS_FLOAT_MODULES = Span(first=(0, 11, 0))
@@ -163,7 +169,7 @@ CT_NVFP4_WEIGHT_ONLY_EXPERTS = Span(first=(0, 12, 0))
 CT_ASKS_FOR_USUAL_EXPERT_NAMES = Span(first=(0, 13, 0), last=(0, 31, 0), in_sglang=True)
 """The config is asked about gate_proj, up_proj and down_proj, whatever the experts store."""
 
-TRITON_EXPERTS_NEED_ZERO_POINTS = Span()
+TRITON_EXPERTS_NEED_ZERO_POINTS = VLLM_ONLY
 CT_ASYMMETRIC_EXPERTS = Span(first=(0, 23, 0))
 CT_EXPERTS_SHARE_MARLIN = Span(first=(0, 23, 0))
 """They are prepared by the code for GPTQ's, and so have its fault with a single group."""

@@ -116,6 +116,8 @@ def find_gpu(name: str) -> Gpu:
         known = wording.listing(chips, most=len(CHIPS))
         raise UsageError(f"--gpu: {name!r:.60} is not a chip that repack knows: {known}")
 
+    if "," in typed:
+        raise UsageError("--gpu takes one GPU. For several, repeat --target gpu=NAME.")
     key = _key(_MEMORY.sub("", typed))
     if key not in _BY_KEY:
         near = [_BY_KEY[match] for match in difflib.get_close_matches(key[:40], _BY_KEY, 4, 0.5)]

@@ -86,9 +86,9 @@ def ask_installed(model: Model, target: Target) -> Ruling:
             engine = target.release.engine
             with Oracle(target.engine_python, engine, chip, target.cuda_toolkit) as oracle:
                 answer = oracle.ask(_request(copy, target))
-                doubt = _doubt(answer, oracle, control, checkpoint, target)
-            problems = (doubt,) if doubt else tuple(_problems(answer, target))
-            rulings.append(Ruling(problems, not doubt, has_tensors))
+                unasked = _not_asked(answer, oracle, control, checkpoint, target)
+            problems = (unasked,) if unasked else tuple(_problems(answer, target))
+            rulings.append(Ruling(problems, not unasked, has_tensors))
             if answer.is_sound or answer.fell_short:
                 return rulings[-1]
     return next((ruling for ruling in rulings if not ruling.is_settled), rulings[0])
@@ -100,7 +100,7 @@ def _request(folder: Path, target: Target) -> Request:
     )
 
 
-def _doubt(
+def _not_asked(
     answer: Answer, oracle: Oracle, control: Path, checkpoint: Checkpoint, target: Target
 ) -> Problem | None:
     """A refusal counts only if the same stand-ins can build the model when it is not quantized."""

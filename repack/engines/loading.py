@@ -8,10 +8,7 @@ from repack.engines import features
 from repack.engines.kernels.sharded_layer import TO_COMPRESSED_TENSORS, TO_DENSE
 from repack.engines.layers import ROUTERS, Layer
 from repack.engines.methods import handling_of
-from repack.engines.problem import (
-    REFUSED,
-    Problem,
-)
+from repack.engines.problem import REFUSED, Problem
 from repack.engines.readers.registry import embedding_match
 from repack.engines.releases import Release
 from repack.engines.target import Target

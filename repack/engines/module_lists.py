@@ -8,10 +8,7 @@ from repack.engines import features
 from repack.engines.kernels.sharded_layer import TO_COMPRESSED_TENSORS
 from repack.engines.layers import Layer, absent_parts, are_alike
 from repack.engines.methods import handling_of
-from repack.engines.problem import (
-    REFUSED,
-    Problem,
-)
+from repack.engines.problem import REFUSED, Problem
 from repack.engines.target import Target
 from repack.errors import CheckpointError
 from repack.formats.methods.method import Method

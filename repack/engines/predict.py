@@ -8,13 +8,7 @@ from repack.engines.catalog import engine_of
 from repack.engines.chips import CHIPS, Chip
 from repack.engines.engine import Host
 from repack.engines.kernels.sharded_layer import ShardedLayer, context_of
-from repack.engines.layers import (
-    UNPLACED,
-    Layer,
-    fuse,
-    quantizes_at_load,
-    runs_experts_apart,
-)
+from repack.engines.layers import UNPLACED, Layer, fuse, quantizes_at_load, runs_experts_apart
 from repack.engines.loading import loading_problems
 from repack.engines.methods import AT_LOAD, handling_of
 from repack.engines.module_lists import (
@@ -23,14 +17,7 @@ from repack.engines.module_lists import (
     unlisted_parts,
     untargeted_layers,
 )
-from repack.engines.problem import (
-    ENGINE,
-    SLOW,
-    Problem,
-    Verdict,
-    merge,
-    worst,
-)
+from repack.engines.problem import ENGINE, SLOW, Problem, Verdict, merge, worst
 from repack.engines.recording import caveats, profile_problems
 from repack.engines.sharding import ANY_MODULE, Shard, shard_of
 from repack.engines.splitting import uneven_cuts
@@ -38,7 +25,7 @@ from repack.engines.support import config_problems
 from repack.engines.target import Target
 from repack.model.model import Model
 
-USUAL_SIZES = (1, 2, 3, 4, 6, 8, 16)
+_MOST_OFFERED_RANKS = 16
 
 
 @dataclass(frozen=True)
@@ -78,9 +65,16 @@ def predict(model: Model, target: Target) -> Prediction:
 
 
 def working_sizes(model: Model, target: Target) -> list[int]:
-    """The usual TP sizes at which the target runs the model."""
-    layers = fuse(model, target)
-    return [tp for tp in USUAL_SIZES if _predict(model, layers, replace(target, tp=tp)).runs]
+    """The TP sizes at which the target runs the model."""
+    layers, sizes = fuse(model, target), candidate_sizes(model)
+    return [tp for tp in sizes if _predict(model, layers, replace(target, tp=tp)).runs]
+
+
+def candidate_sizes(model: Model) -> list[int]:
+    """The TP sizes that are worth offering in place of one that fails."""
+    heads = model.architecture.size("num_attention_heads") if model.architecture else 0
+    most = _MOST_OFFERED_RANKS
+    return [tp for tp in range(1, most + 1) if (heads or most) % tp == 0]
 
 
 def _predict(model: Model, layers: list[Layer], target: Target) -> Prediction:

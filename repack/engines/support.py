@@ -11,11 +11,7 @@ from repack.engines.kernels.sharded_layer import TO_COMPRESSED_TENSORS, TO_DENSE
 from repack.engines.layers import quantizes_at_load
 from repack.engines.methods import AT_LOAD, handling_of
 from repack.engines.model_class import was_built
-from repack.engines.problem import (
-    REFUSED,
-    WRONG_NUMBERS,
-    Problem,
-)
+from repack.engines.problem import REFUSED, WRONG_NUMBERS, Problem
 from repack.engines.readers.registry import architecture_problems, lacking_method
 from repack.engines.readers.rope import rope_problems
 from repack.engines.target import Target

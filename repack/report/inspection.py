@@ -104,7 +104,9 @@ def grid(cells: Sequence[Cell], target: Target) -> Table:
     rows = []
     for gpu in dict.fromkeys(cell.gpu for cell in cells):
         own = [cell for cell in cells if cell.gpu == gpu]
-        kernels = Counter(kernel for cell in own for kernel in cell.kernels.values())
+        kernels = Counter(
+            k for cell in own for each in cell.kernels.values() for k in each.split("+")
+        )
         names = ", ".join(name for name, _ in kernels.most_common())
         rows.append([Toned(gpu.name), *map(_status, own), Toned(names)])
     sizes = (min(c.weight_bytes for c in cells if c.tp == tp) for tp in tp_sizes)

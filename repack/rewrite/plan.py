@@ -6,6 +6,7 @@ from functools import cached_property
 
 from repack import wording
 from repack.engines.flags import cure_by_flag
+from repack.engines.predict import candidate_sizes
 from repack.errors import CheckpointError, FixRefusedError, UnsupportedError
 from repack.formats.methods.compressed_tensors import CompressedTensors
 from repack.formats.methods.detect import METHODS
@@ -24,7 +25,6 @@ from repack.rewrite.steps import Step, lossy_steps, steps_of
 from repack.validate.finding import Finding
 
 _LOSSY_NEEDS = (needs.Densify, needs.DropKvScheme)
-OFFERED_TP_SIZES = range(1, 17)
 
 
 class NoPlanError(FixRefusedError):
@@ -139,10 +139,8 @@ def _ways_out(source: Repaired, source_index: SourceIndex, request: FixRequest) 
     if request.format and is_exact(replace(request, format=None)):
         yield "Without --format there is an exact plan."
         return
-    heads, target = source_index.architecture.size("num_attention_heads"), request.targets[-1]
-    others = (
-        tp for tp in OFFERED_TP_SIZES if heads % tp == 0 and tp != target.tp and target.tp > 1
-    )
+    target = request.targets[-1]
+    others = (tp for tp in candidate_sizes(source_index.model) if tp != target.tp and target.tp > 1)
     if sizes := [n for n in others if is_exact(replace(request, targets=[replace(target, tp=n)]))]:
         yield f"It runs, as it is or after an exact fix, at TP {wording.listing(sizes)}."
 

@@ -28,5 +28,6 @@ def test_no_false_pass_and_hardly_a_false_error(release, scratch):
     sample = trials[RELEASES.index(release) % STRIDE :: STRIDE]
     tally = Counter(evidence.compare(trial, release, scratch).outcome for trial in sample)
     assert tally["both run"] >= 5
-    assert (tally["false pass"], tally["false error"] <= 1) == (0, True)
+    assert tally["false pass"] == 0
+    assert tally["false error"] <= 1
     assert tally["incomplete"] < len(sample) / 5

@@ -10,7 +10,8 @@ from repack.engines.memory.budget import plan_memory
 from repack.engines.target import parse_target
 from repack.errors import FixRefusedError
 from tests.support.geometries import LLAMA_8B, QWEN2_72B, check_plan, gptq, plan
-from tools.agreement import FIXTURES, read_config, read_verdicts
+from tests.support.recorded_verdicts import FIXTURES, read_verdicts
+from tools.engines.checkpoints import read_config
 
 CACHES = read_verdicts(FIXTURES / "vllm/caches.jsonl.gz")
 RUNS = list(map(json.loads, (FIXTURES / "vllm/capacity.jsonl").read_text().splitlines()))

@@ -27,8 +27,9 @@ from tests.support.geometries import (
     plan,
 )  # fmt: skip
 from tests.support.paths import CHECKPOINTS
-from tools.agreement import read_config, target_of
-from tools.cases import draw_cases
+from tests.support.recorded_verdicts import target_of
+from tools.engines.checkpoints import read_config
+from tools.engines.configs import draw_cases
 
 HALF_LLAMA = plan(LLAMA_8B, torch_dtype="float16")
 WIDE_QWEN = plan(QWEN2_7B, head_dim=128, num_attention_heads=32)

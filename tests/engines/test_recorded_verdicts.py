@@ -7,7 +7,8 @@ import pytest
 
 from repack.engines.predict import predict
 from repack.validate.explain import match_log
-from tools.agreement import FIXTURES, compare, open_case, read_config, read_verdicts, target_of
+from tests.support.recorded_verdicts import FIXTURES, compare, open_case, read_verdicts, target_of
+from tools.engines.checkpoints import read_config
 
 SUITES = ("real-models", "probes", "rewritten", "configs", "loads", "checkpoints")
 

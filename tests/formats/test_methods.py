@@ -48,11 +48,11 @@ def test_a_method_reads_back_what_it_describes(folder):
 @pytest.mark.parametrize("folder", ONE_OF_EACH, ids=by_name)
 def test_ignoring_a_module_leaves_its_neighbours(folder):
     method = repack.load(folder).method
-    edited = parse_method(method.raw | method.ignoring([DOWN]))
+    edited = parse_method(method.raw | method.with_ignored([DOWN]))
     assert edited.encoding_of([DOWN], "Linear") == DENSE
     assert edited.encoding_of([KEY], "Linear") == method.encoding_of([KEY], "Linear") != DENSE
     if method.ignore_keys:
-        restored = parse_method(edited.raw | edited.unignoring([DOWN]))
+        restored = parse_method(edited.raw | edited.without_ignored([DOWN]))
         assert restored.encoding_of([DOWN], "Linear") == method.encoding_of([DOWN], "Linear")
 
 

@@ -14,7 +14,7 @@ from repack.rewrite.plan import make_plan
 from repack.rewrite.request import FixRequest
 from repack.validate.subject import Subject
 from tests.support.geometries import LLAMA_8B, QWEN3_30B, gptq, packed, plan
-from tools.agreement import read_config
+from tools.engines.checkpoints import read_config
 
 SEEDS = range(25, 50)
 

@@ -6,7 +6,7 @@ from repack.validate import symptoms
 from repack.validate.catalog import all_rules
 from repack.validate.explain import match_log
 from tests.test_cli import run
-from tools.log_lines import RECORDED
+from tools.engines.log_lines import RECORDED
 
 TRACEBACK = """\
 \x1b[1;36m(VllmWorker rank=1 pid=7)\x1b[0;0m ERROR Traceback (most recent call last):

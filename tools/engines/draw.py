@@ -8,9 +8,9 @@ import msgspec
 from repack.checkpoint.json_file import Json
 from repack.engines.chips import Chip
 from tests.support.synthetic import SCHEMES
-from tools.cases import draw_cases
 from tools.engines.case import Case
 from tools.engines.checkpoints import quantized
+from tools.engines.configs import draw_cases
 from tools.engines.families import MODEL_TYPES, VENDOR_KEYS, small_config
 from tools.engines.producers import EXPORTS
 from tools.engines.schemes import CT, usual_schemes, variants
@@ -19,7 +19,7 @@ PRODUCERS = 0.25
 """The share of models that a real producer saved."""
 
 OTHER_FORMATS = 0.25
-"""The share of models in the formats that `tools.cases` does not draw."""
+"""The share of models in the formats that `tools.engines.configs` does not draw."""
 
 OTHER_FAMILIES = 0.3
 """The same for its families."""

@@ -28,7 +28,7 @@ OUTCOMES = (
     "false error",
 )
 _SIDE_FILES = ("tokenizer-missing", "processor-missing")  # a case has none, and needs none
-_ROLES = {"fused_qkv_a": "qkv_a", "kv_a_proj_with_mqa": "kv_a"}
+ROLES = {"fused_qkv_a": "qkv_a", "kv_a_proj_with_mqa": "kv_a"}
 
 
 class Comparison(NamedTuple):
@@ -58,7 +58,7 @@ def compare(trial: Trial, release: Release, scratch: Path) -> Comparison:
         seen = [e for e in errors if e.code not in unseen and e.consequence is not WRONG_NUMBERS]
         return Comparison("false error" if seen else "fails later", (seen or errors)[0].message)
     theirs = {
-        _ROLES.get(role, role): {*map(short_name, each)} for role, each in answer.kernels.items()
+        ROLES.get(role, role): {*map(short_name, each)} for role, each in answer.kernels.items()
     }
     ours = {role: {*each.split("+")} for role, each in report.to_dict()["kernels"].items()}
     differing = {

@@ -1,11 +1,7 @@
 """Linear layers in AWQ's format."""
 
 from repack.engines import features
-from repack.engines.kernels.sharded_layer import (
-    MARLIN_GROUPS,
-    TO_COMPRESSED_TENSORS,
-    ShardedLayer,
-)
+from repack.engines.kernels.sharded_layer import MARLIN_GROUPS, TO_COMPRESSED_TENSORS, ShardedLayer
 from repack.engines.kernels.weight_only import (
     MARLIN_TILE,
     MISALIGNED,

@@ -66,14 +66,12 @@ def _check_single_group(layer: ShardedLayer, shard: Shard, kernel: str) -> None:
         cures += cut.padding(2 * size)
     fact = f"{(cut if cut.size == size else shard.outputs[0]).share('inputs')}, exactly one group."
     fault = "misplaces the scales of gate and up, and computes wrong numbers without an error"
-    if kernel == "Marlin" and cut.size != size:  # a hidden size that only test models have
-        message = f"{fact} vLLM prepares these experts for Marlin, {fault}."
-        layer.report(SUSPICIOUS, "kernel-fault", message, *cures)
-    elif kernel == "Marlin":
-        message = f"{fact} vLLM prepares these experts for Marlin, {fault}."
+    message = f"{fact} vLLM prepares these experts for Marlin, {fault}."
+    if kernel != "Marlin":
+        message = f"{fact} Humming is right here, but on every other kind of GPU vLLM {fault}."
+    if kernel == "Marlin" and cut.size == size:  # only test models have a hidden size that small
         layer.report(WRONG_NUMBERS, "kernel-fault", message, *cures, TO_DENSE)
     else:
-        message = f"{fact} Humming is right here, but on every other kind of GPU vLLM {fault}."
         layer.report(SUSPICIOUS, "kernel-fault", message, *cures)
 
 
@@ -137,10 +135,10 @@ def _check_padded_router(layer: ShardedLayer, shard: Shard) -> None:
     if layer.fits(outputs=256) or layer.encoding.format == "mxfp4-blocks":
         return
     is_known = layer.context.model_type.startswith(_ROUTES_INSIDE_THE_LAYER)
-    doubt = "" if is_known else "If the model's class routes inside that layer, "
+    premise = "So" if is_known else "If the model's class routes inside that layer,"
     message = (
         f"For Marlin, vLLM pads the hidden size of MXFP4 experts from {shard.width} to a multiple "
-        f'of 256. {doubt or "So "}the router stops with "shapes cannot be multiplied".'
+        f'of 256. {premise} the router stops with "shapes cannot be multiplied".'
     )
     consequence = REFUSED if is_known else NOT_KNOWN
     if layer.encoding.format == "deepseek-fp4":  # read from its own class, and never run

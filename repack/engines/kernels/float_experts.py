@@ -28,14 +28,10 @@ def fp8_experts(layer: ShardedLayer) -> str | None:
         return None
     pairing = layer.scheme.strategy, inputs and inputs.strategy
     if inputs is None or (is_compressed and pairing == ("channel", "tensor")):
-        layer.refuse_experts()
-    elif is_compressed and pairing == ("tensor", "token"):
-        layer.refuse_experts(ChannelScales())
-    elif layer.scheme.strategy == "block":
-        return block_experts(layer)
-    else:
-        return scaled_experts(layer)
-    return None
+        return layer.refuse_experts()
+    if is_compressed and pairing == ("tensor", "token"):
+        return layer.refuse_experts(ChannelScales())
+    return block_experts(layer) if layer.scheme.strategy == "block" else scaled_experts(layer)
 
 
 def scaled_experts(layer: ShardedLayer) -> str | None:
@@ -90,8 +86,7 @@ def fitted_block(layer: ShardedLayer) -> int | None:
 
 def _refuse_small_blocks(layer: ShardedLayer) -> str | None:
     if layer.shard is None or layer.scheme.block_rows != BLOCK:
-        layer.refuse_experts()
-        return None
+        return layer.refuse_experts()
     outcome = Reaction('Below sm_89 vLLM stops with "No FP8 MoE backend supports the deployment".')
     fp8.refuse_cut_block(layer, layer.shard.inputs, "inputs", BLOCK, outcome)
     return None

@@ -19,7 +19,8 @@ from repack.formats.spec import Quirk
 BLOCK = 128
 NEEDS_ADA = "FP8 needs sm_89 (L4)"
 _UNCHECKED = Reaction(
-    "vLLM does not check this: it applies the wrong scales, or fails while loading.", WRONG_NUMBERS
+    "The engine does not check this: it applies the wrong scales, or fails while loading.",
+    WRONG_NUMBERS,
 )
 
 

@@ -56,7 +56,7 @@ def packed_experts(layer: ShardedLayer) -> str | None:
         return _fp8_inputs(layer)
 
     if scheme.bits == 8 and not scheme.symmetric:
-        return _no_backend(layer)
+        return layer.refuse_experts()
     common_type = scheme.bits in (4, 8)
     humming_declines = scheme.bits == 4 and not scheme.symmetric and scheme.group_size != 32
     prefers_humming = layer.prefers_humming and not humming_declines
@@ -67,14 +67,14 @@ def packed_experts(layer: ShardedLayer) -> str | None:
         return _refuse_channels(layer)
     if prefers_humming or (not common_type and layer.has(features.HUMMING)):
         return "Humming"
-    return _triton(layer) if common_type else _no_backend(layer)
+    return _triton(layer) if common_type else layer.refuse_experts()
 
 
 def _fp8_inputs(layer: ShardedLayer) -> str | None:
     scheme, inputs = layer.scheme, layer.encoding.activations
     assert inputs
     if (scheme.bits, scheme.group_size, scheme.symmetric, inputs.type) != (4, 128, True, "float"):
-        return _no_backend(layer)
+        return layer.refuse_experts()
     layer.require_tile("kernel-shape", layer.asserts.sentence, inputs=256, outputs=256)
     return "CUTLASS" if layer.capability == HOPPER and layer.dtype == "bfloat16" else "Humming"
 
@@ -89,7 +89,7 @@ def halved_groups(layer: ShardedLayer) -> str | None:
     """GPTQ and AWQ experts that Marlin declines: vLLM halves the groups until they fit."""
     scheme = layer.scheme
     if not layer.has(features.TRITON_INTEGER_EXPERTS) or scheme.bits not in (4, 8):
-        return _no_backend(layer)
+        return layer.refuse_experts()
     if not require_halved_groups(layer):
         return None
     return "Humming" if layer.prefers_humming else _triton(layer)
@@ -153,18 +153,13 @@ def _refuse_channels(layer: ShardedLayer) -> str | None:
     return None
 
 
-def _no_backend(layer: ShardedLayer, *cures: Need) -> str | None:
-    layer.refuse_experts(*cures)
-    return None
-
-
 def int8_experts(layer: ShardedLayer) -> str | None:
     if not int8.accepts_int8(layer) or not layer.require(features.INT8_EXPERTS, "INT8 experts"):
         return None
     assert layer.encoding.activations
     if not layer.encoding.activations.dynamic:
-        return _no_backend(layer)
-    return "Triton" if layer.scheme.strategy == "channel" else _no_backend(layer, ChannelScales())
+        return layer.refuse_experts()
+    return "Triton" if layer.scheme.strategy == "channel" else layer.refuse_experts(ChannelScales())
 
 
 def require_whole_words(layer: ShardedLayer) -> None:

@@ -1,16 +1,8 @@
 """Linear layers in compressed-tensors' pack-quantized format."""
 
 from repack.engines import features
-from repack.engines.kernels.sharded_layer import (
-    HOPPER,
-    TO_DENSE,
-    ShardedLayer,
-)
-from repack.engines.kernels.weight_only import (
-    NOT_WHOLE_GROUPS,
-    mixed_precision,
-    require_act_order,
-)
+from repack.engines.kernels.sharded_layer import HOPPER, TO_DENSE, ShardedLayer
+from repack.engines.kernels.weight_only import NOT_WHOLE_GROUPS, mixed_precision, require_act_order
 from repack.engines.problem import NOT_KNOWN
 from repack.model.needs import Convert
 
@@ -91,8 +83,9 @@ def _fp8_inputs(layer: ShardedLayer) -> str | None:
         return None
     if layer.dtype == "bfloat16" and layer.fits(inputs=128, outputs=128):
         message = (
-            "CUTLASS takes int4 weights with FP8 activations. On an H100 its logits were 9% off in "
-            "one run and 81% in another, and repack does not know why."
+            "CUTLASS takes int4 weights with FP8 activations, and rounds their scales to FP8. That "
+            "moved the logits by 9% in one run on an H100. In another they were 81% off, and "
+            "repack does not know why."
         )
         layer.report(NOT_KNOWN, "unknown-kernel", message)
         return "CUTLASS"

@@ -2,11 +2,7 @@
 
 from repack.engines import features
 from repack.engines.kernels import float_experts, fp8, microscaled
-from repack.engines.kernels.sharded_layer import (
-    FP8_CAPABILITY,
-    TO_COMPRESSED_TENSORS,
-    ShardedLayer,
-)
+from repack.engines.kernels.sharded_layer import FP8_CAPABILITY, TO_COMPRESSED_TENSORS, ShardedLayer
 from repack.formats.spec import MXFP4
 
 
@@ -23,8 +19,7 @@ def fp8_experts(layer: ShardedLayer) -> str | None:
     assert layer.encoding.activations
     pairing = layer.scheme.strategy, layer.encoding.activations.strategy
     if pairing not in (("tensor", "tensor"), ("channel", "token")):
-        layer.refuse_experts(TO_COMPRESSED_TENSORS)
-        return None
+        return layer.refuse_experts(TO_COMPRESSED_TENSORS)
     return float_experts.scaled_experts(layer)
 
 

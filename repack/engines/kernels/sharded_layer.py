@@ -157,10 +157,12 @@ class ShardedLayer:
             'It stops with "No compressed-tensors compatible scheme was found".'
         )
 
-    def refuse_experts(self, *cures: Need) -> None:
+    def refuse_experts(self, *cures: Need) -> str | None:
+        """Returns no kernel, for a chooser to return."""
         release = self.target.release
         message = f"{release} has no kernel for experts of this shape in {self.encoding}."
         self.refuse_scheme(message, *cures)
+        return None
 
     def admit_unknown(self) -> None:
         message = (

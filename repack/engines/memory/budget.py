@@ -14,7 +14,7 @@ from repack.engines.target import Target
 from repack.model.model import Model
 
 CONTEXT_STEP = 256
-_DOUBT = 0.15
+_MARGIN = 0.15
 """The share of the overhead that is held back, in case its estimate is too low."""
 
 
@@ -43,7 +43,7 @@ class Memory:
     @property
     def longest_context(self) -> int:
         """The longest that the config allows and that surely fits."""
-        room, most = self.cache_bytes - self._doubt, self.longest_allowed or self.default_length
+        room, most = self.cache_bytes - self._margin, self.longest_allowed or self.default_length
         if self.request_bytes(most) <= room:
             return most
         steps = range(CONTEXT_STEP, most, CONTEXT_STEP)
@@ -58,7 +58,7 @@ class Memory:
     def verdict(self) -> Verdict:
         """`incomplete` if it fits by less than the estimate may be off."""
         needed = self.request_bytes(self.context or CONTEXT_STEP)
-        if needed <= self.cache_bytes - self._doubt:
+        if needed <= self.cache_bytes - self._margin:
             return "pass"
         return "incomplete" if needed <= self.cache_bytes else "fail"
 
@@ -75,12 +75,12 @@ class Memory:
         """With fewer blocks than sequences, vLLM does not start a model that has a state."""
         if not (self.pool and self.pool.state_bytes and self.pool.token_bytes):
             return None
-        blocks = (self.cache_bytes - self._doubt) // self.pool.block_bytes
+        blocks = (self.cache_bytes - self._margin) // self.pool.block_bytes
         return max(blocks, 1) if blocks < self.batch.sequences else None
 
     @property
-    def _doubt(self) -> int:
-        return int(_DOUBT * self.overhead_bytes)
+    def _margin(self) -> int:
+        return int(_MARGIN * self.overhead_bytes)
 
     def grown(self, growth: float) -> "Memory":
         """With the weights larger by this share."""

@@ -2,15 +2,10 @@
 
 from typing import NamedTuple
 
-from repack.engines.features import Span
+from repack.engines.features import ALWAYS, MEASURES_AFTER_WARMUP, TAKES_92_PERCENT
 from repack.engines.gpus import GIB, Gpu
 from repack.engines.target import Target
 from repack.model.architecture import Architecture
-
-_MEASURES_AFTER_WARMUP = Span(first=(0, 34, 0))
-"""Such a release takes all that is free, less a margin, unless it is given a share."""
-
-_TAKES_92_PERCENT = Span(first=(0, 20, 0))
 
 _DRIVER_SHARE = 0.006
 _CONTEXT_BYTES = int(0.77 * GIB)
@@ -36,14 +31,8 @@ def default_batch(gpu: Gpu) -> Batch:
 def usable_bytes(target: Target, gpu: Gpu) -> int:
     """The share of the card that the engine may take."""
     assert gpu.memory
-    release = target.release
-    usual = (
-        1
-        if release.has(_MEASURES_AFTER_WARMUP)
-        else 0.92
-        if release.has(_TAKES_92_PERCENT)
-        else 0.9
-    )
+    shares = {MEASURES_AFTER_WARMUP: 1, TAKES_92_PERCENT: 0.92, ALWAYS: 0.9}
+    usual = next(share for span, share in shares.items() if target.release.has(span))
     return int(gpu.memory * (1 - _DRIVER_SHARE) * (target.gpu_memory_utilization or usual))
 
 
@@ -54,7 +43,7 @@ def overhead_bytes(architecture: Architecture | None, target: Target, gpu: Gpu, 
     lasting, peak = _buffers(architecture, target, batch) if architecture else (0, 0)
     lasting += batch.sequences * _BYTES_FOR_A_SEQUENCE + _GRAPH_BYTES
     peak += batch.sequences * state * 8
-    if not target.release.has(_MEASURES_AFTER_WARMUP):
+    if not target.release.has(MEASURES_AFTER_WARMUP):
         return lasting + peak
     unused = int(gpu.memory * (1 - _DRIVER_SHARE)) - usable_bytes(target, gpu)
     margin = max(_LEAST_MARGIN, int(_MARGIN_SHARE * peak))

@@ -23,7 +23,7 @@ _NOT_MODELLED = (
 """Encoders, which keep nothing, and those for which `make caches` shows other figures."""
 
 
-class Group(NamedTuple):
+class CacheGroup(NamedTuple):
     reach: Reach
     block_tokens: int
     tokens: int = 0
@@ -43,7 +43,7 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True)
 class Pool:
-    groups: tuple[Group, ...]
+    groups: tuple[CacheGroup, ...]
     block_bytes: int
     token_bytes: int
     """What all the attention layers store for one token."""
@@ -68,8 +68,10 @@ def plan_pool(architecture: Architecture, target: Target, widths: Widths) -> Poo
     state_bytes = sum(layer.nbytes for layer in layers if layer.reach == "state")
     sizes = token_bytes, state_bytes, max((layer.values for layer in layers), default=0)
     if len({(layer.reach, layer.tokens) for layer in layers}) == 1:
-        group = Group(layers[0].reach, BLOCK_TOKENS, layers[0].tokens)
-        group = group if token_bytes else Group("whole", limits.ROWS)  # a state, and nothing else
+        group = CacheGroup(layers[0].reach, BLOCK_TOKENS, layers[0].tokens)
+        group = (
+            group if token_bytes else CacheGroup("whole", limits.ROWS)
+        )  # a state, and nothing else
         return Pool((group,), token_bytes * BLOCK_TOKENS + state_bytes, *sizes)
     if not layers:
         return None
@@ -78,7 +80,7 @@ def plan_pool(architecture: Architecture, target: Target, widths: Widths) -> Poo
     fewest, most = min(kinds.values()), max(kinds.values())
     size = most if most < fewest * _NEARLY_AS_MANY else fewest
     groups = (
-        Group(kind.reach, page // kind.nbytes, kind.tokens)
+        CacheGroup(kind.reach, page // kind.nbytes, kind.tokens)
         for kind, count in kinds.items()
         for _ in range(ceil_div(count, size))
     )
@@ -107,11 +109,11 @@ def _compressed_pool(architecture: Architecture) -> Pool:
         for (ratio, nbytes), count in compressors.items()
     )
     windows = architecture.layers * round_up(BLOCK_TOKENS * entry, alignment)
-    window = Group("window", BLOCK_TOKENS, architecture.size("sliding_window"))
+    window = CacheGroup("window", BLOCK_TOKENS, architecture.size("sliding_window"))
     groups = [window] * ceil_div(windows, block_bytes or windows)
-    groups += [Group("whole", block_tokens)] if compressors else []
+    groups += [CacheGroup("whole", block_tokens)] if compressors else []
     # A compressor holds the tokens of its next entry. Those of a ratio of 4 overlap.
-    states = {4: Group("window", 4, 8), 128: Group("window", 8, 128)}
+    states = {4: CacheGroup("window", 4, 8), 128: CacheGroup("window", 8, 128)}
     groups += [group for ratio, group in states.items() if (ratio, entry) in compressors]
     token_bytes = architecture.layers * entry + block_bytes // block_tokens
     return Pool(tuple(groups), block_bytes or windows, token_bytes)

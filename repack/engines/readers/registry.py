@@ -92,7 +92,7 @@ def _unknown_model_type(config: Json, target: Target) -> Problem | None:
         return None
     message = (
         f"Only the checkpoint's own code knows the model_type {model_type}. Without "
-        '--trust-remote-code, vLLM stops with "Failed to load the model config".'
+        '--trust-remote-code, the engine stops with "Failed to load the model config".'
     )
     return Problem(REFUSED, message, code="remote-code")
 

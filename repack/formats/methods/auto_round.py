@@ -111,7 +111,7 @@ class AutoRoundMethod(Method):
                 return self._pattern_keys[position]
         return None
 
-    def ignoring(self, names: Sequence[str]) -> Json:
+    def with_ignored(self, names: Sequence[str]) -> Json:
         return {"extra_config": self._extra | dict.fromkeys(names, _write_scheme(None))}
 
     def zero_version_setting(self, version: int) -> Json:

@@ -226,11 +226,11 @@ class CompressedTensors(Method):
             return _Targets([entry]).match([name], "Router") is not None
         return False
 
-    def ignoring(self, names: Sequence[str]) -> Json:
+    def with_ignored(self, names: Sequence[str]) -> Json:
         """A layer's experts are built alike, so one pattern stands for them: see `_entries`."""
         experts = [found for found in map(_EXPERT.fullmatch, names) if found]
         patterns = merge_layers(_expert_pattern(found["layer"]) for found in experts)
-        return super().ignoring([*(n for n in names if not _EXPERT.fullmatch(n)), *patterns])
+        return super().with_ignored([*(n for n in names if not _EXPERT.fullmatch(n)), *patterns])
 
     @classmethod
     def stored_as(cls, encoding: Encoding, *, converted: bool) -> Encoding:

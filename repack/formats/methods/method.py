@@ -201,12 +201,12 @@ class Method:
         """Whether an entry of an ignore list means this module."""
         return entry == name
 
-    def ignoring(self, names: Sequence[str]) -> Json:
+    def with_ignored(self, names: Sequence[str]) -> Json:
         """The top-level settings that also leave these modules as floats, if any can."""
         lists = self.ignore_lists or {key: [] for key in self.ignore_keys}
         return self._with_lists({key: [*entries, *names] for key, entries in lists.items()})
 
-    def unignoring(self, names: Collection[str]) -> Json:
+    def without_ignored(self, names: Collection[str]) -> Json:
         """The top-level settings without the entries that cover these modules, if any do."""
         changed = {}
         for key, entries in self.ignore_lists.items():

@@ -52,7 +52,7 @@ config_rule.describe(
     vLLM does not check AWQ's `version` or GPTQ's `checkpoint_format`, so it can misread such
     weights without an error.
     """,
-    remedy="Convert it with `repack fix` if repack reads it. Otherwise use an older release.",
+    remedy="Convert it with `repack fix` if repack reads it. Otherwise use a release that does.",
     blame="target",
     symptoms=(
         r"Unknown quantization method: \w+",

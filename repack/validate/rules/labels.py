@@ -291,13 +291,13 @@ def _is_certain(model: Model, module: Module) -> bool:
 
 def _needs_to_ignore(model: Model, modules: list[Module]) -> tuple[Need, ...]:
     names = [name for module in modules for name in module.listed_names]
-    return set_quantization(model, model.method.ignoring(names)) or (Relabel(),)
+    return set_quantization(model, model.method.with_ignored(names)) or (Relabel(),)
 
 
 def _needs_to_unignore(model: Model, modules: list[Module]) -> tuple[Need, ...]:
     """Striking out the entries keeps the activation scheme, which tensors alone may not show."""
     listed = (name for module in modules for name in module.listed_names)
     names = {spelling for name in listed for spelling in model.naming.spellings(name)}
-    if edits := set_quantization(model, model.method.unignoring(names)):
+    if edits := set_quantization(model, model.method.without_ignored(names)):
         return edits
     return () if any(module.reading.flaws for module in modules) else (Relabel(),)

@@ -79,7 +79,7 @@ def vendor_setting(subject: Subject) -> Iterator[Problem]:
             "quantized, and leaves its scales unset."
         )
         yield Problem(
-            WRONG_NUMBERS, message, needs=set_quantization(model, method.ignoring([head]))
+            WRONG_NUMBERS, message, needs=set_quantization(model, method.with_ignored([head]))
         )
 
 

@@ -19,7 +19,7 @@ from repack.engines.oracle import vllm_host
 from repack.model.catalog import MODEL_CLASSES
 from tools.architectures.vendors import REAL_SETTINGS, vendor_keys
 
-RECORDED = Path(__file__).parents[1] / "fixtures/vllm/caches.jsonl.gz"
+RECORDED = Path(__file__).parents[2] / "fixtures/vllm/caches.jsonl.gz"
 BATCH_TOKENS = 8192
 SERVER = {
     "skip_tokenizer_init": True,

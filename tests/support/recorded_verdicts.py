@@ -13,15 +13,15 @@ from repack.engines.predict import predict
 from repack.engines.target import Target, parse_target
 from repack.model.model import Model, read_model
 from tools.engines.checkpoints import read_config, write_headers
+from tools.engines.evidence import ROLES
 
 Json = dict[str, Any]
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 REQUEST_KEYS = ("tp", "capability", "dtype", "quantization", "expert_parallel", "cuda_toolkit")
 SILENT_FAULTS = ("split_groups", "never_loaded", "partly_loaded")
 """What the oracle observes in a model that vLLM accepts."""
 
-_ROLES = {"fused_qkv_a": "qkv_a", "kv_a_proj_with_mqa": "kv_a"}
 _NOT_COMPARED = ("gate", "shared_gate", "tower")
 
 
@@ -52,7 +52,7 @@ def compare(verdict: Json, model: Model) -> Comparison:
         return Comparison(outcome, True, first.message)
 
     theirs = {
-        _ROLES.get(role, role): "+".join(sorted({*map(short_name, names.split("+"))}))
+        ROLES.get(role, role): "+".join(sorted({*map(short_name, names.split("+"))}))
         for role, names in verdict["kernels"].items()
         if role not in _NOT_COMPARED
     }

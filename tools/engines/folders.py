@@ -1,6 +1,6 @@
 """Asks real vLLM about folders with stray or oddly placed weight files, and about their fixes.
 
-    python -m tools.file_conformance VLLM_PYTHON
+    python -m tools.engines.folders VLLM_PYTHON
 
 It rewrites fixtures/vllm/folders.json, to which the tests hold `check`.
 """

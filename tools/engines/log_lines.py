@@ -1,6 +1,6 @@
 """Records the errors that real engines print for the damaged checkpoints of the tests.
 
-    python -m tools.log_lines vllm=PYTHON sglang=PYTHON
+    python -m tools.engines.log_lines vllm=PYTHON sglang=PYTHON
 
 Beside each go the errors that `check` finds there, to which the tests hold `explain`.
 """
