@@ -42,6 +42,9 @@ QUANTIZED_LINEAR_ROUTER = Span(first=(0, 11, 0))
 TRANSFORMERS_BACKEND = Span(first=(0, 35, 0))
 """Llama, Qwen2, Qwen2-MoE and Phi-3 run on transformers' own model classes."""
 
+SKIPS_SHARED_KV_LAYERS = Span(first=(0, 30, 0), in_sglang=True)
+"""Gemma 4's layers that share another's cache get no keys and values of their own."""
+
 HEAD_DIM_KEY = {
     "llama": Span(first=(0, 5, 3)),
     "mistral": Span(first=(0, 5, 3)),

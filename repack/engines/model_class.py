@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from repack import wording
 from repack.checkpoint.checkpoint import CONFIG
-from repack.engines.features import TRANSFORMERS_BACKEND
+from repack.engines.features import SKIPS_SHARED_KV_LAYERS, TRANSFORMERS_BACKEND
 from repack.engines.problem import NOT_KNOWN, REFUSED, SUSPICIOUS, WRONG_NUMBERS, Problem
 from repack.engines.readers.tables import registry_of
 from repack.engines.releases import Release, newest, reads_head_dim
@@ -35,6 +35,9 @@ def class_problems(model: Model, target: Target) -> Iterator[Problem]:
     yield from _idle_experts(architecture)
     if architecture.model_type == "qwen2_moe" and not release.has(TRANSFORMERS_BACKEND):
         yield from too_few_experts(architecture.experts, target.tp)
+    if architecture.size("num_kv_shared_layers") and not release.has(SKIPS_SHARED_KV_LAYERS):
+        message = f"{release} builds keys and values for layers that share a cache, and store none."
+        yield Problem(NOT_KNOWN, message, code="class-fault")
     yield from _unsortable_qkv(model, architecture)
     if architecture.tied and architecture.generates and not model_class.ties:
         has_head = model.checkpoint.config_only or model.naming.head in model.modules

@@ -12,6 +12,7 @@ from repack.engines.profiles.profile import (
     LACKING,
     NO_CLASS,
     TIED,
+    UNTRIED,
     Observation,
     Row,
     family_key,
@@ -90,6 +91,9 @@ def _class_faults(
                 f"{release} fails on some quantized models of {family}, by how their config leaves "
                 "the tower out. repack cannot tell whether this is one."
             )
+            yield Problem(NOT_KNOWN, message, code=CLASS_FAULT)
+        elif seen == UNTRIED:
+            message = f"{release} fails on {family} in some schemes, and this one was not tried."
             yield Problem(NOT_KNOWN, message, code=CLASS_FAULT)
         elif seen and (target.tp > 1 or not seen.needs_ranks):
             what = f"{layer.encoding.format} weights under {model.method.name}"

@@ -2,7 +2,7 @@
 
 import re
 from functools import cache, partial
-from itertools import product
+from itertools import product, starmap
 
 import msgspec
 
@@ -17,6 +17,7 @@ from repack.engines.profiles.profile import (
     NO_CLASS,
     OWN_HEAD_SIZE,
     TIED,
+    UNTRIED,
     Observation,
     Row,
     family_key,
@@ -61,7 +62,7 @@ LONGEST_ERROR = 160
 FAMILY_CHIPS = ("sm_90", "gfx942")
 VENDOR_EXPORTS = ("gpt_oss-mxfp4", "deepseek_v4-fp8-fp4", "ministral3-fp8-static")
 _HAS_NO_CLASS = re.compile("has model type `.* but Transformers|has no SGlang implementation")
-COMMONEST_SCHEMES = [
+COMMONEST = [
     *map(
         SCHEMES.get, ("gptq", "awq", "w4a16", "ct-fp8", "ct-fp8-block", "fp8", "fp8-block", "nvfp4")
     ),
@@ -160,28 +161,27 @@ def _family_row(answers: Answers, chip: Chip, model_type: str) -> Row:
         tried[OWN_HEAD_SIZE] = observe(config=small_config(model_type, hidden=1024))
     for key, lacking in without_each_vendor_key(config).items():
         tried[LACKING + key] = observe(config=lacking)
-    schemes = _scheme_faults(answers, chip, config, COMMONEST_SCHEMES)
-    if schemes:
-        schemes = _scheme_faults(answers, chip, config, [*COMMONEST_SCHEMES, *usual_schemes()])
-    return {key: found for key, found in tried.items() if found and not found.is_sound} | schemes
+    row = {key: found for key, found in tried.items() if found and not found.is_sound}
+    if all(each.is_sound for each in _schemes_seen(answers, chip, config, COMMONEST).values()):
+        return row
+    choices = [*COMMONEST, *usual_schemes()]
+    seen = _schemes_seen(answers, chip, config, choices)
+    row |= {key: UNTRIED for key in starmap(family_key, choices) if key not in seen}
+    return row | {key: found for key, found in seen.items() if not found.is_sound}
 
 
-def _scheme_faults(answers: Answers, chip: Chip, config: Json, choices: list[Choice]) -> Row:
-    """Of each `family_key`, the first choice that is expected to run is tried."""
-    seen: dict[str, Observation | None] = {}
-    for choice in choices:
-        if (key := family_key(*choice)) in seen:
-            continue
+def _schemes_seen(answers: Answers, chip: Chip, config: Json, choices: list[Choice]) -> Row:
+    """Of each `family_key`, the first choice that is expected to run and gets an answer."""
+    seen: Row = {}
+    for choice in (each for each in choices if family_key(*each) not in seen):
         labelled = quantized(config, choice)
         model = read_config(labelled)
         sizes = (tp for tp in (2, 1) if _is_expected_to_run(model, answers.release, chip, tp))
-        if tp := next(sizes, 0):
-            found = seen[key] = _observe(answers, chip, config=labelled, tp=tp)
-            if tp > 1 and found and not found.is_sound:
-                alone = _observe(answers, chip, config=labelled)
-                needs_ranks = bool(alone and alone.is_sound)
-                seen[key] = msgspec.structs.replace(found, needs_ranks=needs_ranks)
-    return {key: found for key, found in seen.items() if found and not found.is_sound}
+        if (tp := next(sizes, 0)) and (found := _observe(answers, chip, config=labelled, tp=tp)):
+            alone = None if found.is_sound else _observe(answers, chip, config=labelled)
+            needs_ranks = bool(alone and alone.is_sound)
+            seen[family_key(*choice)] = msgspec.structs.replace(found, needs_ranks=needs_ranks)
+    return seen
 
 
 def _is_expected_to_run(model: Model, release: Release, chip: Chip, tp: int) -> bool:

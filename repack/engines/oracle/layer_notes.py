@@ -41,5 +41,5 @@ def first_attribute(name: str, *holders: object) -> Any:
 
 
 def is_gpt_oss_layer(layer: object) -> bool:
-    """Engines pad those experts, and keep no record of the stored sizes."""
+    """Engines pad those experts with zeros, which may be all that the last rank holds."""
     return type(getattr(layer, "quant_method", None)).__name__.endswith("Mxfp4MoEMethod")

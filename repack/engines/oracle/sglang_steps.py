@@ -54,7 +54,7 @@ def run(request: dict[str, Any], found: dict[str, Any]) -> None:
                 with redirect.loading():
                     loader.load_weights_only(model, tensors, torch.device("cpu"))
                 found["unloaded"] = sorted(
-                    {*found.get("unloaded", ()), *_unloaded(model, redirect)}
+                    {*found.get("unloaded", ()), *_unloaded(model, redirect, rank)}
                 )
             found["stage"] = "prepare"
             found["untiled"] = _prepare(model, redirect)
@@ -123,7 +123,7 @@ def _kernel(method: Any, block: object) -> str:
     return name
 
 
-def _unloaded(model: Any, redirect: Redirect) -> list[str]:
+def _unloaded(model: Any, redirect: Redirect, rank: int) -> list[str]:
     """SGLang checks none of this. Its weight-only NVFP4 layers have input scales to spare."""
     weight_only = tuple(
         name
@@ -137,7 +137,7 @@ def _unloaded(model: Any, redirect: Redirect) -> list[str]:
         name
         for name, is_begun in redirect.shortfalls(model)
         if not _NEEDS_NO_TENSOR.search(name)
-        and not (is_begun and name.startswith(padded))
+        and not ((is_begun or rank) and name.startswith(padded))
         and not (name.endswith("input_scale") and name.startswith(weight_only))
     ]
 

@@ -6,6 +6,7 @@ import traceback
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -42,6 +43,8 @@ class Redirect(torch.overrides.TorchFunctionMode):
         if name in _READS:
             self.reads += 1
             args = map(_with_values, args)
+        if name in ("full", "arange") and _is_called_by("determine_expert_map"):
+            kwargs["device"] = "cpu"  # the loader looks experts up in it
         args = [self._swap(argument) for argument in args]
         result = func(*args, **{key: self._swap(value) for key, value in kwargs.items()})
         if name in _WRITES:
@@ -86,6 +89,11 @@ def header_tensors(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
         for name, entry in sorted(header.items()):
             tensor = torch.empty(entry["shape"], dtype=_DTYPES[entry["dtype"]], device="meta")
             yield name, _with_values(tensor) if tensor.numel() <= 2 else tensor
+
+
+def _is_called_by(function: str) -> bool:
+    callers = islice(traceback.walk_stack(sys._getframe(1)), 4)
+    return any(frame.f_code.co_name == function for frame, _ in callers)
 
 
 def _with_values(value: Any) -> Any:

@@ -59,7 +59,7 @@ def run(request: dict[str, Any], found: dict[str, Any]) -> None:
             with redirect.loading():
                 loader.load_weights(model, model_config)
         found["stage"] = None
-        found["unloaded"] = sorted({*found.get("unloaded", ()), *_unloaded(model, redirect)})
+        found["unloaded"] = sorted({*found.get("unloaded", ()), *_unloaded(model, redirect, rank)})
 
 
 def configure(request: dict[str, Any]) -> Any:
@@ -120,7 +120,7 @@ def describe(model: Any) -> dict[str, Any]:
     return notes.to_dict()
 
 
-def _unloaded(model: Any, redirect: Redirect) -> list[str]:
+def _unloaded(model: Any, redirect: Redirect, rank: int) -> list[str]:
     """vLLM checks this only for unquantized models."""
     layers = dict(model.named_modules())
     padded = tuple(name for name, layer in layers.items() if _is_padded(layer))
@@ -130,6 +130,7 @@ def _unloaded(model: Any, redirect: Redirect) -> list[str]:
         for name, is_begun in redirect.shortfalls(model)
         if not NEEDS_NO_TENSOR.search(name)
         and not (is_begun and name.startswith(padded))
+        and not (rank and is_gpt_oss_layer(layers[name.rpartition(".")[0]]))
         and not (name.endswith("input_scale") and name.startswith(weight_only))
         and not hasattr(layers[name.rpartition(".")[0]], "bitmask")  # its weight is made later
     ]

@@ -45,6 +45,7 @@ class Observation(msgspec.Struct, frozen=True, omit_defaults=True):
         return f"starts without an error, and leaves {name} unloaded"
 
 
+UNTRIED = Observation()
 Row = dict[str, Observation]
 
 
@@ -52,7 +53,8 @@ class Profile(GeneratedTable[Row]):
     """A `scheme_row` has `scheme_key`s, and all that was tried.
 
     A `family_row` is there if the family's plain model was sound. It has what failed: `TIED`,
-    `OWN_HEAD_SIZE`, `LACKING` with a setting, and the `family_key`s that no rule foresaw.
+    `OWN_HEAD_SIZE`, `LACKING` with a setting, and the `family_key`s that no rule foresaw. Beside
+    those, a key that could not be tried is `UNTRIED`.
     The row `NO_CLASS` has model types.
     """
 
