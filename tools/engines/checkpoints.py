@@ -9,8 +9,9 @@ from repack.checkpoint.writer import Entry, create_shards
 from repack.engines.layers import NOT_LINEAR
 from repack.formats.methods.detect import METHODS
 from repack.formats.reading import FORMATS, full_layout
-from repack.formats.spec import DENSE, WeightSpec
+from repack.formats.spec import DENSE, Encoding, WeightSpec
 from repack.model.identify import identify
+from repack.model.inventory import Slot
 from repack.model.model import Model, read_model
 from repack.model.names import StoredNames
 from tools.engines.schemes import Choice
@@ -23,18 +24,19 @@ def read_config(config: Json) -> Model:
     return read_model(read_checkpoint(store, config_only=True))
 
 
-def quantized(config: Json, choice: Choice) -> Json:
-    """The config, with every linear module of its text model in one scheme."""
+def quantized(config: Json, choice: Choice, first_layer: Encoding | None = None) -> Json:
+    """The config, with every linear module of its text model in one scheme, or in two."""
     method, encoding = choice
     if encoding == DENSE:
         return config
-    linears = {
-        name: encoding
-        if slot.blueprint.module_class == "Linear" and slot.role not in _FLOATS
-        else DENSE
-        for name, slot in identify(config, StoredNames()).matrices.items()
-        if slot.role != "embedding"
-    }
+
+    def encoding_of(slot: Slot) -> Encoding:
+        if slot.blueprint.module_class != "Linear" or slot.role in _FLOATS:
+            return DENSE
+        return first_layer if first_layer and slot.layer == 0 else encoding
+
+    slots = identify(config, StoredNames()).matrices
+    linears = {name: encoding_of(slot) for name, slot in slots.items() if slot.role != "embedding"}
     return config | {"quantization_config": METHODS[method].describe(linears, None)}
 
 
