@@ -8,7 +8,8 @@ from repack.engines import features
 from repack.engines.kernels.sharded_layer import TO_COMPRESSED_TENSORS
 from repack.engines.layers import Layer, absent_parts, are_alike
 from repack.engines.methods import handling_of
-from repack.engines.problem import REFUSED, Problem
+from repack.engines.problem import NOT_KNOWN, REFUSED, Problem
+from repack.engines.profiles.profile import IGNORED_PARTS, NAMED_PARTS, NAMED_TARGETS, Row
 from repack.engines.target import Target
 from repack.errors import CheckpointError
 from repack.formats.methods.method import Method
@@ -114,7 +115,7 @@ def misnamed_experts(model: Model, layers: list[Layer], target: Target) -> Itera
     if not (target.release.has(span) and method.config_groups):
         return
     for layer in (each for each in layers if each.role == "experts" and not each.is_mixed):
-        stem = layer.members[0][0].fused_name
+        stem = _fused_as_stored(layer.members[0][0])
         with suppress(CheckpointError):
             names = (model.naming.spellings(f"{stem}.0.{part}") for part in _USUAL_EXPERT_NAMES)
             if not all(are_alike(method.encoding_of(n, "Linear"), layer.encoding) for n in names):
@@ -125,6 +126,51 @@ def misnamed_experts(model: Model, layers: list[Layer], target: Target) -> Itera
                 yield Problem(
                     REFUSED, message, layer.names, code="misread-config", cures=(Relabel(),)
                 )
+
+
+def unmatched_names(
+    model: Model, layers: list[Layer], row: Row, target: Target
+) -> Iterator[Problem]:
+    """Some classes ask a compressed-tensors config only about their own names for their layers."""
+    method, release = model.method, target.release
+    if not method.config_groups or row.keys().isdisjoint(
+        (NAMED_TARGETS, NAMED_PARTS, IGNORED_PARTS)
+    ):
+        return
+
+    def is_matched(layer: Layer, module: Module) -> bool:
+        names = model.naming.spellings(_fused_as_stored(module))
+        return are_alike(method.encoding_of(names, "Linear"), layer.encoding)
+
+    def doubt(key: str) -> Problem:
+        message = f"For this family with {key}, {release} may fail: it {row[key].outcome}."
+        return Problem(NOT_KNOWN, message, code="misread-config")
+
+    with suppress(CheckpointError):
+        if NAMED_TARGETS in row and method.encoding_of([""], "Linear") == DENSE:
+            yield doubt(NAMED_TARGETS)
+        for layer in (each for each in layers if each.is_quantizable and not each.is_mixed):
+            is_routed = layer.role == "experts"
+            unmatched = [fused for fused in layer.members if not is_matched(layer, fused[0])]
+            if layer.encoding.weights:
+                if NAMED_PARTS in row and unmatched and not is_routed:
+                    message = f"For this family with {NAMED_PARTS}, {release} stops."
+                    names = [module.name for fused in unmatched for module in fused]
+                    yield Problem(
+                        REFUSED, message, names, code="misread-config", cures=(Relabel(),)
+                    )
+            elif seen := row.get(IGNORED_PARTS):
+                is_unsure = unmatched or len(layer.members[0]) == 1
+                if is_unsure and is_routed == ("experts" in seen.outcome):
+                    yield doubt(IGNORED_PARTS)
+
+
+def _fused_as_stored(module: Module) -> str:
+    """The name of its fused layer, under the parents that the checkpoint gives it."""
+    block, is_routed, _ = module.name.partition(".experts.")
+    if is_routed:
+        return f"{block}.experts"
+    return f"{module.name.rpartition('.')[0]}.{module.fused_name.rpartition('.')[2]}"
 
 
 def unlisted_parts(model: Model, layers: list[Layer]) -> Iterator[Problem]:

@@ -6,6 +6,7 @@ from repack.checkpoint.checkpoint import CONFIG
 from repack.engines.chips import Chip
 from repack.engines.kernels.sharded_layer import TO_COMPRESSED_TENSORS, TO_DENSE
 from repack.engines.layers import Layer
+from repack.engines.module_lists import unmatched_names
 from repack.engines.oracle.layer_notes import TOWERS
 from repack.engines.problem import NOT_KNOWN, REFUSED, WRONG_NUMBERS, Consequence, Problem
 from repack.engines.profiles.profile import (
@@ -45,6 +46,7 @@ def profile_problems(model: Model, layers: list[Layer], target: Target) -> Itera
         row = release.family_row(family, platform)
         if row is not None:
             yield from _class_faults(model, architecture, layers, row, target)
+            yield from unmatched_names(model, layers, row, target)
         elif lack := profile.get(NO_CLASS, {}).get(family):
             is_unsure = target.trust_remote_code and "auto_map" in model.config
             message = f"Without the checkpoint's own code, {release} {lack.outcome}."

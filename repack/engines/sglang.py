@@ -10,7 +10,7 @@ from repack.engines.faults import TURING, online_rotations
 from repack.engines.kernels import sglang
 from repack.engines.kernels.sharded_layer import ShardedLayer
 from repack.engines.model_class import config_class_problems, gpu_refusals, required_keys
-from repack.engines.problem import NOT_KNOWN, REFUSED, Problem
+from repack.engines.problem import NOT_KNOWN, REFUSED, WRONG_NUMBERS, Problem
 from repack.engines.releases import Release
 from repack.engines.splitting import too_few_experts
 from repack.engines.target import Target
@@ -48,7 +48,7 @@ class Sglang(Engine):
         if architecture := model.architecture:
             yield from config_class_problems(architecture, target.release)
             yield from required_keys(architecture, target.release)
-            yield from _misread_settings(architecture)
+            yield from _class_faults(architecture)
             if architecture.model_type.startswith(_NEED_AN_EXPERT_FOR_EACH_RANK):
                 yield from too_few_experts(architecture.experts, target.tp)
 
@@ -74,13 +74,16 @@ class Sglang(Engine):
         return [_FLAGS.get(option, option), *own_values.get(option, values)]
 
 
-def _misread_settings(architecture: Architecture) -> Iterator[Problem]:
+def _class_faults(architecture: Architecture) -> Iterator[Problem]:
     text, family = architecture.text, architecture.model_class.model_type
     groups = text.get("n_groups")
     if family == "nemotron_h" and groups != text.raw.get("mamba_n_groups", _MAMBA_GROUPS):
         message = f"SGLang takes n_groups ({groups}) from mamba_n_groups, and fails while loading."
         edit = EditJson(CONFIG, ("mamba_n_groups",), groups)
         yield Problem(REFUSED, message, needs=(edit,), code="missing-setting")
+    if family == "llama4_text" and architecture.experts:
+        message = "SGLang's class for llama4_text loads no expert, and raises no error."
+        yield Problem(WRONG_NUMBERS, message, code="class-fault")
     tower = architecture.settings.get("vision_config.model_type")
     if family == "llava" and tower and tower not in _LLAVA_TOWERS:
         message = f"SGLang's class for llava cannot build a tower of the type {tower!r:.40}."

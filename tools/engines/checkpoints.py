@@ -1,5 +1,6 @@
 """Checkpoints that have every tensor and no values, for an engine that reads only headers."""
 
+from copy import deepcopy
 from pathlib import Path
 
 from repack.checkpoint.checkpoint import CONFIG, read_checkpoint
@@ -8,6 +9,7 @@ from repack.checkpoint.store import MemoryStore
 from repack.checkpoint.writer import Entry, create_shards
 from repack.engines.layers import NOT_LINEAR
 from repack.formats.methods.detect import METHODS
+from repack.formats.methods.method import FUSED_NAMES
 from repack.formats.reading import FORMATS, full_layout
 from repack.formats.spec import DENSE, Encoding, WeightSpec
 from repack.model.identify import identify
@@ -38,6 +40,15 @@ def quantized(config: Json, choice: Choice, first_layer: Encoding | None = None)
     slots = identify(config, StoredNames()).matrices
     linears = {name: encoding_of(slot) for name, slot in slots.items() if slot.role != "embedding"}
     return config | {"quantization_config": METHODS[method].describe(linears, None)}
+
+
+def without_fused_targets(config: Json) -> Json:
+    """As producers write it: they know nothing of the layers that engines fuse."""
+    config = deepcopy(config)
+    stored, fused = identify(config, StoredNames()).matrices, tuple(FUSED_NAMES.values())
+    for group in config["quantization_config"]["config_groups"].values():
+        group["targets"] = [t for t in group["targets"] if t in stored or not t.endswith(fused)]
+    return config
 
 
 def write_headers(config: Json, folder: Path) -> Path:

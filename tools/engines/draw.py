@@ -7,9 +7,10 @@ import msgspec
 
 from repack.checkpoint.json_file import Json
 from repack.engines.chips import Chip
+from repack.formats.spec import DENSE
 from tests.support.synthetic import SCHEMES
 from tools.engines.case import Case
-from tools.engines.checkpoints import quantized
+from tools.engines.checkpoints import quantized, without_fused_targets
 from tools.engines.configs import draw_cases
 from tools.engines.families import MODEL_TYPES, VENDOR_KEYS, small_config
 from tools.engines.producers import EXPORTS
@@ -23,6 +24,9 @@ OTHER_FORMATS = 0.25
 
 OTHER_FAMILIES = 0.3
 """The same for its families."""
+
+TWO_SCHEMES = 0.2
+"""The share of those whose first layer differs, so that the config lists modules by name."""
 
 WITH_VENDOR_KEYS = 0.9
 _USUAL_SCHEMES = (
@@ -68,6 +72,9 @@ def _of_any_family(random: Random, chip: Chip) -> Case:
     config = small_config(random.choice(MODEL_TYPES), heads, kv_heads, width)
     if random.random() < OTHER_FORMATS:
         config = _in_another_format(random, config)
+    elif random.random() < TWO_SCHEMES:
+        first_layer = random.choice((DENSE, SCHEMES["w4a16-g64"][1]))
+        config = without_fused_targets(quantized(config, SCHEMES["w4a16"], first_layer))
     else:
         config = quantized(config, SCHEMES[random.choice(_USUAL_SCHEMES)])
     return Case(config=config, chip=chip.name, tp=random.choice(_TP_SIZES))

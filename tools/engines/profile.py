@@ -13,7 +13,10 @@ from repack.engines.gpus import Gpu
 from repack.engines.layers import fuse
 from repack.engines.predict import predict
 from repack.engines.profiles.profile import (
+    IGNORED_PARTS,
     LACKING,
+    NAMED_PARTS,
+    NAMED_TARGETS,
     NO_CLASS,
     OWN_HEAD_SIZE,
     TIED,
@@ -32,12 +35,13 @@ from repack.engines.recording import CLASS_FAULT
 from repack.engines.releases import VLLM, Release, recorded_releases
 from repack.engines.target import Target
 from repack.formats.methods.modelopt import ALGORITHMS
+from repack.formats.spec import DENSE
 from repack.model.model import Model
 from tests.support.families import family_config
 from tests.support.synthetic import SCHEMES
 from tools.engines.answers import Answers
 from tools.engines.case import Case
-from tools.engines.checkpoints import quantized, read_config
+from tools.engines.checkpoints import quantized, read_config, without_fused_targets
 from tools.engines.families import (
     MODEL_TYPES,
     small_config,
@@ -162,12 +166,34 @@ def _family_row(answers: Answers, chip: Chip, model_type: str) -> Row:
     for key, lacking in without_each_vendor_key(config).items():
         tried[LACKING + key] = observe(config=lacking)
     row = {key: found for key, found in tried.items() if found and not found.is_sound}
+    row |= _list_faults(answers, chip, config)
     if all(each.is_sound for each in _schemes_seen(answers, chip, config, COMMONEST).values()):
         return row
     choices = [*COMMONEST, *usual_schemes()]
     seen = _schemes_seen(answers, chip, config, choices)
     row |= {key: UNTRIED for key in starmap(family_key, choices) if key not in seen}
     return row | {key: found for key, found in seen.items() if not found.is_sound}
+
+
+def _list_faults(answers: Answers, chip: Chip, config: Json) -> Row:
+    """Which ways of listing modules by name fail, in a compressed-tensors model that runs."""
+
+    def failure(labelled: Json) -> Observation | None:
+        is_fair = _is_expected_to_run(read_config(labelled), answers.release, chip, 1)
+        found = _observe(answers, chip, config=labelled) if is_fair else None
+        return None if found is None or found.is_sound else found
+
+    choice = SCHEMES["w4a16"]
+    named = quantized(config, choice, first_layer=SCHEMES["w4a16-g64"][1])
+    faults = {
+        NAMED_PARTS: failure(without_fused_targets(named)),
+        IGNORED_PARTS: failure(quantized(config, choice, first_layer=DENSE)),
+    }
+    if faults[NAMED_PARTS] and (found := failure(named)):
+        faults |= {NAMED_PARTS: None, NAMED_TARGETS: found}
+    if any(faults.values()) and failure(quantized(config, choice)):
+        return {}  # the scheme is the cause
+    return {key: found for key, found in faults.items() if found}
 
 
 def _schemes_seen(answers: Answers, chip: Chip, config: Json, choices: list[Choice]) -> Row:

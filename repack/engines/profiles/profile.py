@@ -16,6 +16,9 @@ USUAL_GROUP = 128
 TIED = "tied embeddings"
 LACKING = "a config that lacks "
 OWN_HEAD_SIZE = "a head size of its own"
+NAMED_TARGETS = "targets that name each module"
+NAMED_PARTS = "targets that name the parts of a fused layer, and not the layer"
+IGNORED_PARTS = "modules that are ignored by name"
 NO_CLASS = "model types that it has no class for"
 _TELLING_QUIRKS = frozenset({Quirk.V2_ZEROS})
 """The quirks that a config states, so that an engine can tell them apart."""
@@ -53,8 +56,8 @@ class Profile(GeneratedTable[Row]):
     """A `scheme_row` has `scheme_key`s, and all that was tried.
 
     A `family_row` is there if the family's plain model was sound. It has what failed: `TIED`,
-    `OWN_HEAD_SIZE`, `LACKING` with a setting, and the `family_key`s that no rule foresaw. Beside
-    those, a key that could not be tried is `UNTRIED`.
+    `OWN_HEAD_SIZE`, the three ways of listing modules, `LACKING` with a setting, and the
+    `family_key`s that no rule foresaw. Beside those, a key that could not be tried is `UNTRIED`.
     The row `NO_CLASS` has model types.
     """
 

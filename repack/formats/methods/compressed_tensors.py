@@ -14,6 +14,7 @@ from repack.checkpoint.tensor import FLOAT_DTYPES
 from repack.errors import CheckpointError, UnsupportedError
 from repack.formats.format import Parts
 from repack.formats.methods.method import (
+    FUSED_NAMES,
     KEY,
     LEGACY_KEY,
     Bits,
@@ -304,7 +305,7 @@ class CompressedTensors(Method):
             names = _entries(linears, {encoding})
             # One scheme may cover the class. Several are named, as loaders rank matches unalike.
             beyond_class = [name for name in names if is_head(name) or "embed" in name]
-            targets = ["Linear", *beyond_class] if len(counts) == 1 else names
+            targets = ["Linear", *beyond_class] if len(counts) == 1 else _with_fused(names)
             groups[f"group_{number}"] = {
                 "targets": targets,
                 "weights": write_scheme(encoding.weights),
@@ -341,6 +342,12 @@ def _entries(linears: Mapping[str, Encoding], wanted: Set[Encoding]) -> list[str
         else:
             entries += chosen
     return entries + merge_layers(patterns)
+
+
+def _with_fused(names: list[str]) -> list[str]:
+    paths = (name.rpartition(".") for name in names)
+    fused = (f"{parent}.{FUSED_NAMES[last]}" for parent, _, last in paths if last in FUSED_NAMES)
+    return list(dict.fromkeys([*names, *fused]))
 
 
 def _expert_pattern(layer: str) -> str:

@@ -12,6 +12,7 @@ from repack.checkpoint.checkpoint import Checkpoint
 from repack.checkpoint.json_file import Json, read_json
 from repack.errors import CheckpointError, UnsupportedError
 from repack.formats.methods.method import (
+    FUSED_NAMES,
     KEY,
     Bits,
     GroupSize,
@@ -26,10 +27,6 @@ from repack.formats.spec import DENSE, Encoding, Quirk, Scheme
 
 V1_ZERO_QUIRKS = frozenset({Quirk.BORROWING_ZEROS, Quirk.CLOBBERING_ZEROS})
 _AUTO_GPTQ_KEYS = {"is_marlin_format", "model_file_base_name", "model_name_or_path"}
-_FUSED_NAMES = {
-    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
-    **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
-}
 
 
 class _Settings(msgspec.Struct):
@@ -179,8 +176,8 @@ def _pattern(name: str) -> str:
     if is_expert:
         return re.escape(f"{block}.experts")
     block, _, last = name.rpartition(".")
-    if last in _FUSED_NAMES:
-        return re.escape(f"{block}.") + f"({last}|{_FUSED_NAMES[last]})$"
+    if last in FUSED_NAMES:
+        return re.escape(f"{block}.") + f"({last}|{FUSED_NAMES[last]})$"
     return re.escape(name) + "$"
 
 

@@ -15,6 +15,11 @@ from repack.formats.spec import DENSE, Encoding, Scheme
 
 KEY = "quantization_config"
 LEGACY_KEY = "compression_config"
+FUSED_NAMES = {
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
+    **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
+}
+"""What engines call the layer that they join a module into, and may ask a config about."""
 
 ModuleClass = Literal["Linear", "Head", "Embedding", "Router"]
 """What a module is to a quantizer. A `Router` is one that is not built as a linear layer."""
