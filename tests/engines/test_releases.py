@@ -6,11 +6,14 @@ import pytest
 
 import repack
 from repack.engines.releases import parse_release
+from repack.formats.methods.modelopt import ALGORITHMS
 from repack.validate.explain import match_log
 from tests.support.families import family_config
 from tests.support.geometries import LLAMA_8B, QWEN2_72B, awq, check_plan, gptq, packed, plan
-from tests.support.paths import CHECKPOINTS
-from tests.support.synthetic import llama, write_checkpoint
+from tests.support.paths import CHECKPOINTS, EXPORTS
+from tests.support.synthetic import SCHEMES, llama, write_checkpoint
+from tools.engines.checkpoints import quantized, without_fused_targets, write_headers
+from tools.engines.producers import write_export
 
 HEALTHY = CHECKPOINTS / "ct-w4a16-g128-sym"
 PLANNED = plan(LLAMA_8B, packed())
@@ -151,3 +154,47 @@ def test_amd_has_other_kernels_and_reports_say_what_was_not_seen(
 def test_amd_was_run_for_one_release_only(engine):
     report = check(HEALTHY, gpu="mi300x", engine=engine)
     assert (report.verdict, report.findings[0].code) == ("incomplete", "unknown-release")
+
+
+def test_sglang_pads_no_gated_nvfp4_experts(tmp_path):
+    config = family_config("qwen3_moe", moe_intermediate_size=128)
+    source = write_checkpoint(tmp_path / "source", config, ("modelopt", ALGORITHMS["NVFP4"]))
+    assert "kernel-shape" not in errors(check(source, engine="sglang", gpu="a100", tp=2))
+    assert "kernel-shape" in errors(check(source, engine="sglang", gpu="a100", tp=4))
+
+
+def test_fix_names_the_fused_layers_that_sglang_asks_about(tmp_path):
+    config = quantized(llama(num_hidden_layers=2), SCHEMES["w4a16"], SCHEMES["w4a16-g64"][1])
+    source = write_headers(without_fused_targets(config), tmp_path / "source")
+    assert errors(check(source, engine="sglang", gpu="h100")) - errors(check(source)) == {
+        "misread-config"
+    }
+    out = repack.fix(EXPORTS / "modelopt-mixed", tmp_path / "out", engine="sglang", gpu="a100").out
+    groups = repack.load(out).method.config_groups.values()
+    assert any("model.layers.0.self_attn.qkv_proj" in group["targets"] for group in groups)
+
+
+def test_act_order_gets_neither_padding_nor_humming(tmp_path):
+    config = plan(QWEN2_72B, gptq(group_size=32, desc_act=True))
+    target = {"engine": "vllm==0.25.1", "gpu": "a100"}
+    assert errors(check_plan(tmp_path, config, **target)) == set()
+    assert errors(check_plan(tmp_path, config, tp=4, **target)) == {"kernel-shape"}
+
+
+@pytest.mark.parametrize(
+    ("export", "target", "codes"),
+    [
+        ("gpt_oss-mxfp4", {"engine": "sglang", "gpu": "h100", "tp": 2}, set()),
+        ("gpt_oss-mxfp4", {"gpu": "mi355x"}, set()),
+        ("gpt_oss-mxfp4", {"engine": "vllm==0.30.0", "gpu": "a100"}, set()),
+        ("qwen3_5-ct-w4a16", {"engine": "sglang", "gpu": "h100"}, {"missing-setting"}),
+        ("nemotron_h-modelopt-nvfp4", {"engine": "sglang", "gpu": "b200"}, {"missing-setting"}),
+        ("minimax_m2-fp8-block", {"engine": "sglang", "gpu": "l4", "tp": 4}, set()),
+        ("minimax_m2-fp8-block", {"engine": "vllm==0.17.1"}, {"unsupported-architecture"}),
+    ],
+)
+def test_todays_families_get_a_verdict_off_the_default_target(export, target, codes, tmp_path):
+    write_export(export, tmp_path / "source")
+    findings = check(tmp_path / "source", **target).findings
+    found = {finding.code for finding in findings if finding.verdict != "pass"}
+    assert found - {"tokenizer-missing", "processor-missing"} == codes
