@@ -169,6 +169,7 @@ TRITON_INTEGER_EXPERTS = Span(first=(0, 7, 1))
 INT8_EXPERTS = Span(first=(0, 9, 0))
 FP8_MARLIN_EXPERTS = Span(first=(0, 9, 0))
 CT_NVFP4_WEIGHT_ONLY_EXPERTS = Span(first=(0, 12, 0))
+CT_IGNORES_EXPERTS = Span(first=(0, 12, 0), in_sglang=True)
 CT_ASKS_FOR_USUAL_EXPERT_NAMES = Span(first=(0, 13, 0), last=(0, 31, 0), in_sglang=True)
 """The config is asked about gate_proj, up_proj and down_proj, whatever the experts store."""
 

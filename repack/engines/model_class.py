@@ -91,11 +91,18 @@ def _unbuilt(architecture: Architecture, release: Release) -> Problem:
     return Problem(NOT_KNOWN, message, code="unknown-architecture")
 
 
+def misreads_head_size(architecture: Architecture, release: Release) -> bool:
+    hidden, heads = architecture.size("hidden_size"), architecture.size("num_attention_heads")
+    if architecture.has_latent_attention or not heads:
+        return False
+    is_implied = architecture.axes.head_dim == hidden // heads
+    return not (is_implied or reads_head_dim(architecture, release))
+
+
 def _head_size(architecture: Architecture, release: Release) -> Iterator[Problem]:
     hidden, heads = architecture.size("hidden_size"), architecture.size("num_attention_heads")
     head_dim = architecture.axes.head_dim
-    is_implied = architecture.has_latent_attention or not heads or head_dim == hidden // heads
-    if not is_implied and not reads_head_dim(architecture, release):
+    if misreads_head_size(architecture, release):
         is_sliced = head_dim > hidden // heads
         outcome = "loads a part of each matrix in silence" if is_sliced else "fails while loading"
         yield Problem(

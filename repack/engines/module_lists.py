@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import cached_property
 
 from repack.engines import features
-from repack.engines.kernels.sharded_layer import TO_COMPRESSED_TENSORS
+from repack.engines.kernels.sharded_layer import TO_COMPRESSED_TENSORS, TO_DENSE
 from repack.engines.layers import Layer, absent_parts, are_alike
 from repack.engines.methods import handling_of
 from repack.engines.problem import NOT_KNOWN, REFUSED, Problem
@@ -95,6 +95,10 @@ def untargeted_layers(model: Model, layers: list[Layer], target: Target) -> Iter
     if target.release.has(span) or not method.config_groups:
         return
     floats = [each for each in layers if each.is_quantizable and each.encoding == DENSE]
+    if not target.release.has(features.CT_IGNORES_EXPERTS):
+        for layer in (each for each in floats if each.role == "experts"):
+            message = target.release.lacks(features.CT_IGNORES_EXPERTS, "experts that are ignored")
+            yield Problem(REFUSED, message, layer.names, code="misread-config", cures=(TO_DENSE,))
     names: tuple[str, ...] = ()
     with suppress(CheckpointError):
         everything = type(method)(method.raw | {"config_groups": _TARGET_ALL})

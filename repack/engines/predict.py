@@ -11,6 +11,7 @@ from repack.engines.kernels.sharded_layer import ShardedLayer, context_of
 from repack.engines.layers import UNPLACED, Layer, fuse, quantizes_at_load, runs_experts_apart
 from repack.engines.loading import loading_problems
 from repack.engines.methods import AT_LOAD, handling_of
+from repack.engines.model_class import misreads_head_size
 from repack.engines.module_lists import (
     misnamed_experts,
     misread_lists,
@@ -78,15 +79,16 @@ def candidate_sizes(model: Model) -> list[int]:
 
 
 def _predict(model: Model, layers: list[Layer], target: Target) -> Prediction:
-    architecture = model.architecture
+    architecture, release = model.architecture, target.release
     cutting = replace(target, expert_parallel=True) if runs_experts_apart(model, target) else target
+    misshapen = ("qkv", "o") if architecture and misreads_head_size(architecture, release) else ()
     shards = [
         (layer, shard_of(layer, architecture, cutting) if architecture else None)
         for layer in layers
-        if not layer.is_mixed and not model.unknown_format
+        if not layer.is_mixed and not model.unknown_format and layer.role not in misshapen
     ]
     engine = engine_of(target)
-    chips = [target.gpu.chip] if target.gpu else engine.generations(target.release)
+    chips = [target.gpu.chip] if target.gpu else engine.generations(release)
     outcome = _combine({each: _on_gpu(model, shards, target, each) for each in chips})
     problems = [
         *profile_problems(model, layers, target),

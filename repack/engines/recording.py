@@ -85,6 +85,8 @@ def _class_faults(
 
     # Whether a tower loads turns on how the config spares it, and the profile tried one way only.
     failures = {key: seen for key, seen in row.items() if is_family_key(key)}
+    if architecture.has_latent_attention and not architecture.size("q_lora_rank"):
+        return  # those classes fail in the layer that joins q_a_proj and kv_a_proj
     has_tower_faults = any(TOWERS.search(each.error + each.unloaded) for each in failures.values())
     for layer in (each for each in layers if each.encoding.weights):
         seen = failures.get(family_key(model.method.name, layer.encoding))

@@ -49,7 +49,10 @@ class Sglang(Engine):
             yield from config_class_problems(architecture, target.release)
             yield from required_keys(architecture, target.release)
             yield from _class_faults(architecture)
-            if architecture.model_type.startswith(_NEED_AN_EXPERT_FOR_EACH_RANK):
+            if target.expert_parallel and architecture.experts % target.tp:
+                message = f"SGLang cannot share {architecture.experts} experts out evenly."
+                yield Problem(REFUSED, message, code="width-split")
+            elif architecture.model_type.startswith(_NEED_AN_EXPERT_FOR_EACH_RANK):
                 yield from too_few_experts(architecture.experts, target.tp)
 
     def host_problems(self, model: Model, target: Target, host: Host) -> Iterator[Problem]:

@@ -56,7 +56,8 @@ def test_experts_share_one_target(model_type, tmp_path):
     repack.fix(source, tmp_path / "out", format="compressed-tensors", allow_lossy=True)
     experts, attention = labels(tmp_path / "out")["config_groups"].values()
     assert (len(experts["targets"]), experts["weights"]["num_bits"]) == (1, 4)
-    assert (len(attention["targets"]), attention["weights"]["num_bits"]) == (8, 8)
+    parts = [name for name in attention["targets"] if not name.endswith("qkv_proj")]
+    assert (len(parts), len(attention["targets"]), attention["weights"]["num_bits"]) == (8, 10, 8)
 
 
 def test_it_says_when_transformers_will_not_find_mixtrals_experts(tmp_path):

@@ -14,6 +14,7 @@ from repack.engines.kernels.sharded_layer import (
     DESKTOP_BLACKWELL,
     FP8_CAPABILITY,
     HOPPER,
+    TO_DENSE,
     Reaction,
     ShardedLayer,
 )
@@ -86,7 +87,9 @@ def fitted_block(layer: ShardedLayer) -> int | None:
 
 def _refuse_small_blocks(layer: ShardedLayer) -> str | None:
     if layer.shard is None or layer.scheme.block_rows != BLOCK:
-        return layer.refuse_experts()
+        message = "Below sm_89 FP8 experts have only Marlin, which takes blocks of 128 only."
+        layer.refuse("kernel-limit", message, TO_DENSE)
+        return None
     outcome = Reaction('Below sm_89 vLLM stops with "No FP8 MoE backend supports the deployment".')
     fp8.refuse_cut_block(layer, layer.shard.inputs, "inputs", BLOCK, outcome)
     return None
