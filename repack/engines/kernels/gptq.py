@@ -50,8 +50,9 @@ def _cut_group(layer: ShardedLayer) -> Reaction:
 
 
 def is_plain_gptq(layer: ShardedLayer) -> bool:
-    """Whether the release sends the config to Exllama instead of Marlin."""
-    scheme = layer.scheme
+    """Whether the release sends the config to Exllama instead of Marlin, overrides and all."""
+    usual = None if layer.method.has_own_classes else layer.context.default.weights
+    scheme = usual or layer.scheme
     suits_marlin = (
         scheme.bits in (4, 8)
         and scheme.symmetric

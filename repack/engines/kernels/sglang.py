@@ -35,6 +35,9 @@ def choose_kernel(layer: ShardedLayer) -> str | None:
         _check_marlin_scheme(layer)
     if layer.shard is None or layer.encoding.format == "mxfp4-blocks":  # those are padded
         return kernel
+    if layer.encoding.format == "modelopt-nvfp4" and "flashinfer_cutlass" in chosen:
+        outcome = layer.stops_with("needs each rank's gate/up rows to be a multiple of 128")
+        layer.require_tile("kernel-shape", outcome.sentence, inputs=64 if layer.is_gated else 1)
     return (_experts if layer.is_routed else _linear)(layer, kernel)
 
 

@@ -13,7 +13,7 @@ from repack.engines.problem import NOT_KNOWN, REFUSED, SLOW, WRONG_NUMBERS, Cons
 from repack.engines.sharding import Cut, Shard
 from repack.engines.target import Target
 from repack.formats.methods.modelopt import MIXED
-from repack.formats.spec import Encoding, Scheme
+from repack.formats.spec import DENSE, Encoding, Scheme
 from repack.model.model import Model
 from repack.model.needs import Convert, Need, Regroup
 
@@ -48,6 +48,8 @@ class Context(NamedTuple):
     """compressed-tensors' `actorder: weight`, which stores nothing and should change nothing."""
 
     has_sparse_targets: bool = False
+    default: Encoding = DENSE
+    """That of the modules which the config does not single out."""
 
 
 def context_of(model: Model) -> Context:
@@ -57,6 +59,7 @@ def context_of(model: Model) -> Context:
         model.method.algorithm == MIXED,
         any(each.get("actorder") in ("static", "weight") for each in weights),
         has_sparse_targets(model),
+        model.method.default,
     )
 
 

@@ -16,7 +16,7 @@ from safetensors.torch import _TYPES
 
 _DTYPES = {"F8_E8M0": torch.float8_e8m0fnu, **_TYPES}
 _WRITES = frozenset(("copy_", "fill_", "zero_", "__setitem__"))
-_READS = frozenset(("item", "tolist", "cpu", "unique", "allclose", "equal"))
+_READS = frozenset(("item", "tolist", "cpu", "unique", "allclose", "equal", "__ne__", "ne"))
 
 
 class Redirect(torch.overrides.TorchFunctionMode):

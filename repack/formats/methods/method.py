@@ -126,6 +126,9 @@ class Method:
         self.origin = origin
         """The key of config.json, or the side file, that `raw` came from."""
 
+        self.default = DENSE
+        """What a module gets unless the config says otherwise, if the method has such a thing."""
+
         self.layout: str | None = None
         """What the config calls the order of its codes, for a method that has several."""
 
