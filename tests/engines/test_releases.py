@@ -198,3 +198,11 @@ def test_todays_families_get_a_verdict_off_the_default_target(export, target, co
     findings = check(tmp_path / "source", **target).findings
     found = {finding.code for finding in findings if finding.verdict != "pass"}
     assert found - {"tokenizer-missing", "processor-missing"} == codes
+
+
+def test_an_override_cannot_take_a_marlin_config_to_exllama(tmp_path):
+    target = {"engine": "vllm==0.21.0", "gpu": "a100", "dtype": "float16"}
+    assert errors(check_plan(tmp_path, plan(LLAMA_8B, gptq(group_size=16)), **target)) == set()
+    overridden = gptq() | {"dynamic": {"+:.*down_proj": {"group_size": 16}}}
+    report = check_plan(tmp_path, plan(LLAMA_8B, overridden), **target)
+    assert errors(report) == {"unsupported-scheme"}
