@@ -3,7 +3,7 @@ import pytest
 import repack
 from tests.support.faults import CASES
 from tests.support.findings import ABOUT_THE_PRODUCER, faults, new_findings
-from tests.support.paths import CHECKPOINT_NAMES, CHECKPOINTS
+from tests.support.paths import CHECKPOINT_NAMES, CHECKPOINTS, EXPORTS
 
 PRODUCER_BUGS = {
     "autogptq-w4-zero-wrap": [("zero-point-wrap", "error")],
@@ -41,3 +41,14 @@ def test_only_a_producer_bug_is_blamed_on_a_real_checkpoint(name):
 def test_what_transformers_loads_as_garbage_gets_a_warning(name):
     findings = repack.check(CHECKPOINTS / name, depth="headers").findings
     assert {finding.code for finding in findings} & {"legacy-config", "transformers-misreads"}
+
+
+@pytest.mark.parametrize(
+    "name", ["modelopt-sidefile-fp8", "modelopt-mxfp8", "ct-quip", "ct-spinquant-r1r2"]
+)
+def test_an_export_gets_a_warning_if_transformers_drops_its_scales_or_rotations(name):
+    from transformers import AutoModelForCausalLM
+
+    _, loading = AutoModelForCausalLM.from_pretrained(EXPORTS / name, output_loading_info=True)
+    codes = {finding.code for finding in repack.check(EXPORTS / name, depth="headers").findings}
+    assert ("transformers-misreads" in codes) == bool(loading["unexpected_keys"])

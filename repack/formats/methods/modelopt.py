@@ -133,6 +133,15 @@ class ModeloptMethod(Method):
         producer = self.raw.get("producer", {"name": self.name})
         return {self.side_files[0]: {"producer": producer, _NESTED: settings}}
 
+    def transformers_fault(self) -> str | None:
+        encodings = self._layers.values() or [self.default]
+        if {encoding.weights.bits for encoding in encodings if encoding.weights} != {8}:
+            return None  # it stops at the shapes of packed FP4
+        return (
+            "transformers 5 has no reader for ModelOpt. It drops the scales of FP8 weights, and "
+            "gives garbage with only a logged report of keys."
+        )
+
     def served_activations(self, encoding: Encoding) -> Scheme | None:
         is_block = encoding == ALGORITHMS["FP8_PB_WO"]
         return Scheme("float", 8, "group", 128, dynamic=True) if is_block else None
