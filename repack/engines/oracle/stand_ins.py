@@ -80,6 +80,7 @@ def pretend_card(chip: str, capability: int) -> SimpleNamespace:
 
 def process_group(size: int, index: int) -> SimpleNamespace:
     """One rank's view of a group of ranks, which never has to communicate."""
+    ranks = SimpleNamespace(size=lambda: size, rank=lambda: index)
     return SimpleNamespace(
         world_size=size,
         rank=index,
@@ -88,8 +89,9 @@ def process_group(size: int, index: int) -> SimpleNamespace:
         is_first_rank=index == 0,
         is_last_rank=index == size - 1,
         device="cuda",
-        device_group=SimpleNamespace(size=lambda: size, rank=lambda: index),
-        **dict.fromkeys(("cpu_group", "device_communicator", "ca_comm", "pynccl_comm")),
+        device_group=ranks,
+        cpu_group=ranks,
+        **dict.fromkeys(("device_communicator", "ca_comm", "pynccl_comm")),
     )
 
 
