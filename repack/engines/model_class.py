@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from repack import wording
 from repack.checkpoint.checkpoint import CONFIG
+from repack.engines.class_loader import turned_stacks, unrecognised_names, untied_head
 from repack.engines.features import SKIPS_SHARED_KV_LAYERS, TRANSFORMERS_BACKEND
 from repack.engines.problem import NOT_KNOWN, REFUSED, SUSPICIOUS, WRONG_NUMBERS, Problem
 from repack.engines.readers.tables import registry_of
@@ -39,14 +40,10 @@ def class_problems(model: Model, target: Target) -> Iterator[Problem]:
         message = f"{release} builds keys and values for layers that share a cache, and store none."
         yield Problem(NOT_KNOWN, message, code="class-fault")
     yield from _unsortable_qkv(model, architecture)
-    if architecture.tied and architecture.generates and not model_class.ties:
-        has_head = model.checkpoint.config_only or model.naming.head in model.modules
-        if not has_head:
-            message = (
-                f"vLLM's class for {architecture.model_type} ignores tie_word_embeddings, and no "
-                "lm_head is stored, so the head is never loaded."
-            )
-            yield Problem(REFUSED, message, code=_CODE)
+    yield from untied_head(model, architecture)
+    if _is_current(release):
+        yield from turned_stacks(model)
+        yield from unrecognised_names(model)
 
 
 def config_class_problems(architecture: Architecture, release: Release) -> Iterator[Problem]:

@@ -100,6 +100,11 @@ class TensorSpec(Record, frozen=True, cache_hash=True):
     experts: str = ""
     fate: Fate = "unseen"
     placement: Placement | None = None
+    ignorable: bool = True
+    """vLLM leaves its layer as floats if compressed-tensors' ignore list has this name."""
+
+    loads_either_way: bool = False
+    """vLLM takes this stack upright or transposed. Otherwise it wants what `kind` says."""
 
 
 class Group(Record, frozen=True):
@@ -107,6 +112,8 @@ class Group(Record, frozen=True):
 
     scope: Scope
     forms: tuple[tuple[TensorSpec, ...], ...]
+    is_tied: bool = False
+    """It repeats another tensor, and so need not be stored. A head goes by the config instead."""
 
     @property
     def name(self) -> str:
@@ -138,8 +145,8 @@ class ModelClass(Record, frozen=True):
     is_refused: bool = False
     """The failure holds for the class, whatever its config."""
 
-    ties: bool = True
-    """vLLM heeds `tie_word_embeddings`."""
+    ties: Literal["", "config", "text_config"] = "config"
+    """Whose `tie_word_embeddings` vLLM heeds, if anyone's."""
 
     required_keys: list[str] = []
     """Keys of the text config that vLLM needs, and that transformers neither needs nor writes."""
@@ -162,6 +169,12 @@ class ModelClass(Record, frozen=True):
 
     offset_norms: bool = True
     """A norm multiplies by one plus its weight, or it is not known that it does not."""
+
+    @property
+    def transposes_stacks(self) -> bool:
+        """Whether its experts are stacked as `[experts, inputs, outputs]`."""
+        firsts = (form[0] for group in self.groups for form in group.forms)
+        return any(spec.experts and spec.kind == "Conv1D" for spec in firsts)
 
 
 CONFIG_FORMULAS = GeneratedTable(

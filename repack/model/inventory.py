@@ -1,7 +1,7 @@
 """The tensors that a config calls for, under the names that a checkpoint uses."""
 
 import re
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -46,8 +46,9 @@ class Blueprint:
 
     experts: int
     is_text: bool
-    aliases: tuple[str, ...] = ()
-    """The patterns of its other names: in other ways of saving, and in a loaded model."""
+    aliases: Mapping[str, bool] = field(default_factory=dict)
+    """The patterns of its other names: in other ways of saving, and in a loaded model. Each
+    with whether vLLM heeds it in an ignore list."""
 
     @property
     def layer(self) -> int | None:
@@ -140,9 +141,10 @@ class Slot(NamedTuple):
         spec = self.blueprint.spec
         return spell(spec.placement.layer if spec.placement else spec.name, self.indices)
 
-    def other_names(self, name: str) -> list[str]:
-        """What the module `name`, which sits here, is called elsewhere."""
-        return [] if self.is_draft else [self.sibling(name, a) for a in self.blueprint.aliases]
+    def other_names(self, name: str) -> dict[str, bool]:
+        """What the module `name`, which sits here, is called elsewhere. See `aliases`."""
+        aliases = {} if self.is_draft else self.blueprint.aliases
+        return {self.sibling(name, pattern): heeded for pattern, heeded in aliases.items()}
 
     def sibling(self, name: str, pattern: str) -> str:
         """`pattern`, filled in with the layer and the expert of the module `name`."""
@@ -225,8 +227,10 @@ class Inventory:
         loaded.sort(key=lambda form: not self.stored and form[0].name.endswith(".{e}"))
         usual = next((f for f in loaded if self._has_text_prefix(f[0].name)), loaded[0])
         for indices in rounds:
-            if self.stored:
-                usual = self._stored_form((usual, *forms), indices, loaded[0]) or usual
+            found = self._stored_form((usual, *forms), indices, loaded[0]) if self.stored else None
+            if group.is_tied and not found:
+                continue
+            usual = found or usual
             for spec in usual:
                 yield spell(spec.name, indices), Slot(self.blueprint(spec, indices), indices)
 
@@ -271,16 +275,16 @@ class Inventory:
                     yield prefix + tail, Slot(self.blueprint(spec, rounds[-1]), (number,), True)
                 return
 
-    def _aliases(self, spec: TensorSpec) -> tuple[str, ...]:
+    def _aliases(self, spec: TensorSpec) -> dict[str, bool]:
         group, own, position = self._places[spec]
-        names = [form[position].name for form in group.forms if _are_alike(form, own)]
-        if spec.placement and not spec.placement.members and not spec.experts:
-            names.append(spec.placement.layer)
+        alike = (form[position] for form in group.forms if _are_alike(form, own))
+        heeded = {each.name: each.ignorable and each.fate == "loaded" for each in alike}
+        if spec.placement and not (spec.placement.members and spec.ignorable) and not spec.experts:
+            heeded.setdefault(spec.placement.layer, True)
         # A text model that is saved alone has no prefix, which no loaded model goes without.
         prefixes = tuple(filter(None, self.model_class.text_prefixes)) if self.is_text(spec) else ()
-        return tuple(
-            n for n in dict.fromkeys(names) if n != spec.name and n.startswith(prefixes or "")
-        )
+        del heeded[spec.name]
+        return {name: each for name, each in heeded.items() if name.startswith(prefixes or "")}
 
     @cached_property
     def _places(self) -> dict[TensorSpec, tuple[Group, Form, int]]:

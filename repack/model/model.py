@@ -207,14 +207,15 @@ def _read_modules(model: Model) -> None:
 
 def _stacks(tensors: Mapping[str, Tensor], architecture: Architecture | None) -> Iterator[Stack]:
     """What looks like a stack, as the architecture has it: maybe as none, or the other way up."""
-    for stack in find_stacks(tensors):
+    found = find_stacks(tensors)
+    shows_way_up = any(stack.name.endswith(".gate_up_proj") for stack in found)
+    for stack in found:
         if architecture and stack.float_name in architecture.vectors:
             continue
         slot = architecture.matrices.get(f"{stack.name}.0") if architecture else None
         floats = stack.tensors.get("weight")
-        if slot and floats and slot.blueprint.spec.kind == "Conv1D":
-            is_turned = floats.shape[:0:-1] == slot.blueprint.shape
-            yield replace(stack, transposed=stack.transposed or is_turned)
+        if slot and floats and slot.blueprint.spec.kind == "Conv1D" and not shows_way_up:
+            yield replace(stack, transposed=floats.shape[:0:-1] == slot.blueprint.shape)
         else:
             yield stack
 

@@ -49,6 +49,7 @@ def with_text_model(model_type: str, position: int, text_type: str) -> ModelClas
                 for form in group.forms
                 if form[0].name.startswith(inner)
             ),
+            group.is_tied,
         )
         for group in text.groups
         if group.forms[0][0].kind != "Head"

@@ -77,5 +77,5 @@ def _linears(source_index: SourceIndex, encodings: Mapping[str, Encoding]) -> di
 
 def _listed_names(module: Module, model: Model) -> list[str]:
     """With the names that it has in transformers' and vLLM's own classes."""
-    others = module.slot.other_names(module.name) if module.slot else []
+    others = module.slot.other_names(module.name) if module.slot else {}
     return [*module.listed_names, *others, *absent_parts(module, model)]

@@ -16,8 +16,7 @@ from repack.model.identify import text_config
 from repack.model.model import Model
 from repack.model.stacks import Stack
 
-TRANSPOSED_STACKS = {"llama4", "llama4_text", "qwen3_vl_moe"}
-ALWAYS_STACKED = TRANSPOSED_STACKS | {
+ALWAYS_STACKED = {
     "diffusion_gemma",
     "gemma4",
     "gemma4_text",
@@ -25,8 +24,11 @@ ALWAYS_STACKED = TRANSPOSED_STACKS | {
     "granitemoe_swa",
     "granitemoeshared",
     "hy_v4",
+    "llama4",
+    "llama4_text",
     "minimax_m3_vl_text",
     "mistral4",
+    "qwen3_vl_moe",
 }
 """The model types whose experts quantizers take apart, and transformers cannot put together."""
 
@@ -103,7 +105,8 @@ def stacks_for_floats(model: Model, written: Iterable[WeightSpec]) -> list[NewSt
         if module.slot and not module.slot.is_draft and (found := _EXPERT.fullmatch(name)):
             stack = "down_proj" if found["projection"] == "down" else "gate_up_proj"
             stacks[f"{found['block']}.{stack}"][int(found["expert"])].append(name)
+    is_transposed = bool(model.architecture and model.architecture.model_class.transposes_stacks)
     return [
-        NewStack(name, [sorted(each[n]) for n in sorted(each)], bool(types & TRANSPOSED_STACKS))
+        NewStack(name, [sorted(each[n]) for n in sorted(each)], is_transposed)
         for name, each in stacks.items()
     ]

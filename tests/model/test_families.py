@@ -123,7 +123,9 @@ def test_any_architecture_has_the_tensors_that_transformers_saves(model_type, tm
         model.renamed.get(name, name): shape for name, shape in stored_shapes(tmp_path).items()
     }
     for name, stack in model.stacks.items():
-        stored[name] = stored.pop(stack.float_name)
+        experts, *sides = stored.pop(stack.float_name)
+        is_turned = model_type == "qwen3_vl_moe"  # a new one is saved unlike the published ones
+        stored[name] = (experts, *(sides[::-1] if is_turned else sides))
     assert expected_shapes(model.architecture) == stored
 
     lost = next(

@@ -8,48 +8,41 @@ import warnings
 
 import msgspec
 import transformers
-from msgspec.structs import replace
-from transformers.models.auto import modeling_auto
 
+from repack import wording
 from repack.model.catalog import CONFIG_FORMULAS, MODEL_CLASSES
 from tools.architectures.engine import Engine
 from tools.architectures.entries import UntraceableError, make_entry
 from tools.architectures.formulas import trace_config
-from tools.architectures.padding import find_padding
+from tools.architectures.samples import model_classes
 from tools.architectures.vendors import CLASS_NAMES, OTHER_TOWERS
 from tools.readers.tables import write_table
 
 CACHE = "build/vllm-answers"
 
 
-def model_classes():
-    """The generating class of each model type. A wrapper wins over its text model."""
-    names = {
-        **modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-        **modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-    }
-    classes = (getattr(transformers, name, None) for name in dict.fromkeys(names.values()))
-    return {
-        cls.config_class.model_type: cls for cls in classes if getattr(cls, "config_class", None)
-    }
+def outcome(entry):
+    """A tensor that vLLM never takes may show that its class reads a key of the vendor's."""
+    layers = (g for g in entry.groups if "{i}" in g.name and "bias" not in str(g.scope))
+    unloaded = [g.name for g in layers if g.forms[0][0].fate in ("skipped", "refused")]
+    return (
+        f"recorded, but vLLM does not load {wording.listing(unloaded, most=3)}"
+        if unloaded
+        else "recorded"
+    )
 
 
 def entries_of(engine, model_type, cls):
     towers = [{"vision_config": tower} for tower in OTHER_TOWERS.get(model_type, ())]
     for sub_types in [{}, *towers]:
         try:
-            entry, samples = make_entry(engine, cls, sub_types, CLASS_NAMES.get(model_type, []))
-            if not entry.failure:
-                entry = replace(entry, padding=find_padding(engine, entry, samples))
+            entry = make_entry(engine, cls, sub_types, CLASS_NAMES.get(model_type, []))
         except UntraceableError as error:
             print(f"{model_type}: left out, as {error}", flush=True)
         except Exception as error:
             print(f"{model_type}: left out, as tracing it raised {error!r:.200}", flush=True)
         else:
-            print(
-                f"{model_type}: {entry.failure[:200] or 'recorded'}",
-                flush=True,
-            )
+            print(f"{model_type}: {entry.failure[:200] or outcome(entry)}", flush=True)
             yield entry
 
 

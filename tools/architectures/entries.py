@@ -4,18 +4,19 @@ import json
 import re
 
 import torch
-import transformers
 from msgspec.structs import replace
 
-from repack.model.catalog import RECORDED_CAPABILITIES, Group, ModelClass
+from repack.model.catalog import RECORDED_CAPABILITIES, ModelClass
 from repack.model.inventory import is_loaded, rank
 from tools.architectures.forms import find_groups, other_spellings
 from tools.architectures.formulas import trace_model
+from tools.architectures.padding import find_padding
 from tools.architectures.placement import Observation, find_sharing, place_group, stored
 from tools.architectures.samples import first_sample, variants, with_tying
 from tools.architectures.tracer import sub_config_class
 from tools.architectures.vendors import vendor_keys
 
+_TURNED = {"Linear": "Conv1D", "Conv1D": "Linear"}
 _PATH = re.compile(r"/\S*site-packages/")
 _REFUSAL = re.compile(
     "are not supported for now|was supported in vLLM until|not found in the forward method"
@@ -29,8 +30,7 @@ class UntraceableError(Exception):
 
 
 def make_samples(cls, sub_types, class_name=None):
-    sub_classes = {f"c.{key}": transformers.CONFIG_MAPPING[name] for key, name in sub_types.items()}
-    tensors, refusals = trace_model(cls, sub_classes)
+    tensors, refusals = trace_model(cls, sub_types)
     raw = {key: {"model_type": name} for key, name in sub_types.items()}
     raw["architectures"] = [class_name or cls.__name__]
     first = first_sample(cls, tensors, raw)
@@ -70,13 +70,13 @@ def make_entry(engine, cls, sub_types, vendor_names=()):
     if error := _observe(engine, first, found).error:
         return replace(
             entry, failure=_PATH.sub("", error)[:200], is_refused=bool(_REFUSAL.search(error))
-        ), samples
+        )
     groups, observations = _place(engine, samples, found)
     whole = observations[id(first)].whole
     if "model.pooler.dense.weight" in whole["parameters"]:
-        return replace(entry, failure="vLLM builds it as an encoder, with a pooler."), samples
+        return replace(entry, failure="vLLM builds it as an encoder, with a pooler.")
     built = [sample for sample in samples if not observations[id(sample)].error]
-    return replace(
+    entry = replace(
         entry,
         groups=groups,
         text_prefixes=_text_prefixes(first.model, groups),
@@ -88,7 +88,10 @@ def make_entry(engine, cls, sub_types, vendor_names=()):
         required_keys=_required_keys(engine, first, observations[id(first)].tensors),
         ties=_ties(engine, first),
         strays=_strays(engine, first, groups),
-    ), samples
+    )
+    padding = find_padding(engine, entry, samples)  # on stacks as transformers holds them
+    groups = [_with_orientation(engine, built, group) for group in groups]
+    return replace(entry, groups=groups, padding=padding)
 
 
 def _observe(engine, sample, found):
@@ -105,24 +108,45 @@ def _place(engine, samples, found):
     """The groups as vLLM treats them. Where it loads no usual form, other spellings are tried."""
     observations = {id(sample): _observe(engine, sample, found) for sample in samples}
     groups = [place_group(group, seen, observations) for group, seen in found]
+    parameters = observations[id(samples[0])].whole["parameters"]
     retries = {
-        position: (Group(group.scope, tuple(others)), seen)
+        position: (replace(group, forms=tuple(others)), seen)
         for position, (group, seen) in enumerate(found)
         if seen and not is_loaded(groups[position].forms[0])
-        if (others := other_spellings(group, samples[0].model))
+        if (others := other_spellings(group, samples[0].model, parameters))
     }
     if retries:
         retried = {id(sample): _observe(engine, sample, retries.values()) for sample in samples}
         for position, (group, seen) in retries.items():
             others = place_group(group, seen, retried).forms
             loaded = (form for form in others if rank(form) < rank(groups[position].forms[0]))
-            groups[position] = Group(group.scope, (*loaded, *groups[position].forms))
+            groups[position] = replace(group, forms=(*loaded, *groups[position].forms))
     return groups, observations
+
+
+def _with_orientation(engine, samples, group):
+    """Each stack of experts is offered to vLLM both ways up."""
+
+    def placed(form, sample, indices):
+        observation = Observation(engine, sample, dict(stored(s, sample, indices) for s in form))
+        return tuple(observation.place(spec, indices) for spec in form)
+
+    def oriented(form):
+        places = ((s, indices) for s in samples for indices in s.settings.rounds(group.scope))
+        if not (form[0].name.endswith(".{e}") and (place := next(places, None))):
+            return form
+        turned = placed([replace(spec, kind=_TURNED.get(spec.kind)) for spec in form], *place)
+        if not is_loaded(turned):
+            return form
+        return tuple(replace(s, loads_either_way=True) for s in form) if is_loaded(form) else turned
+
+    return replace(group, forms=tuple(sorted(map(oriented, group.forms), key=rank)))
 
 
 def _text_prefixes(model, groups):
     embedding = model.get_input_embeddings()
     name = next((name for name, module in model.named_modules() if module is embedding), None)
+    name = model.all_tied_weights_keys.get(f"{name}.weight", str(name)).removesuffix(".weight")
     spellings = next((g.forms for g in groups if any(form[0].name == name for form in g.forms)), ())
     return [*dict.fromkeys("".join(form[0].name.rpartition(".")[:2]) for form in spellings)] or [""]
 
@@ -189,11 +213,11 @@ def _ignored_keys(engine, sample, groups):
 
 
 def _required_keys(engine, sample, tensors):
-    """The vendor's keys without which vLLM fails, or refuses a tensor that it otherwise loads."""
+    """The vendor's keys without which vLLM fails, or loads fewer tensors."""
 
     def loaded(config):
         outcomes = engine.ask(config, 1, tensors).get("outcomes", {})
-        return {name for name, outcome in outcomes.items() if isinstance(outcome, list)}
+        return {name for name, outcome in outcomes.items() if outcome and isinstance(outcome, list)}
 
     written = json.loads(sample.config.to_json_string())
     required = []
@@ -206,9 +230,18 @@ def _required_keys(engine, sample, tensors):
 
 
 def _ties(engine, sample):
-    tied = with_tying(sample, True)
-    answer = engine.ask(tied.as_saved(), 1, {"nothing": [1]}) if tied.config else {}
-    return not any(name.endswith("lm_head.weight") for name in answer.get("parameters", ()))
+    def lacks_head(config):
+        answer = engine.ask(config, 1, {"nothing": [1]})
+        return not any(name.endswith("lm_head.weight") for name in answer.get("parameters", ()))
+
+    if not (tied := with_tying(sample, True)).config:
+        return "config"
+    config = tied.as_saved()
+    if not lacks_head(config):
+        return ""
+    if "text_config" in config:
+        config["text_config"]["tie_word_embeddings"] = False
+    return "config" if lacks_head(config) else "text_config"
 
 
 def _strays(engine, sample, groups):

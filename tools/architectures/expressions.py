@@ -231,6 +231,9 @@ class Expressions:
             return second
         if isinstance(first, Choice):
             return each_branch(first, lambda branch: self.concatenate(branch, second))
+        if isinstance(first, Repeat) and isinstance(second, list) and len(second) == 1:
+            item = choose(f"({first.variable} < {first.count})", first.item, second[0])
+            return Repeat(first.variable, f"({first.count} + 1)", item)
         return formula("{} + {}", first, second)
 
     def gather(self, loop, items):

@@ -60,8 +60,11 @@ class Saver:
         return next(iter(self.save({f"{name}.other": (1,)}))).removesuffix(".other")
 
 
-def other_spellings(group, model):
-    """The forms that undo only some of transformers' renamings, which overshoot in places."""
+def other_spellings(group, model, parameters):
+    """The forms that undo only some of transformers' renamings, which overshoot in places.
+
+    vLLM's own `parameters` are tried too, where transformers would load a tensor of that name.
+    """
     renamings = [
         WeightRenaming(source, target)
         for each in get_model_conversion_mapping(model, add_legacy=False)
@@ -84,6 +87,11 @@ def other_spellings(group, model):
             useful = [step for step in direction if renamed(form[0], [step]) != form[0]][:4]
             for wanted in product((False, True), repeat=len(useful)):
                 found[tuple(renamed(spec, [*compress(useful, wanted)]) for spec in form)] = None
+    own = {spec.name: spec for spec, *others in group.forms if not others and not spec.kind}
+    for parameter in parameters:
+        name = re.sub(r"\.\d+\.", ".{i}.", parameter.removesuffix(".weight"), count=1)
+        if spec := own.get(renamed(TensorSpec(name, None), renamings).name):
+            found[(replace(spec, name=name),)] = None
     return [form for form in found if form not in group.forms]
 
 
@@ -95,6 +103,7 @@ def find_groups(samples):
     """Each group, with the samples that have it and the loop variables that it has there."""
     tensors, dialects = samples[0].tensors, savers(samples[0].model)
     head = _head_name(samples[0].model)
+    tied = {name for name in samples[0].model.all_tied_weights_keys if not name.startswith(head)}
     joined = defaultdict(list)
     for position, tensor in enumerate(tensors):
         stack = _STACK.fullmatch(tensor.name)
@@ -111,7 +120,8 @@ def find_groups(samples):
                 form for saver in dialects if (form := _saved_form(members, saver, seen, head))
             ]
             forms.append(tuple(_spec(each.name, each.shape, each, head) for each in members))
-        yield Group(scope, tuple(dict.fromkeys(forms))), seen
+        is_tied = all(spell(each.name, (0, 0, 0)) in tied for each in members)
+        yield Group(scope, tuple(dict.fromkeys(forms)), is_tied), seen
 
 
 def _unmarked(name):

@@ -85,12 +85,8 @@ class Keywords:
             attributes[name] = formula("renamed({}, {})", old, _LEGACY_LAYER_TYPE_REMAP)
 
 
-@cache
-def trace_config(model_type):
-    if model_type not in transformers.CONFIG_MAPPING or model_type == "timm_wrapper":
-        return None
-    cls = transformers.CONFIG_MAPPING[model_type]
-    tracer = Tracer()
+def _construct_config(cls, tracer):
+    """The attributes that the class's `__post_init__` leaves."""
     tracer.keywords = keywords = Keywords(tracer)
     config = Instance(cls, 0)
     for field in dataclasses.fields(cls):
@@ -100,13 +96,21 @@ def trace_config(model_type):
             name = cls.attribute_map.get(field.name, field.name)
             value = Formula(f"raw.get({field.name!r}, {text_of(default)})")
             config.attributes[name] = value
-    sub_configs = list(cls.sub_configs_defaults or ())
     tracer.call(Method(config, "__post_init__"), [], {"**": keywords})
-    settings = {name: value for name, value in config.attributes.items() if name not in sub_configs}
+    return config.attributes
+
+
+@cache
+def trace_config(model_type):
+    if model_type not in transformers.CONFIG_MAPPING or model_type == "timm_wrapper":
+        return None
+    cls, tracer = transformers.CONFIG_MAPPING[model_type], Tracer()
+    sub_configs = list(cls.sub_configs_defaults or ())
+    settings = {k: v for k, v in _construct_config(cls, tracer).items() if k not in sub_configs}
 
     finished = Config("c", cls)
     for name, member in inspect.getmembers_static(cls):
-        is_own = not hasattr(transformers.PreTrainedConfig, name)
+        is_own = not (hasattr(transformers.PreTrainedConfig, name) or name.startswith("__"))
         if isinstance(member, property) and is_own:
             settings[name] = tracer._call_method(Method(finished, name), [], {}, "property")
         elif (
@@ -148,9 +152,13 @@ def _reads_top_level(cls):
         return False
 
 
-def trace_model(cls, sub_classes):
+def trace_model(cls, sub_types):
     """The tensors that the class saves, and the conditions under which it raises."""
-    tracer = Tracer(sub_classes)
+    attributes = _construct_config(cls.config_class, Tracer())
+    sub_configs = {key: each for key, each in attributes.items() if isinstance(each, Config)}
+    for key, name in sub_types.items():
+        sub_configs[key] = Config(f"c.{key}", transformers.CONFIG_MAPPING[name])
+    tracer = Tracer({each.text: each for each in sub_configs.values()})
     tracer.never_none.add("c")
     model = tracer.call(cls, [Config("c", cls.config_class)], {})
     return list(_tensors(model, "", [], cls, ())), refusals(tracer)

@@ -13,8 +13,10 @@ import sys
 import tempfile
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import groupby
 from pathlib import Path
+from types import SimpleNamespace
 
 from repack.engines.oracle import vllm_host
 from repack.engines.oracle.child import describe_error
@@ -27,7 +29,10 @@ QUANTIZATION = {
     "format": "float-quantized",
     "config_groups": {"group_0": {"targets": ["Linear"], "weights": _FP8}},
 }
-ASKED = set()
+ASKED = {}
+"""For each layer: the modules that the config was to judge it by."""
+
+RENAMINGS = []
 WARM_UP = {
     "config": {
         "model_type": "mixtral",
@@ -44,11 +49,24 @@ def watch_quantization():
     from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
     from vllm.model_executor.layers.quantization import get_quantization_config
 
-    def note(_, layer, prefix):
-        ASKED.add(id(layer))
+    def note(config, layer, prefix):
+        ASKED[layer] = config.packed_modules_mapping.get(prefix.rpartition(".")[2], ())
         return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
 
-    get_quantization_config("compressed-tensors").get_quant_method = note
+    def note_renaming(_, mapper):
+        RENAMINGS.append(partial(rename, hf_to_vllm_mapper=mapper))
+
+    method = get_quantization_config("compressed-tensors")
+    method.get_quant_method = note
+    rename, method.apply_vllm_mapper = method.apply_vllm_mapper, note_renaming
+
+
+def as_ignored(module):
+    """What vLLM makes of this name in an ignore list: another name, or none."""
+    config = SimpleNamespace(ignore=[module], target_scheme_map={}, kv_cache_scheme=None)
+    for rename in RENAMINGS:
+        rename(config)
+    return config.ignore
 
 
 def zeros_off_meta():
@@ -90,7 +108,8 @@ def describe_layer(layer):
     from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear
     from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-    facts = {"prefix": getattr(layer, "prefix", None), "quantizes": id(layer) in ASKED}
+    facts = {"prefix": getattr(layer, "prefix", None), "quantizes": layer in ASKED}
+    facts["members"] = ASKED.get(layer, ())
     if isinstance(layer, RoutedExperts):
         return facts | {"split": "experts"}
     if isinstance(layer, VocabParallelEmbedding):
@@ -131,6 +150,11 @@ def load_each(model, tensors):
                 if function.__name__ == "__setitem__":
                     target = target[arguments[1]]
                 writes.append(locate(target))
+                try:
+                    return function(*arguments, **(keywords or {}))
+                except RuntimeError:  # a tensor that does not fit is refused, whatever came before
+                    writes.clear()
+                    raise
             return function(*arguments, **(keywords or {}))
 
     outcomes = {}
@@ -155,6 +179,7 @@ def answer(request):
     from repack.engines.oracle.vllm_steps import NEEDS_NO_TENSOR
 
     ASKED.clear()
+    RENAMINGS.clear()
     labels = {"quantization_config": QUANTIZATION}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(labels | request["config"]))
@@ -170,13 +195,10 @@ def answer(request):
         outcomes = load_each(model, request["tensors"])
     owners = {name.rpartition(".")[0] for name, _ in model.named_parameters(remove_duplicate=False)}
     modules = dict(model.named_modules(remove_duplicate=False))
-    fused = {}
-    for module in modules.values():
-        fused |= getattr(module, "packed_modules_mapping", None) or {}
     return {
         "outcomes": outcomes,
         "layers": {name: describe_layer(modules[name]) for name in sorted(owners)},
-        "fused": fused,
+        "as_ignored": {name: as_ignored(name.removesuffix(".weight")) for name in outcomes},
         "parameters": [n for n, _ in model.named_parameters() if not NEEDS_NO_TENSOR.search(n)],
         "is_native": not any(
             ".models.transformers" in type(m).__module__ for m in modules.values()

@@ -13,6 +13,7 @@ from repack.model.settings import keys_of
 from tools.architectures.samples import EXPERT_COUNT, spell
 
 TP = 4
+_WANTS_ANOTHER = re.compile(r"Error: Missing ")
 
 
 def stored(spec, sample, indices):
@@ -47,7 +48,9 @@ class Observation:
 
     def fate(self, name):
         outcome = self.whole["outcomes"][name]
-        return "refused" if isinstance(outcome, str) else "loaded" if outcome else "skipped"
+        if isinstance(outcome, str):  # some loaders want two tensors at once
+            return "unseen" if _WANTS_ANOTHER.search(outcome) else "refused"
+        return "loaded" if outcome else "skipped"
 
     def place(self, spec, indices):
         name, _ = stored(spec, self.sample, indices)
@@ -57,7 +60,7 @@ class Observation:
         owner = parameter.rpartition(".")[0]
         whole, split = self.whole["layers"].get(owner, {}), self.split["layers"].get(owner, {})
         layer = _pattern((whole.get("prefix") or owner).removesuffix(".routed_experts"), indices)
-        members = tuple(self.whole["fused"].get(layer.rpartition(".")[2], ()))
+        members = tuple(whole.get("members", ()))
         kind, parts = whole.get("split", "whole"), ()
         if whole.get("inputs") != split.get("inputs"):
             kind = "inputs"
@@ -65,7 +68,11 @@ class Observation:
             kind, parts = "outputs", self._parts(spec, indices, row, whole, split)
         members = members if kind != "experts" and len(members) > 1 else ()
         placement = Placement(layer, kind, parts, members, whole.get("quantizes", False))
-        return replace(spec, fate=fate, placement=placement)
+        prefix = whole.get("prefix") or ""  # some classes give a layer no name to be asked by
+        asked = [prefix, *(f"{prefix.rpartition('.')[0]}.{member}" for member in members)]
+        is_heeded = any(each in asked for each in self.whole["as_ignored"][name])
+        is_moot = kind in ("experts", "vocabulary") or not placement.quantizes
+        return replace(spec, fate=fate, placement=placement, ignorable=is_heeded or is_moot)
 
     def _parts(self, spec, indices, row, whole, split):
         def value(formula):
@@ -154,12 +161,10 @@ def place_group(group, seen, observations):
 def _sharing_of_count(engine, sample, key, is_in_qkv):
     """Fewer heads than ranks are copied by vLLM's qkv layer, and else only where widths show it."""
 
-    def widths(keys, count):
+    def width(keys, count):
         changed = sample.changing(dict.fromkeys(keys, count))
         answer = engine.ask(changed.as_saved(), TP, {"nothing": [1]}) if changed.config else {}
-        return {
-            name: sum(each.get("outputs", ())) for name, each in answer.get("layers", {}).items()
-        }
+        return sum(sum(layer.get("outputs", ())) for layer in answer.get("layers", {}).values())
 
     if sample.settings.get(key) < TP:  # the sample itself has fewer, and it runs
         return "copied" if is_in_qkv or sample.settings.get(key) > 1 else "single"
@@ -168,7 +173,7 @@ def _sharing_of_count(engine, sample, key, is_in_qkv):
     counts = (k for k in sample.keys if COUNT.search(k) and k != heads and "vision" not in k)
     for keys in ([key], [k for k in counts if sample.settings.get(k) == value]):
         for sharing, count in (("copied", 2), ("single", 1)):
-            if (few := widths(keys, count)) and (is_in_qkv or few == widths(keys, TP)):
+            if (few := width(keys, count)) and (is_in_qkv or few == width(keys, TP)):
                 return sharing
     return "divided"
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+import transformers
+from transformers.models.auto import modeling_auto
 
 from repack.errors import CheckpointError
 from repack.model.settings import Settings, UntracedError, keys_of
@@ -38,13 +40,17 @@ class Sample:
             holder, settings = raw, self.settings
             for step in path:
                 settings = settings and getattr(settings, step)
-                start = (
-                    copy.deepcopy(settings.raw) if settings and settings.raw is not self.raw else {}
-                )
-                holder[step] = holder.get(step) or start
+                if not holder.get(step):
+                    holder[step] = self._sub_config(settings)
                 holder = holder[step]
             holder[settings.stored_key(last).rpartition(".")[2] if settings else last] = value
         return Sample(self.cls, self.tensors, raw)
+
+    def _sub_config(self, settings):
+        """The JSON that says what the class would assume if it were left out."""
+        if settings is None or settings.raw is self.raw:
+            return {}
+        return {"model_type": settings.formulas.model_type} | copy.deepcopy(settings.raw)
 
     @cached_property
     def settings(self):
@@ -111,6 +117,18 @@ class Sample:
                 shape = (self.settings.evaluate(formula, indices) for formula in tensor.shape)
                 traced[name] = real.get(name) if "unknown" in tensor.shape else tuple(shape)
         return [name for name in real | traced if real.get(name) != traced.get(name)]
+
+
+def model_classes():
+    """The generating class of each model type. A wrapper wins over its text model."""
+    names = {
+        **modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        **modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+    }
+    classes = (getattr(transformers, name, None) for name in dict.fromkeys(names.values()))
+    return {
+        cls.config_class.model_type: cls for cls in classes if getattr(cls, "config_class", None)
+    }
 
 
 def spell(pattern, indices, expert=0):

@@ -1,9 +1,10 @@
-"""Has transformers save every causal LM small, and compares `check` with real vLLM on each.
+"""Has transformers save every language model small, and holds `check` to real vLLM on each.
 
     python -m tools.architectures.sweep VLLM_PYTHON [--seed N] [MODEL_TYPE ...]
 
-Each is saved as floats, and as compressed-tensors quantizes it. The exit status is 1 if there is a
-false pass or a false error, or if under nine in ten of the types that vLLM loads get a verdict.
+Each is saved as floats, and as compressed-tensors quantizes it. What vLLM refuses at TP 4 goes
+through `fix`, and back to vLLM. The exit status is 1 if a pass, an error or a fix is false, or if
+under nine in ten of the types that vLLM loads get a verdict.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import copy
 import io
 import json
 import random
+import shutil
 import sys
 import tempfile
 import warnings
@@ -24,17 +26,20 @@ import transformers
 from compressed_tensors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from loguru import logger
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import repack
 from repack.engines.chips import CHIPS
 from repack.engines.installed import AFTER_LOADING
 from repack.engines.oracle.client import Oracle, Request
 from repack.engines.releases import VLLM
+from tools.architectures.samples import model_classes
 from tools.architectures.vendors import REAL_SETTINGS, vendor_keys
 
 TP_SIZES = (1, 2, 4)
 SCHEMES = ("FP8_DYNAMIC", "FP8_BLOCK", "W4A16", "W8A8", "NVFP4A16")
+SPARED = ([], [], ["re:.*self_attn.*"], ["re:.*layers.0.mlp.*"], ["re:.*layers.1.*"])
+"""What else a recipe leaves as floats. The saved config names each such module."""
+
 MOST_PARAMETERS = 40_000_000
 LEAST_COVERAGE = 0.9
 ABOUT_SIDE_FILES = ("tokenizer-missing", "processor-missing")
@@ -64,6 +69,19 @@ def small_sizes(rng):
     }
 
 
+def tower_sizes(text):
+    """Two layers, as LLaVA does without the last. What feeds the text model has its width."""
+    return {
+        **dict.fromkeys(("num_hidden_layers", "depth", "encoder_layers", "num_layers"), 2),
+        **dict.fromkeys(("hidden_size", "embed_dim", "d_model", "hidden_dim"), 256),
+        **dict.fromkeys(("num_attention_heads", "num_heads", "encoder_attention_heads"), 4),
+        **dict.fromkeys(("intermediate_size", "encoder_ffn_dim"), 512),
+        **dict.fromkeys(("out_hidden_size", "text_hidden_size"), text["hidden_size"]),
+        "num_key_value_heads": 4,
+        "head_dim": 64,
+    }
+
+
 def shrink(config_class, sizes):
     """The settings that make a class small, in its sub-configs too."""
     default = config_class(**REAL_SETTINGS.get(config_class.model_type, {}))
@@ -76,7 +94,7 @@ def shrink(config_class, sizes):
     for key in config_class.sub_configs or ():
         if inner := getattr(default, key, None):
             is_text = key == "text_config"
-            own = shrink(type(inner), sizes if is_text else {"num_hidden_layers": 1, "depth": 1})
+            own = shrink(type(inner), sizes if is_text else tower_sizes(sizes))
             small[key] = own | {"model_type": inner.model_type}
     return small | REAL_SETTINGS.get(config_class.model_type, {})
 
@@ -84,18 +102,26 @@ def shrink(config_class, sizes):
 def save_small(cls, rng, folder):
     """Returns the folders that were written: none if the class does not take these sizes."""
     saved, sizes, scheme = [], small_sizes(rng), rng.choice(SCHEMES)
+    spared = rng.choice(SPARED)
     try:
         config = cls.config_class(**shrink(cls.config_class, sizes))
         with torch.device("meta"):
             model = cls._from_config(config, dtype=torch.bfloat16)
         if model.num_parameters() > MOST_PARAMETERS:
             return saved
-        model.to_empty(device="cpu").tie_weights()
+        _fill(model.to_empty(device="cpu").state_dict().values())
+        model.tie_weights()
         saved.append(_save(model, folder / "floats"))
-        saved.append(_save_quantized(copy.deepcopy(model), scheme, folder / scheme))
+        saved.append(_save_quantized(copy.deepcopy(model), scheme, spared, folder / scheme))
     except Exception as error:
         print(f"{folder.name}: transformers stops with {error!r:.120}", flush=True)
     return saved
+
+
+def _fill(tensors):
+    """With values that the scan finds nothing in, so that `fix` takes the checkpoint."""
+    for tensor in tensors:
+        tensor.uniform_(0.25, 1) if tensor.is_floating_point() else tensor.zero_()
 
 
 def _save(model, folder):
@@ -107,13 +133,16 @@ def _save(model, folder):
     return folder
 
 
-def _save_quantized(model, scheme, folder):
+def _save_quantized(model, scheme, spared, folder):
     groups = {scheme: ["Linear"]}
-    ignore = ["re:.*(lm_head|embed_out|gate|router.*|indexer.*|vis(ion|ual).*)$"]
+    ignore = ["re:.*(lm_head|embed_out|gate|router.*|indexer.*|vis(ion|ual).*|audio.*)$"]
     ignore += ["re:.*experts.*"] * any(
         p.dim() == 3 and "experts" in n for n, p in model.named_parameters()
     )
-    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=ignore))
+    apply_quantization_config(
+        model, QuantizationConfig(config_groups=groups, ignore=ignore + spared)
+    )
+    _fill(tensor for name, tensor in model.state_dict().items() if name.endswith("_scale"))
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     _save(model, folder)
@@ -140,10 +169,23 @@ def outcome(folder, tp, answer):
     return ("refused" if errors else "false pass"), answer.fault[:250]
 
 
+def outcome_of_fix(folder, tp, oracle):
+    """What vLLM makes of the copy that `fix` writes for a checkpoint that it refuses."""
+    out = folder.with_name(f"{folder.name}-tp{tp}")
+    try:
+        repack.fix(folder, out, tp=tp, gpu="h100", allow_lossy=True)
+    except repack.FixRefusedError:
+        return "no fix", ""
+    name, reason = outcome(out, tp, oracle.ask(Request(str(out), tp)))
+    shutil.rmtree(out)
+    return f"{name}, once fixed", reason
+
+
 def main():
+    classes = model_classes()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("python")
-    parser.add_argument("model_types", nargs="*", default=MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    parser.add_argument("model_types", nargs="*", default=[*classes])
     parser.add_argument("--seed", type=int, default=random.randrange(1_000_000))
     options = parser.parse_intermixed_args()
     warnings.simplefilter("ignore")
@@ -157,22 +199,26 @@ def main():
         Oracle(options.python, VLLM, CHIPS["sm_90"]) as oracle,
     ):
         for model_type in options.model_types:
-            cls = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type], None)
             rng = random.Random(f"{options.seed} {model_type}")
             with redirect_stderr(io.StringIO()):  # progress bars
-                folders = save_small(cls, rng, Path(scratch, model_type))
+                folders = save_small(classes[model_type], rng, Path(scratch, model_type))
             for folder, tp in product(folders, TP_SIZES):
                 answer = oracle.ask(Request(str(folder), tp))
-                name, reason = outcome(folder, tp, answer)
-                outcomes[model_type].append(name)
-                if name.startswith(("false", "incomplete, loads")):
-                    print(f"{model_type}, {folder.name}, TP {tp}: {name}. {reason}")
+                found = [outcome(folder, tp, answer)]
+                if found[0][0] == "refused" and tp == TP_SIZES[-1]:
+                    found.append(outcome_of_fix(folder, tp, oracle))
+                for name, reason in found:
+                    outcomes[model_type].append(name)
+                    if name.startswith(("false", "incomplete, loads")):
+                        print(f"{model_type}, {folder.name}, TP {tp}: {name}. {reason}")
+            for folder in folders:
+                shutil.rmtree(folder)
     tally = Counter(name for names in outcomes.values() for name in names)
-    loaded = [names for names in outcomes.values() if any("loads" in name for name in names)]
+    loaded = [names for names in outcomes.values() if any(name.endswith("loads") for name in names)]
     judged = sum("incomplete, loads" not in names for names in loaded)
     print(f"{len(outcomes)} types: {dict(tally)}")
     print(f"{judged} of the {len(loaded)} types that vLLM loads got a verdict.")
-    is_right = not (tally["false pass"] or tally["false error"])
+    is_right = not any(name.startswith("false") for name in tally)
     return int(not is_right or judged < LEAST_COVERAGE * len(loaded))
 
 

@@ -90,10 +90,10 @@ def required_fields(cls):
 
 
 class Tracer(Interpreter):
-    def __init__(self, sub_classes=None):
+    def __init__(self, sub_configs=None):
         super().__init__()
-        self.sub_classes = sub_classes or {}
-        """The class of each sub-config, by its formula, where it is not the default."""
+        self.sub_configs = sub_configs or {}
+        """By formula: each with its class, and with what the whole config sets in it."""
 
     def attribute(self, owner, name):
         match owner:
@@ -137,7 +137,9 @@ class Tracer(Interpreter):
             return "sdpa"
         if name == "per_layer_config":
             return LayerConfigs(config)
-        if cls := self.sub_classes.get(text) or sub_config_class(config.cls, name):
+        if text in self.sub_configs:
+            return _copied(self.sub_configs[text])
+        if cls := sub_config_class(config.cls, name):
             return Config(text, cls)
         if inspect.isroutine(inspect.getattr_static(config.cls, name, None)):
             return Method(config, name)

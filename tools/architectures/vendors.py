@@ -1,15 +1,18 @@
 """What published configs have, and the defaults of transformers' classes lack.
 
-A family needs a line here only if `make architectures` says that it cannot be built.
+A family needs a line here only if `make architectures` says that it cannot be built, or that vLLM
+does not load one of its tensors.
 """
 
 REAL_SETTINGS = {
+    "aya_vision": {"vision_config": {"num_attention_heads": 16}},
     "deepseek_v2": {"first_k_dense_replace": 1, "moe_intermediate_size": 1408},
     "deepseek_v4": {"expert_dtype": "fp4"},
     "falcon": {"hidden_size": 4096, "num_attention_heads": 64},
     "gemma4": {"vision_config": {}},
     "gemma4_text": {"num_hidden_layers": 12},
     "gemma4_unified": {"vision_config": {}},
+    "granite4_vision": {"downsample_rate": "1/4", "deepstack_layer_map": [[-1, 0]]},
     "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]},
     "kimi_linear": {"q_lora_rank": None},
     "lfm2": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
@@ -35,7 +38,11 @@ REAL_SETTINGS = {
 CLASS_NAMES = {"kimi_k25": ["KimiK25ForConditionalGeneration"]}
 """Where vLLM knows a class by its vendor's name, and transformers has another."""
 
-OTHER_TOWERS = {"llava": ["siglip_vision_model", "pixtral"], "llava_next": ["siglip_vision_model"]}
+OTHER_TOWERS = {
+    "granite4_vision": ["siglip_vision_model"],
+    "llava": ["siglip_vision_model", "pixtral"],
+    "llava_next": ["siglip_vision_model"],
+}
 """The towers that published models have in place of their wrapper's default."""
 
 
@@ -51,6 +58,7 @@ def vendor_keys(text):
     keys = {
         "afmoe": {"n_group": 1, "topk_group": 1, "route_norm": True, "score_func": "sigmoid"},
         "glm4_moe": {"head_dim": head_dim},
+        "glm4v_text": {"attention_bias": True},
         "glm4v_moe_text": {"head_dim": head_dim, "use_qk_norm": False},
         "glm5_next_text": routing
         | {
@@ -77,7 +85,11 @@ def vendor_keys(text):
         },
         "glm4_moe_lite": routing | dense,
         "hy_v3": dense
-        | {"expert_hidden_dim": text.get("moe_intermediate_size"), "route_norm": True},
+        | {
+            "expert_hidden_dim": text.get("moe_intermediate_size"),
+            "route_norm": True,
+            "qk_norm": True,
+        },
         "kimi_linear": dense
         | {
             "mla_use_nope": True,

@@ -23,7 +23,7 @@ from repack.engines.oracle.vllm_host import pretend_rank
 _EXPERTS = getattr(fused_moe, "RoutedExperts", None) or fused_moe.FusedMoE
 _KERNEL_SLOTS = ("experts_cls", "kernel", "fp8_linear", "linear_kernel", "ocp_mx_linear")
 NEEDS_NO_TENSOR = re.compile(
-    r"\.(mla_)?attn\.|\.self_attn\.([qkv]|prob)_(scale|zero_point)$"
+    r"\.(mla_)?attn\.\w+$|\.self_attn\.([qkv]|prob)_(scale|zero_point)$"
     r"|\.w(13|2)_(bias|input_global_scale)$|g_idx(_sort_indices)?$"
     r"|experts\.router\.e_score_correction_bias$"
 )

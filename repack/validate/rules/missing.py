@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from repack import wording
 from repack.checkpoint.checkpoint import INDEX
 from repack.engines.problem import (
+    NOT_KNOWN,
     OTHER_LOADERS,
     REFUSED,
     TRANSFORMERS,
@@ -27,6 +28,7 @@ from repack.validate.modules import (
     names_of,
     phantom_tensors,
     readers_of,
+    unexpected_names,
     with_quirk,
 )
 from repack.validate.subject import Subject, header_rule
@@ -117,13 +119,15 @@ def missing_module(subject: Subject) -> Iterator[Problem]:
     for name, slot in absent.items():
         if has_tower or slot.role != TOWER:
             by_need[slot.blueprint.spec.fate in ("loaded", "unseen")].append(name)
+    # A vendor's names may be neither transformers' nor any that vLLM was seen to load.
+    may_be_renamed = bool(architecture.model_class.failure and absent and unexpected_names(model))
     for is_needed, names in by_need.items():
         verb = "is" if len(names) == 1 else "are"
         outcome = (
             UNCHECKED if is_needed else "The engine does without, and transformers makes it up."
         )
         yield Problem(
-            WRONG_NUMBERS,
+            NOT_KNOWN if may_be_renamed else WRONG_NUMBERS,
             f"{wording.listing(wording.module_patterns(names))} {verb} not in any file."
             f"{_likely_cause(model, names)} {outcome}",
             names,
@@ -223,7 +227,8 @@ def missing_vision_tower(subject: Subject) -> Iterator[Problem]:
     Text works. Images go through a tower that was never loaded.
     """
     model = subject.model
-    if not model.config.get("vision_config") or not comparable_kinds(model) or subject.base:
+    is_wrapper = model.config.get("vision_config") and model.naming.multimodal
+    if not is_wrapper or not comparable_kinds(model) or subject.base:
         return
     if not _has_tower(model) and not is_partial(model.checkpoint):
         yield Problem(
