@@ -76,3 +76,9 @@ def test_a_folder_of_checkpoints_is_refused_with_their_names(truncating):
     assert f"inside it: {truncating.name}" in run("check", truncating.parent).stderr.replace(
         "\n", " "
     )
+
+
+def test_fix_says_that_it_does_not_quantize(tmp_path):
+    floats = repack.fix(HEALTHY, tmp_path / "floats", format="dense").out
+    result = repack.fix(floats, tmp_path / "out", format="compressed-tensors")
+    assert any("floats, and stay so" in note for note in result.to_dict()["notes"])

@@ -37,7 +37,10 @@ def find_model_class(config: Json, real: Json | None = None) -> tuple[ModelClass
     model_type = (_model_type_of(name) if is_borrowed else None) or stated
     formulas, entries = CONFIG_FORMULAS.get(model_type), MODEL_CLASSES.get(model_type)
     if not (formulas and entries):
-        raise UnlistedError(f"the architecture {stated!r:.60}")
+        is_named = "model_type" in config
+        raise UnlistedError(
+            f"the architecture {stated!r:.60}" if is_named else "a model of no stated type"
+        )
     if not _is_class_of(name, entries[0]):
         raise UnsupportedError(f"the class {name!r:.60}, which is not one of {model_type}'s own")
     settings = Settings(config, formulas)

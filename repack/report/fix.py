@@ -118,6 +118,8 @@ class FixResult(Result):
         draft, notes = self.plan.draft, []
         if self.doubts:
             notes.append(f"The result is unconfirmed. {self.doubts[0].message}")
+        if self.plan.request.format == "compressed-tensors" and not draft.source_index.quantized:
+            notes.append("The weights are floats, and stay so. `repack plan` says how to quantize.")
         method = draft.model.method
         if needed := method.transformers_needs:
             notes.append(

@@ -82,10 +82,13 @@ class Inspection(Result):
     def document(self) -> Document:
         model = self.model
         facts = [
-            ("model", f"{model.config.get('model_type')}: {describe_geometry(model)}"),
+            ("model", f"{model.config.get('model_type', 'no type')}: {describe_geometry(model)}"),
             ("format", self.format),
-            ("weights", f"{self.parameters:,}, at {self.bits_per_weight:.2f} bits each"),
         ]
+        if self.parameters:
+            facts.append(
+                ("weights", f"{self.parameters:,}, at {self.bits_per_weight:.2f} bits each")
+            )
         if model.method.kv_scheme:
             facts.append(("KV cache", str(model.method.kv_scheme)))
         kinds = [
@@ -110,7 +113,8 @@ def grid(cells: Sequence[Cell], target: Target) -> Table:
         names = ", ".join(name for name, _ in kernels.most_common())
         rows.append([Toned(gpu.name), *map(_status, own), Toned(names)])
     sizes = (min(c.weight_bytes for c in cells if c.tp == tp) for tp in tp_sizes)
-    rows.append([Toned("Per GPU"), *(Toned(wording.size(size)) for size in sizes), Toned("")])
+    if any(cell.weight_bytes for cell in cells):
+        rows.append([Toned("Per GPU"), *(Toned(wording.size(size)) for size in sizes), Toned("")])
     header = ["GPU", *(f"TP {tp}" for tp in tp_sizes), "Kernels"]
     used = {cell.text for row in rows for cell in row}
     key = [f"{word.capitalize()}: {meaning}." for word, meaning in _KEY.items() if word in used]

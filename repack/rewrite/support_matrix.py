@@ -73,7 +73,10 @@ def support_matrix(
         with suppress(FixRefusedError, CheckpointError):
             if source and source_index:
                 plan = make_plan(source, FixRequest([target]), source_index)
-                fixed = with_memory("fixable", plan.draft.predictions[0].kernels, plan.draft.growth)
+                (after,) = plan.draft.predictions
+                if after.verdict == "incomplete":
+                    return with_memory("unknown", {})
+                fixed = with_memory("fixable", after.kernels, plan.draft.growth)
                 return replace(fixed, is_lossy=plan.needs_consent)
         return with_memory("no", {})
 

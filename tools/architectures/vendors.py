@@ -95,7 +95,7 @@ def vendor_keys(text):
             "mla_use_nope": True,
             "num_experts": text.get("num_local_experts", text.get("num_experts")),
             "linear_attn_config": {
-                "full_attn_layers": numbered.get("full_attention"),
+                "full_attn_layers": numbered.get("full_attention", []),
                 "kda_layers": numbered.get("linear_attention"),
                 "head_dim": text.get("linear_head_dim"),
                 "num_heads": text.get("linear_num_heads"),

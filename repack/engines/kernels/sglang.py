@@ -132,5 +132,7 @@ def _require_marlin_tiles(layer: ShardedLayer, *, pads_outputs: bool = False) ->
     assert layer.shard
     if layer.require_tile("kernel-shape", _NO_TILE, inputs=64, outputs=1 if pads_outputs else 64):
         is_wide = -layer.shard.width % 128 < 64
-        if not is_wide:
-            layer.require_tile("kernel-shape", _NO_TILE, inputs=128)
+        if not (is_wide or layer.fits(inputs=128)):
+            reason, longer = layer.tile_misfit(inputs=128, outputs=1)
+            _, wider = layer.tile_misfit(inputs=1, outputs=128)
+            layer.refuse("kernel-shape", f"{reason}. {_NO_TILE}", *longer, *wider, TO_DENSE)
