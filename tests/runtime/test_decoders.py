@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 
+import repack
 from repack.formats.spec import Encoding
 from repack.runtime import cpu, gpu
 from repack.runtime.device import describe_compute
 from tests.support import synthetic
-from tests.support.networks import CPU, load
+from tests.support.networks import CPU
 from tests.support.paths import ROOT
 
 DTYPES = [torch.bfloat16, torch.float32]
@@ -57,7 +58,7 @@ def assert_decodes(decode, module):
 
 @pytest.mark.parametrize("folder", PRODUCED, ids=lambda folder: folder.name)
 def test_every_producers_weights(decode, folder):
-    for module in load(folder).modules.values():
+    for module in repack.load(folder).modules.values():
         if module.parts:
             assert_decodes(decode, module)
 
@@ -66,7 +67,7 @@ def test_every_producers_weights(decode, folder):
 def test_widths_that_fill_no_word_group_or_strip(decode, bits, tmp_path):
     encoding = Encoding("pack-quantized", synthetic.integer(bits, 64, symmetric=False))
     config = synthetic.llama(intermediate_size=166 + bits % 3)
-    model = load(
+    model = repack.load(
         synthetic.write_checkpoint(tmp_path / "m", config, ("compressed-tensors", encoding))
     )
     for role in ("up", "down"):
@@ -75,7 +76,7 @@ def test_widths_that_fill_no_word_group_or_strip(decode, bits, tmp_path):
 
 def test_scales_that_are_not_finite_or_nearly_so(decode, tmp_path):
     folder = synthetic.write_checkpoint(tmp_path / "m", synthetic.llama(), "w4a16")
-    module = load(folder).modules["model.layers.0.mlp.up_proj"]
+    module = repack.load(folder).modules["model.layers.0.mlp.up_proj"]
     scales = module.parts["weight_scale"]
     with scales.file.path.open("r+b") as file:
         file.seek(scales.offset)

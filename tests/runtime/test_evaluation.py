@@ -10,7 +10,7 @@ import repack
 from repack.errors import UsageError
 from repack.runtime.evaluation import evaluate
 from repack.validate.probe.text import read_passage
-from tests.support.networks import TEXT, load, save_network
+from tests.support.networks import TEXT, save_network
 from tests.support.paths import CHECKPOINTS
 
 SENTENCES = read_passage("english").split(". ")[:12]
@@ -66,7 +66,7 @@ def offline(monkeypatch):
 def test_every_metric_matches_the_hf_model(tasks, tmp_path, capfd):
     save_network(tmp_path, "llama", **TEXT)
     capfd.readouterr()
-    ours = evaluate(load(tmp_path), list(TASKS), include_path=tasks, device="cpu")["results"]
+    ours = evaluate(repack.load(tmp_path), list(TASKS), include_path=tasks, device="cpu")["results"]
     printed = capfd.readouterr()
     manager = TaskManager(include_path=tasks, include_defaults=False)
     theirs = simple_evaluate(
@@ -80,7 +80,7 @@ def test_every_metric_matches_the_hf_model(tasks, tmp_path, capfd):
 
 
 def test_a_format_that_transformers_cannot_load(tasks):
-    model = load(CHECKPOINTS / "ct-marlin24-w4-g128")
+    model = repack.load(CHECKPOINTS / "ct-marlin24-w4-g128")
     results = evaluate(model, [str(tasks / "prose.yaml")], limit=3, device="cpu")
     assert results["results"]["prose"]["bits_per_byte,none"] == pytest.approx(8, rel=0.05)
     assert results["n-samples"]["prose"]["effective"] == 3
@@ -109,4 +109,4 @@ def test_recovery_is_the_share_of_the_bases_score_that_is_kept(tasks):
 )
 def test_bad_options_are_named(names, options, message):
     with pytest.raises(UsageError, match=message):
-        evaluate(load(CHECKPOINTS / "ct-nvfp4"), names, **options)
+        evaluate(repack.load(CHECKPOINTS / "ct-nvfp4"), names, **options)

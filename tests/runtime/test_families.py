@@ -3,12 +3,12 @@
 import pytest
 import torch
 
+import repack
 from repack.runtime.generation import generate
 from repack.runtime.runtime import open_runtime
 from tests.support.architectures import CASES
 from tests.support.networks import (
     CPU,
-    load,
     save_network,
     some_ids,
     streamed_logits,
@@ -33,7 +33,7 @@ def test_logits_match_transformers(model_type, tmp_path):
 def test_experts_that_were_saved_stacked(model_type, tmp_path):
     network = save_network(tmp_path, model_type, **CASES[model_type])
     network.save_pretrained(tmp_path, save_original_format=False)
-    assert load(tmp_path).stacks
+    assert repack.load(tmp_path).stacks
     assert_same_logits(tmp_path, network)
 
 
@@ -42,7 +42,7 @@ def test_experts_that_a_quantizer_took_apart(model_type, tmp_path):
     network = save_network(tmp_path, model_type, **CASES[model_type])
     network.save_pretrained(tmp_path, save_original_format=False)
     take_experts_apart(tmp_path)
-    assert not load(tmp_path).stacks
+    assert not repack.load(tmp_path).stacks
     assert_same_logits(tmp_path, network)
 
 
@@ -50,5 +50,5 @@ def test_experts_that_a_quantizer_took_apart(model_type, tmp_path):
 def test_greedy_text_matches_transformers(model_type, tmp_path):
     network, prompt = save_network(tmp_path, model_type, **CASES[model_type]), some_ids(1, 9)
     expected = network.generate(prompt, max_new_tokens=4, do_sample=False, eos_token_id=None)
-    with open_runtime(load(tmp_path), CPU, "float32") as runtime:
+    with open_runtime(repack.load(tmp_path), CPU, "float32") as runtime:
         assert generate(runtime, prompt.tolist(), [0.0], 4) == expected[:, 9:].tolist()

@@ -10,6 +10,7 @@ import transformers
 from compressed_tensors.transform import TransformConfig, apply_transform_config
 from safetensors.torch import save_file
 
+import repack
 from repack.errors import CheckpointError, UnsupportedError
 from repack.runtime import rounding
 from repack.runtime.device import describe_compute
@@ -19,7 +20,7 @@ from repack.runtime.scoring import Scorer, Window, plan_batches
 from tests.support.editing import copy_checkpoint, edit_json, edit_tensors
 from tests.support.families import family_config
 from tests.support.files import config_of
-from tests.support.networks import CPU, TEXT, load, save_network, some_ids, streamed_logits
+from tests.support.networks import CPU, TEXT, save_network, some_ids, streamed_logits
 from tests.support.paths import CHECKPOINTS, EXPORTS
 from tests.support.synthetic import write_checkpoint
 from tests.support.versions import from_compressed_tensors
@@ -50,7 +51,7 @@ def test_logits_match_with_activations_and_cache_rounded(name, monkeypatch):
             network(ids)
         torch.nn.Module.float(network)
         if name == "ct-nvfp4":  # undo that rounding, which would flip 4-bit activations
-            for module in (model := load(CHECKPOINTS / name)).modules:
+            for module in (model := repack.load(CHECKPOINTS / name)).modules:
                 weight, exact = network.get_submodule(module).weight, model.dequantize(module)
                 np.testing.assert_allclose(weight, exact, rtol=0.01)
                 weight.copy_(torch.from_numpy(exact))
@@ -66,7 +67,9 @@ def test_pieces_and_batches_change_nothing(family, tmp_path):
     windows = [Window(row, max(1, len(row) // 3)) for row in rows]
     small = {"resident_bytes": 0, "strip_weights": 1, "pass_tokens": 50, "piece_logits": 1}
     with quiet_library():
-        runtime = Runtime(load(folder), replace(describe_compute(CPU, torch.float32), **small))
+        runtime = Runtime(
+            repack.load(folder), replace(describe_compute(CPU, torch.float32), **small)
+        )
         scored = Scorer(runtime).score(windows)
     assert not runtime.keeps_weights
     for window, predictions in zip(windows, scored, strict=True):
@@ -78,8 +81,8 @@ def test_pieces_and_batches_change_nothing(family, tmp_path):
 
 def test_kl_divergence_is_torchs():
     folders, ids = [CHECKPOINTS / "ct-w4a16-moe", CHECKPOINTS / "awq-gemm-w4-g128"], some_ids(1)
-    with open_runtime(load(folders[0]), CPU, "float32") as runtime:
-        base = Runtime(load(folders[1]), runtime.compute)
+    with open_runtime(repack.load(folders[0]), CPU, "float32") as runtime:
+        base = Runtime(repack.load(folders[1]), runtime.compute)
         [predictions] = Scorer(runtime, base).score([Window(ids[0].tolist(), 1)])
     own, other = (streamed_logits(folder, ids)[0, :-1].log_softmax(-1) for folder in folders)
     expected = torch.nn.functional.kl_div(own, other, reduction="none", log_target=True).sum(-1)
@@ -97,7 +100,7 @@ def test_a_missing_tensor_is_named_before_any_work(tmp_path):
     with edit_tensors(folder) as tensors:
         del tensors["model.norm.weight"]
     with pytest.raises(CheckpointError, match=r"model\.norm\.weight is missing"):
-        Runtime(load(folder), describe_compute(CPU, torch.float32))
+        Runtime(repack.load(folder), describe_compute(CPU, torch.float32))
 
 
 @pytest.mark.parametrize(

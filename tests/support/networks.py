@@ -6,8 +6,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from repack.checkpoint.source import open_checkpoint
-from repack.model.model import read_model
+import repack
 from repack.runtime.runtime import open_runtime
 from tests.support.paths import CHECKPOINTS
 
@@ -26,10 +25,6 @@ TEXT = {
     "bos_token_id": 188,
     "eos_token_id": 188,
 }
-
-
-def load(folder):
-    return read_model(open_checkpoint(folder))
 
 
 def save_network(folder, model_type, **settings):
@@ -68,5 +63,5 @@ def some_ids(rows=2, length=24):
 
 
 def streamed_logits(folder, ids, device=CPU):
-    with open_runtime(load(folder), device, "float32") as runtime:
+    with open_runtime(repack.load(folder), device, "float32") as runtime:
         return torch.stack([runtime.logits(row) for row in runtime.hidden_states(ids)]).cpu()

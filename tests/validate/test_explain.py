@@ -5,7 +5,7 @@ import pytest
 from repack.validate import symptoms
 from repack.validate.catalog import all_rules
 from repack.validate.explain import match_log
-from tests.test_cli import run
+from tests.support.command import run
 from tools.engines.log_lines import RECORDED
 
 TRACEBACK = """\

@@ -5,12 +5,12 @@ import math
 import numpy as np
 import pytest
 
+import repack
 from repack.engines.target import parse_target
 from repack.validate.probe.result import PassageScore, ProbeResult, Score
 from repack.validate.probe.statistics import repeat_cost
 from repack.validate.rules.probe import judge_probe
 from repack.validate.subject import Subject
-from tests.support.networks import load
 from tests.support.paths import CHECKPOINTS
 
 
@@ -20,7 +20,7 @@ def passage(excess, name="english"):
 
 def judge(*passages, **measured):
     result = ProbeResult(passages=list(passages), saw_every_kind=True, **measured)
-    subject = Subject(load(CHECKPOINTS / "ct-w4a16-g128-sym"), parse_target())
+    subject = Subject(repack.load(CHECKPOINTS / "ct-w4a16-g128-sym"), parse_target())
     return {found.code: found.severity for found in judge_probe(subject, result)}
 
 
