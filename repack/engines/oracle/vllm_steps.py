@@ -24,10 +24,10 @@ _EXPERTS = getattr(fused_moe, "RoutedExperts", None) or fused_moe.FusedMoE
 _KERNEL_SLOTS = ("experts_cls", "kernel", "fp8_linear", "linear_kernel", "ocp_mx_linear")
 NEEDS_NO_TENSOR = re.compile(
     r"\.(mla_)?attn\.\w+$|\.self_attn\.([qkv]|prob)_(scale|zero_point)$"
-    r"|\.w(13|2)_(bias|input_global_scale)$|g_idx(_sort_indices)?$"
+    r"|\.w(13|2)_(bias|input_global_scale|weight_chan_scale)$|g_idx(_sort_indices)?$"
     r"|experts\.router\.e_score_correction_bias$"
 )
-"""KV-cache scales, group indices, and what experts get whatever the config."""
+"""KV-cache scales, group indices, and what experts get whatever the config or work out later."""
 
 
 def run(request: dict[str, Any], found: dict[str, Any]) -> None:
@@ -132,7 +132,7 @@ def _unloaded(model: Any, redirect: Redirect, rank: int) -> list[str]:
         and not (is_begun and name.startswith(padded))
         and not (rank and is_gpt_oss_layer(layers[name.rpartition(".")[0]]))
         and not (name.endswith("input_scale") and name.startswith(weight_only))
-        and not hasattr(layers[name.rpartition(".")[0]], "bitmask")  # its weight is made later
+        and not (name.endswith(".weight") and _has_spare_weight(layers[name.rpartition(".")[0]]))
     ]
 
 
@@ -152,8 +152,13 @@ def _is_padded(layer: Any) -> bool:
     )
 
 
+def _has_spare_weight(layer: Any) -> bool:
+    """A bitmask's is filled after loading, and Humming's is a placeholder."""
+    return hasattr(layer, "bitmask") or layer.weight.dim() == 0
+
+
 def _drops_input_scales(layer: Any) -> bool:
     """ModelOpt's weight-only layers make room for input scales, and then discard them."""
     method = getattr(layer, "quant_method", None)
     is_dropping = type(getattr(method, "fmt", None)).__name__ == "_DropInputScale"
-    return is_dropping or getattr(method, "use_a16", False)
+    return is_dropping or "W4A16" in type(method).__name__ or getattr(method, "use_a16", False)
