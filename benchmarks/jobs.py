@@ -104,6 +104,7 @@ def padding_jobs() -> list[Job]:
     """Of about 4 GB."""
     return [
         *(fix(Source("72B-wide", s, 9), tp=8, gpu="a100") for s in ("w4a16", "gptq", "awq")),
+        fix(Source("72B-wide", "awq", 9), tp=8, gpu="a100", max_shard_size="1GB"),
         fix(Source("7B-wide", "fp8-block", 17), tp=8, gpu="h100"),
         fix(wide("fp8", 18), scales="channel"),
         fix(Source("30B-wide-MoE", "w4a16", 12), tp=4, gpu="a100"),

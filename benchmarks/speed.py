@@ -39,21 +39,20 @@ class Desk:
         self._words = {key: shlex.quote(str(word)) for key, word in words.items()}
 
     def ours(self, job: Job, interface: str) -> Run:
-        shutil.rmtree(self.out, ignore_errors=True)
-        self._settle(job, self.source)
+        self._settle(job, self.source, self.out)
         command = job.through(interface, self.source, self.out)
         return run_process(*command, watches_memory=interface == "API")
 
     def peer(self, job: Job, name: str) -> Run:
-        # Removed only now, as ours is: a virtual machine writes to memory just freed much faster.
-        shutil.rmtree(self.copy, ignore_errors=True)
-        self._settle(job, self.out if name == "cp" else self.source)
+        self._settle(job, self.out if name == "cp" else self.source, self.copy)
         return run_process("sh", "-c", PEERS[name].format(**self._words), watches_memory=False)
 
-    def _settle(self, job: Job, folder: Path) -> None:
+    def _settle(self, job: Job, read: Path, written: Path) -> None:
         os.sync()
         if job.source.values:
-            run_process("sh", "-c", PEERS["cat"].format(source=shlex.quote(str(folder))))
+            run_process("sh", "-c", PEERS["cat"].format(source=shlex.quote(str(read))))
+        # Last of all, as a virtual machine writes several times faster to memory just freed.
+        shutil.rmtree(written, ignore_errors=True)
 
 
 def row(job: Job, large: Desk, small: Desk, arguments: argparse.Namespace) -> str:
