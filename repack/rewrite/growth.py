@@ -6,11 +6,12 @@ from math import gcd, lcm
 
 from repack import wording
 from repack.engines.releases import reads_head_dim
+from repack.engines.sharding import Count
 from repack.engines.target import Target
 from repack.errors import CheckpointError
 from repack.formats.spec import round_up
 from repack.model.architecture import Architecture, Sizes
-from repack.model.axes import Heads
+from repack.model.axes import KV_HEADS, Heads
 from repack.model.inventory import Blueprint, Slot
 from repack.model.resize import head_counts, side_maps, with_heads
 from repack.model.settings import UntracedError
@@ -85,7 +86,7 @@ def _with_more_heads(
         # The fewest KV heads will do, unless blocks of scales let heads be added only at the end.
         is_appended = heads.heads * source.kv_heads == heads.kv_heads * source.heads
         is_wanted = is_appended or (heads.heads != tried and not architecture.has_latent_attention)
-        splits = not heads.heads % tp and not (heads.kv_heads % tp and tp % heads.kv_heads)
+        splits = not heads.heads % tp and Count(KV_HEADS, heads.kv_heads, "copied").suits(tp)
         is_aligned = not any(count % step for count, step in zip(heads, multiples, strict=True))
         if splits and is_aligned and heads > now and is_wanted:
             grown = frozenset((dict(sizes) | with_heads(architecture, heads)).items())

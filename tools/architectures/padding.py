@@ -25,8 +25,9 @@ _SMALL = {
     "vocab_size": 128,
     "pad_token_id": 0,
     "vocab_size_per_layer_input": 128,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
 }
-_SMALL |= {"q_lora_rank": 32, "kv_lora_rank": 32}
 
 
 def find_padding(engine, entry, samples):

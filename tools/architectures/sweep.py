@@ -136,9 +136,8 @@ def _save(model, folder):
 def _save_quantized(model, scheme, spared, folder):
     groups = {scheme: ["Linear"]}
     ignore = ["re:.*(lm_head|embed_out|gate|router.*|indexer.*|vis(ion|ual).*|audio.*)$"]
-    ignore += ["re:.*experts.*"] * any(
-        p.dim() == 3 and "experts" in n for n, p in model.named_parameters()
-    )
+    if any(p.dim() == 3 and "experts" in name for name, p in model.named_parameters()):
+        ignore.append("re:.*experts.*")
     apply_quantization_config(
         model, QuantizationConfig(config_groups=groups, ignore=ignore + spared)
     )
