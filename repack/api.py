@@ -165,7 +165,7 @@ def fix(
     from repack.rewrite.request import parse_request, parse_size, parse_tp_sizes
 
     targets = parse_fleet(target, {"gpu": gpu, **engine}, parse_tp_sizes(tp))
-    plan, written, doubts = run_fix(
+    plan, written, unknowns = run_fix(
         source,
         expand_home(out),
         parse_request(targets, format, scales),
@@ -177,7 +177,7 @@ def fix(
         scheduler=scheduler,
         progress=progress,
     )
-    return FixResult(plan, expand_home(out), written, doubts)
+    return FixResult(plan, expand_home(out), written, unknowns)
 
 
 def plan(

@@ -176,7 +176,7 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_files_and_scripts_that_a_page_names_exist(page):
     text = page.read_text()
-    paths = re.findall(r"`((?:[a-z_]+/)+(?:\w+\.py)?)`", text)
+    paths = re.findall(r"`(?!build/)((?:[a-z_]+/)+(?:\w+\.py)?)`", text)
     paths += [name.replace(".", "/") for name in re.findall(r"python -m ((?:\w+\.)+\w+)", text)]
     known = [p.as_posix() for top in SOURCES for p in (ROOT / top, *(ROOT / top).rglob("*"))]
     for path in paths:

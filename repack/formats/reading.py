@@ -40,7 +40,7 @@ FORMER_SUFFIXES = {".act_scale": ".input_scale"}
 _INDEX_DTYPES = ("I32", "I64")
 
 
-class Flaw(NamedTuple):
+class Mismatch(NamedTuple):
     """One tensor of a module that does not fit its format."""
 
     kind: Literal["missing", "shape", "dtype", "stray"]
@@ -56,15 +56,17 @@ class Reading:
     spec: WeightSpec | None
     """None if the tensor that holds the codes is missing."""
 
-    flaws: tuple[Flaw, ...]
+    mismatches: tuple[Mismatch, ...]
 
     @cached_property
     def decodable(self) -> bool:
-        if self.spec is None or not self.flaws:
+        if self.spec is None or not self.mismatches:
             return self.spec is not None
         companions = companion_suffixes(self.spec.encoding).items()
         spare = {"weight_shape", *(s for role, s in companions if role.startswith("input"))}
-        return all(flaw.kind == "stray" or flaw.suffix in spare for flaw in self.flaws)
+        return all(
+            mismatch.kind == "stray" or mismatch.suffix in spare for mismatch in self.mismatches
+        )
 
 
 def full_layout(spec: WeightSpec) -> Layout:
@@ -76,22 +78,25 @@ def read_parts(parts: Parts, declared: Encoding, expected: Matrix | None) -> Rea
     for format in FORMATS.values():
         if format.main in parts and format.claims(parts, declared):
             spec = format.infer(parts, declared, expected)
-            return Reading(spec, find_flaws(spec, parts))
-    return Reading(None, (Flaw("missing", FORMATS.get(declared.format, Dense).main),))
+            return Reading(spec, find_mismatches(spec, parts))
+    return Reading(None, (Mismatch("missing", FORMATS.get(declared.format, Dense).main),))
 
 
-def find_flaws(spec: WeightSpec, parts: Parts) -> tuple[Flaw, ...]:
+def find_mismatches(spec: WeightSpec, parts: Parts) -> tuple[Mismatch, ...]:
     layout = full_layout(spec)
-    flaws = []
+    mismatches = []
     for suffix, wanted in layout.items():
         if (tensor := parts.get(suffix)) is None:
-            flaws.append(Flaw("missing", suffix, wanted))
+            mismatches.append(Mismatch("missing", suffix, wanted))
         elif not _dtype_fits(suffix, wanted, tensor, spec):
-            flaws.append(Flaw("dtype", suffix, wanted, _as_part(tensor)))
+            mismatches.append(Mismatch("dtype", suffix, wanted, _as_part(tensor)))
         elif not _shape_fits(suffix, wanted, tensor, spec) or 0 in spec.shape:
-            flaws.append(Flaw("shape", suffix, wanted, _as_part(tensor)))
+            mismatches.append(Mismatch("shape", suffix, wanted, _as_part(tensor)))
     strays = (suffix for suffix in parts if suffix not in layout)
-    return (*flaws, *(Flaw("stray", suffix, None, _as_part(parts[suffix])) for suffix in strays))
+    return (
+        *mismatches,
+        *(Mismatch("stray", suffix, None, _as_part(parts[suffix])) for suffix in strays),
+    )
 
 
 def _as_part(tensor: Tensor) -> Part:

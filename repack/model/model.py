@@ -227,7 +227,7 @@ def _read_parts(
     reading = read_parts(parts, declared, expected)
     for label in (declared, *method.overruled) if method.overruled and declared.weights else ():
         other = read_parts(parts, label, expected)
-        if other.spec and other.spec.encoding == label and not other.flaws:
+        if other.spec and other.spec.encoding == label and not other.mismatches:
             return other
     return reading
 

@@ -9,7 +9,7 @@ from repack.checkpoint.tensor import DTYPE_BITS, FLOAT_DTYPES, Tensor, Values
 from repack.errors import CheckpointError
 from repack.formats import bitmask
 from repack.formats.format import Format, Parts
-from repack.formats.reading import FORMATS, SUFFIXES, Reading, find_flaws
+from repack.formats.reading import FORMATS, SUFFIXES, Reading, find_mismatches
 from repack.formats.spec import Encoding, Matrix, Scheme, WeightSpec
 from repack.model.inventory import Blueprint, Slot
 from repack.model.stacks import Stack, unstacked_names
@@ -76,16 +76,18 @@ class Module:
         return sum(tensor.nbytes for tensor in self.parts.values())
 
     def flawed_parts(self, kind: str) -> tuple[str, ...]:
-        """The suffixes of the tensors that have this kind of flaw."""
-        return tuple(flaw.suffix for flaw in self.reading.flaws if flaw.kind == kind)
+        """The suffixes of the tensors that have this kind of mismatch."""
+        return tuple(
+            mismatch.suffix for mismatch in self.reading.mismatches if mismatch.kind == kind
+        )
 
     def weight(self) -> Format:
         """A fresh reader of the values. It caches scales, so let it go after use."""
         spec = self.reading.spec
         if spec is None or not self.reading.decodable:
-            flaw = self.reading.flaws[0]
-            fault = "is missing" if flaw.kind == "missing" else f"has the wrong {flaw.kind}"
-            raise CheckpointError(f"{self.name}.{flaw.suffix} {fault}")
+            mismatch = self.reading.mismatches[0]
+            fault = "is missing" if mismatch.kind == "missing" else f"has the wrong {mismatch.kind}"
+            raise CheckpointError(f"{self.name}.{mismatch.suffix} {fault}")
         parts = self.parts
         if strays := self.flawed_parts("stray"):
             parts = {suffix: part for suffix, part in parts.items() if suffix not in strays}
@@ -146,7 +148,7 @@ def mark_misshapen_scales(modules: Iterable[Module], stated: Collection[Encoding
         if all(fellow and _fits(spec.scheme, fellow) for fellow in fellows):
             continue
         as_declared = replace(spec, encoding=replace(spec.encoding, weights=declared.weights))
-        reading = Reading(as_declared, find_flaws(as_declared, members[0].parts))
+        reading = Reading(as_declared, find_mismatches(as_declared, members[0].parts))
         for module in members:
             module.reading = reading
 

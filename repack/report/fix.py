@@ -31,7 +31,7 @@ class FixResult(Result):
     outcome: Written | None
     """None after a dry run."""
 
-    doubts: tuple[Finding, ...] = ()
+    unknowns: tuple[Finding, ...] = ()
     """What repack does not know about the result on its targets."""
 
     @property
@@ -55,7 +55,7 @@ class FixResult(Result):
             "out": str(self.out),
             "written": self.written,
             "exact": self.exact,
-            "confirmed": not self.doubts,
+            "confirmed": not self.unknowns,
             "targets": [target.to_dict() for target in draft.targets],
             "steps": [step._asdict() for step in self.steps],
             "size_growth": draft.growth,
@@ -116,8 +116,8 @@ class FixResult(Result):
 
     def _notes(self) -> list[str]:
         draft, notes = self.plan.draft, []
-        if self.doubts:
-            notes.append(f"The result is unconfirmed. {self.doubts[0].message}")
+        if self.unknowns:
+            notes.append(f"The result is unconfirmed. {self.unknowns[0].message}")
         if self.plan.request.format == "compressed-tensors" and not draft.source_index.quantized:
             notes.append("The weights are floats, and stay so. `repack plan` says how to quantize.")
         method = draft.model.method

@@ -13,9 +13,9 @@ from repack.validate.rule import judge
 from repack.validate.subject import Subject
 
 
-def doubts_about(plan: Plan) -> tuple[Finding, ...]:
+def unknowns_of(plan: Plan) -> tuple[Finding, ...]:
     """What is not known about the planned config. Raises FixRefusedError if it is refused."""
-    draft, doubts = plan.draft, []
+    draft, unknowns = plan.draft, []
     config = Checkpoint(MemoryStore(draft.model.label, {}), True, draft.model.config)
     for prediction in draft.predictions:
         findings = judge(prediction.problems, prediction.target, "headers", predicted=True)
@@ -24,5 +24,5 @@ def doubts_about(plan: Plan) -> tuple[Finding, ...]:
         if outcome.errors:
             reasons = map(explain_finding, outcome.errors[:3])
             raise FixRefusedError("\n".join(["The rewritten checkpoint would fail.", *reasons]))
-        doubts += outcome.doubts
-    return tuple(dict.fromkeys(doubts))
+        unknowns += outcome.unknowns
+    return tuple(dict.fromkeys(unknowns))

@@ -14,7 +14,7 @@ from repack.checkpoint.store import JoinedStore
 from repack.errors import FixRefusedError, UsageError
 from repack.model.model import Model
 from repack.model.opening import open_model, open_sound
-from repack.rewrite.confirm import doubts_about
+from repack.rewrite.confirm import unknowns_of
 from repack.rewrite.offer import repair_from_headers
 from repack.rewrite.plan import Plan, make_plan, require_consent
 from repack.rewrite.repair import repair
@@ -58,7 +58,7 @@ def run_fix(
         plan = make_plan(repair_from_headers(subject, findings, request.targets), request)
         _require_room(plan)
         require_consent(plan, allow_lossy)
-        return plan, None, doubts_about(plan)
+        return plan, None, unknowns_of(plan)
     with start_workers(scheduler, progress) as workers:
 
         def findings_of(model: Model) -> tuple[Finding, ...]:
@@ -69,10 +69,10 @@ def run_fix(
         plan = make_plan(repaired, request)
         _require_room(plan)
         require_consent(plan, allow_lossy)
-        doubts_about(plan)  # a refusal is cheaper now than after the writing
+        unknowns_of(plan)  # a refusal is cheaper now than after the writing
         written = carry_out(plan, out, shard_bytes, workers)
-        doubts = tuple(each for each in written.warnings if each.verdict == "incomplete")
-        return plan, replace(written, notes=[*written.notes, *notes]), doubts
+        unknowns = tuple(each for each in written.warnings if each.verdict == "incomplete")
+        return plan, replace(written, notes=[*written.notes, *notes]), unknowns
 
 
 def _require_room(plan: Plan) -> None:

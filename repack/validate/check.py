@@ -39,7 +39,7 @@ class Outcome:
         return [finding for finding in self.findings if finding.severity == "error"]
 
     @property
-    def doubts(self) -> list[Finding]:
+    def unknowns(self) -> list[Finding]:
         """What repack does not know, and so keeps the verdict from being a pass."""
         return [finding for finding in self.findings if finding.verdict == "incomplete"]
 

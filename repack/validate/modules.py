@@ -86,7 +86,7 @@ def phantom_tensors(model: Model) -> list[str]:
 
     def is_known(name: str) -> bool:
         module = model.modules.get(name.rpartition(".")[0])
-        return name in vectors or bool(module and module.reading.flaws)
+        return name in vectors or bool(module and module.reading.mismatches)
 
     absent = index.keys() - tensors.keys() - {*model.renamed.values()}
     is_judged = bool(comparable_kinds(model))

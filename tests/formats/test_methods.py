@@ -27,7 +27,9 @@ def test_the_config_declares_what_the_tensors_hold(folder):
     assert model.unknown_format is None
     assert any(module.declared.weights for module in model.modules.values())
     for module in model.modules.values():
-        assert (module.spec.encoding, module.reading.flaws) == (module.declared, ()), module.name
+        assert (module.spec.encoding, module.reading.mismatches) == (module.declared, ()), (
+            module.name
+        )
 
 
 @pytest.mark.parametrize("folder", ONE_OF_EACH, ids=by_name)

@@ -46,7 +46,7 @@ def try_fix(oracle: Oracle, source: Path, out: Path, tp: int, **options: object)
     if answer.is_sound:
         return "loaded"
     print(f"{source.name} at TP {tp} on {options['gpu']}: {answer.fault:.300}")
-    if result.doubts:
+    if result.unknowns:
         return "failed, and was called unconfirmed"
     return "oracle fell short" if answer.fell_short else "failed"
 

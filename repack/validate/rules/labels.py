@@ -300,4 +300,4 @@ def _needs_to_unignore(model: Model, modules: list[Module]) -> tuple[Need, ...]:
     names = {spelling for name in listed for spelling in model.naming.spellings(name)}
     if edits := set_quantization(model, model.method.without_ignored(names)):
         return edits
-    return () if any(module.reading.flaws for module in modules) else (Relabel(),)
+    return () if any(module.reading.mismatches for module in modules) else (Relabel(),)

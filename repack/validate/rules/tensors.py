@@ -15,7 +15,7 @@ from repack.engines.problem import (
     WRONG_NUMBERS,
     Problem,
 )
-from repack.formats.reading import SCALE_SUFFIXES, Flaw
+from repack.formats.reading import SCALE_SUFFIXES, Mismatch
 from repack.formats.spec import Quirk
 from repack.model.inventory import Blueprint
 from repack.model.model import Model
@@ -157,25 +157,30 @@ def malformed_tensor(subject: Subject) -> Iterator[Problem]:
     Float weights beside scales are one case: nothing says whether the scales were applied.
     """
     model = subject.model
-    by_cause = modules_by(model, lambda m: (flaw := _misfit(m)) and (flaw.kind, flaw.suffix))
+    by_cause = modules_by(
+        model, lambda m: (mismatch := _misfit(m)) and (mismatch.kind, mismatch.suffix)
+    )
     for modules in by_cause.values():
-        first, names, flaw = modules[0], names_of(modules), _misfit(modules[0])
-        assert flaw and flaw.found and flaw.expected and first.spec
+        first, names, mismatch = modules[0], names_of(modules), _misfit(modules[0])
+        assert mismatch and mismatch.found and mismatch.expected and first.spec
         found, expected = (
-            part.dtype if flaw.kind == "dtype" else list(part.shape or ())
-            for part in (flaw.found, flaw.expected)
+            part.dtype if mismatch.kind == "dtype" else list(part.shape or ())
+            for part in (mismatch.found, mismatch.expected)
         )
         yield Problem(
             REFUSED,
-            f"{first.name}.{flaw.suffix} is {found}{n_more(names)}. A {list(first.spec.shape)} "
+            f"{first.name}.{mismatch.suffix} is {found}{n_more(names)}. A {list(first.spec.shape)} "
             f"weight in {first.spec.encoding} needs {expected}.",
             names,
             readers=readers_of(model, names),
         )
 
 
-def _misfit(module: Module) -> Flaw | None:
-    return next((flaw for flaw in module.reading.flaws if flaw.kind in ("shape", "dtype")), None)
+def _misfit(module: Module) -> Mismatch | None:
+    return next(
+        (mismatch for mismatch in module.reading.mismatches if mismatch.kind in ("shape", "dtype")),
+        None,
+    )
 
 
 @header_rule(

@@ -122,7 +122,7 @@ def check_group_index(module: Module, weight: Format) -> Iterator[Problem]:
 def check_stored_shape(module: Module, weight: Format) -> Iterator[Problem]:
     suffix = "weight_shape" if "weight_shape" in weight.parts else "shape"
     tensor = weight.parts.get(suffix)
-    if tensor is None or any(flaw.suffix == suffix for flaw in module.reading.flaws):
+    if tensor is None or any(mismatch.suffix == suffix for mismatch in module.reading.mismatches):
         return
     stored, (rows, columns) = tensor.array().reshape(-1)[:3].tolist(), weight.spec.shape
     # With no config to say otherwise, the last word of a row is taken to be full.

@@ -184,7 +184,7 @@ def test_mistrals_own_copy_beside_float_weights_is_not_known(tmp_path):
     folder = write_checkpoint(tmp_path / "model", llama(), "dense")
     add_mistral_copy(folder)
     report = repack.check(folder, depth="weights")
-    assert [doubt.code for doubt in report.outcome.doubts] == ["stray-weight-file"]
+    assert [each.code for each in report.outcome.unknowns] == ["stray-weight-file"]
     assert report.verdict == "incomplete"
     out = repack.fix(folder, tmp_path / "out").out
     assert (out / "consolidated.safetensors.unused").exists()
