@@ -13,7 +13,10 @@ _CODES = re.compile(
     r"(?P<stack>(?:.*\.)?\w*(?:experts|moe)\.[a-z]\w*?)(?P<tail>|\.weight|[._]weight_packed|[._]blocks)"
 )
 _NOT_MATRICES = ("scale", "scales", "scale_inv", "scale_2", "zero_point", "bias", "conv", "conv1d")
-_UNFUSED = {"gate_up_proj": ("gate_proj", "up_proj")}
+_UNFUSED = {
+    **dict.fromkeys(("gate_up_proj", "input_linear", "fc1"), ("gate_proj", "up_proj")),
+    **dict.fromkeys(("output_linear", "fc2"), ("down_proj",)),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +58,7 @@ class Stack:
 def unstacked_names(module: str) -> list[str]:
     """What the matrix `STACK.E` is called where experts are stored one by one."""
     block, last, expert = module.rsplit(".", 2)
+    block = block if block.endswith("experts") else f"{block}.experts"
     return [f"{block}.{expert}.{projection}" for projection in _UNFUSED.get(last, (last,))]
 
 

@@ -1,9 +1,14 @@
 """Models as transformers saves them. `make sweep` saw what real vLLM does with each."""
 
+import copy
 import random
 
+import pytest
+
 import repack
+from tests.support.architectures import CASES
 from tests.support.editing import edit_json, edit_tensors
+from tests.support.networks import save_network
 from tools.architectures.samples import model_classes
 from tools.architectures.sweep import ABOUT_SIDE_FILES, save_small
 
@@ -55,3 +60,24 @@ def test_a_bias_that_the_class_builds_only_for_a_vendors_key(tmp_path):
     with edit_json(floats / "config.json") as config:
         del config["text_config"]["attention_bias"]
     assert codes(floats) == ["missing-setting"]
+
+
+@pytest.mark.parametrize("model_type", ["aria_text", "granitemoe"])
+def test_float_experts_are_ignored_by_the_names_that_vllm_asks_about(model_type, tmp_path):
+    _, quantized = saved(model_type, tmp_path)
+    repack.fix(quantized, tmp_path / "out", gpu="h100", allow_lossy=True)
+    model = repack.load(tmp_path / "out")
+    layer = next(module.fused_name for module in model.modules.values() if module.stack)
+    assert not model.method.encoding_of([f"{layer}.0.gate_proj"], "Linear").weights
+
+
+def test_a_negative_count_that_transformers_does_not_read_is_not_passed(tmp_path):
+    save_network(tmp_path, "nemotron_h", **CASES["nemotron_h"] | {"n_shared_experts": -1})
+    assert "unusual-setting" in codes(tmp_path)
+
+
+def test_a_towers_rope_must_be_numbers_too(tmp_path):
+    save_network(tmp_path, "mistral3", **copy.deepcopy(CASES["mistral3"]))
+    with edit_json(tmp_path / "config.json") as config:
+        config["vision_config"]["rope_parameters"]["rope_theta"] = "10000.0"
+    assert "invalid-config" in codes(tmp_path)

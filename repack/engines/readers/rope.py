@@ -48,6 +48,7 @@ def rope_problems(config: Json, release: Release) -> Iterator[Problem]:
         own = tower.stated.get("rope_parameters")
         if isinstance(own, dict) and not isinstance(own.get("rope_type", ""), str):
             yield _invalid(f"{'.'.join(tower.path)} must name its rope_type in text")
+        yield from _numbers(own) if isinstance(own, dict) else ()
 
 
 def _invalid(reason: str, consequence: Consequence = REFUSED) -> Problem:

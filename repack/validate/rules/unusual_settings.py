@@ -92,12 +92,17 @@ def _is_common(activation: str) -> bool:
 
 
 def _of_another_kind(section: Section) -> Iterator[str]:
-    """The keys whose default is a number or a flag, and whose value no class has checked."""
+    """The keys whose default is a number or a flag, and whose value no class has checked.
+
+    A negative count is one of those.
+    """
     config_class = section.config_class
     for key, value in section.stated.items() if config_class else ():
         assert config_class
         usual, accepted = config_class.defaults.get(key), config_class.accepted.get(key)
         kinds = {bool: (bool,), int: (int,), float: (int, float)}.get(type(usual))
+        if type(value) is int and value < 0 and key.startswith(("n_", "num_")) and value != usual:
+            yield key
         if kinds is None or type(value) in kinds:
             continue
         if value is None and (accepted is None or accepted.takes(None)):
