@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from repack.checkpoint.checkpoint import CONFIG
 from repack.engines.chips import GENERATIONS, Chip, Feature, cuda_chip
-from repack.engines.dtypes import HALVES
 from repack.engines.engine import Engine, Host
-from repack.engines.faults import TURING, online_rotations
+from repack.engines.hosts import HALVES, TURING
 from repack.engines.kernels import sglang
 from repack.engines.kernels.sharded_layer import ShardedLayer
 from repack.engines.model_class import config_class_problems, gpu_refusals, required_keys
@@ -44,7 +43,6 @@ class Sglang(Engine):
         return HALVES.get(model.dtype or "", "bfloat16" if is_gemma else "float16")
 
     def model_problems(self, model: Model, target: Target) -> Iterator[Problem]:
-        yield from online_rotations(model, target)
         if architecture := model.architecture:
             yield from config_class_problems(architecture, target.release)
             yield from required_keys(architecture, target.release)

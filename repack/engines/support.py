@@ -27,6 +27,7 @@ def config_problems(model: Model, target: Target) -> Iterator[Problem]:
     yield from architecture_problems(model.config, target, was_built=was_built(model, target))
     yield from rope_problems(model.config, target.release)
     yield from _flags(model, target)
+    yield from _online_rotations(model, target)
     if model.method.raw:
         yield from _foreign_formats(model, target)
     if model.method.formats:
@@ -69,6 +70,26 @@ def _flags(model: Model, target: Target) -> Iterator[Problem]:
         code="flag-conflict",
         cures=(TO_DENSE,) if named == AT_LOAD.name else (),
     )
+
+
+def _online_rotations(model: Model, target: Target) -> Iterator[Problem]:
+    if not model.method.rotations:
+        return
+    release = target.release
+    rotated = [name for name in model.modules if model.method.rotations_of([name], "Linear")]
+    if not release.has(features.ONLINE_ROTATIONS):
+        message = release.lacks(features.ONLINE_ROTATIONS, "rotations at run time")
+        yield Problem(REFUSED, message, rotated, code="online-rotation")
+        return
+    if target.tp > 1:
+        message = 'vLLM stops with "Online transforms with tensor parallelism is not supported".'
+        yield Problem(REFUSED, message, rotated, code="online-rotation")
+    if biased := [name for name in rotated if "bias" in model.modules[name].parts]:
+        message = (
+            "These modules have a bias and a rotation at run time. vLLM loads them, and stops with "
+            '"assert bias is None" at the first forward pass.'
+        )
+        yield Problem(REFUSED, message, biased, code="online-rotation")
 
 
 def _foreign_formats(model: Model, target: Target) -> Iterator[Problem]:

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from repack.engines import features
 from repack.engines.chips import GENERATIONS, Chip
-from repack.engines.dtypes import dtype_problems, resolve_dtype
 from repack.engines.engine import Engine, Host
-from repack.engines.faults import TURING, gpu_faults, online_rotations
+from repack.engines.hosts import TURING, dtype_problems, gpu_problems, resolve_dtype
 from repack.engines.kernels import choose, rocm
 from repack.engines.kernels.sharded_layer import HOPPER, ShardedLayer
 from repack.engines.model_class import class_problems, gpu_refusals
@@ -33,15 +32,14 @@ class Vllm(Engine):
         return resolve_dtype(model, target, chip)
 
     def model_problems(self, model: Model, target: Target) -> Iterator[Problem]:
-        yield from class_problems(model, target)
-        yield from online_rotations(model, target)
+        return class_problems(model, target)
 
     def host_problems(self, model: Model, target: Target, host: Host) -> Iterator[Problem]:
         chip, dtype, is_quantized = host
         yield from dtype_problems(model, target, chip, dtype, is_quantized=is_quantized)
         if chip.platform == "CUDA":
             yield from gpu_refusals(model, chip.capability)
-            yield from gpu_faults(model, target, chip.capability, is_quantized=is_quantized)
+            yield from gpu_problems(model, target, chip.capability, is_quantized=is_quantized)
 
     def choose_kernel(self, layer: ShardedLayer) -> str | None:
         is_cuda = layer.chip.platform == "CUDA"

@@ -1,8 +1,9 @@
-"""What particular releases cannot do on particular GPUs, apart from their linear kernels."""
+"""The dtype that vLLM computes in on a GPU, and what stops a model there but its kernels."""
 
 from collections.abc import Iterator
 
 from repack.engines import features
+from repack.engines.chips import Chip, Feature
 from repack.engines.kernels.sharded_layer import FP8_CAPABILITY, HOPPER
 from repack.engines.layers import quantizes_at_load
 from repack.engines.problem import REFUSED, SUSPICIOUS, Problem
@@ -14,9 +15,66 @@ from repack.model.needs import DropKvScheme
 TURING = 75
 _FLASHINFER_HEAD_SIZES = (64, 128, 256, 512)
 _SMALL_SHARED_MEMORY = (86, 89)
+_UNSTABLE_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
+HALVES = {"F16": "float16", "BF16": "bfloat16"}
 
 
-def gpu_faults(
+def resolve_dtype(model: Model, target: Target, chip: Chip) -> str:
+    if target.dtype != "auto":
+        return target.dtype
+    stated = HALVES.get(model.dtype or "")
+    if not target.release.has(features.DTYPE_FITS_GPU):
+        return stated or ("bfloat16" if _is_unstable(model) else "float16")
+    is_usable = {
+        "bfloat16": chip.has(Feature.BFLOAT16),
+        "float16": not _bans_float16(model, target),
+        "float32": True,
+    }
+    usable = [dtype for dtype in is_usable if is_usable[dtype]]
+    return stated if stated and stated in usable else usable[0]
+
+
+def dtype_problems(
+    model: Model, target: Target, chip: Chip, dtype: str, *, is_quantized: bool
+) -> Iterator[Problem]:
+    model_type = model.config.get("model_type")
+    if dtype == "float16" and _bans_float16(model, target):
+        yield _refusal(
+            f"vLLM stops with \"The model type '{model_type}' does not support float16. Reason: "
+            'Numerical instability". Use --dtype bfloat16.'
+        )
+    if dtype == "bfloat16" and not chip.has(Feature.BFLOAT16):
+        yield _refusal(
+            'vLLM stops with "Bfloat16 is only supported on GPUs with compute capability of at '
+            'least 8.0". Use --dtype float16.'
+        )
+    if dtype != "float32":
+        return
+    reason = "" if target.dtype == dtype else f"Without bfloat16, {model_type} runs in float32. "
+    if is_quantized:
+        yield _refusal(
+            f"{reason}Quantized kernels take float16 or bfloat16 only. vLLM stops with "
+            '"torch.float32 is not supported for quantization method", or later.'
+        )
+    if model.architecture and model.architecture.has_latent_attention:
+        yield _refusal(
+            'Latent attention has no float32 kernel: "No valid attention backend found".'
+        )
+
+
+def _refusal(message: str) -> Problem:
+    return Problem(REFUSED, message, code="dtype-refused")
+
+
+def _is_unstable(model: Model) -> bool:
+    return model.config.get("model_type") in _UNSTABLE_IN_FLOAT16
+
+
+def _bans_float16(model: Model, target: Target) -> bool:
+    return _is_unstable(model) and target.release.has(features.FLOAT16_BAN)
+
+
+def gpu_problems(
     model: Model, target: Target, capability: int, *, is_quantized: bool
 ) -> Iterator[Problem]:
     release = target.release
@@ -58,25 +116,6 @@ def gpu_faults(
             'tokens stop with "Unsupported max_frags_z: 0". Install FlashInfer 0.1.1 or later.'
         )
         yield Problem(SUSPICIOUS, message, code="flashinfer-head-size")
-
-
-def online_rotations(model: Model, target: Target) -> Iterator[Problem]:
-    if not model.method.rotations:
-        return
-    release = target.release
-    rotated = [name for name in model.modules if model.method.rotations_of([name], "Linear")]
-    if not release.has(features.ONLINE_ROTATIONS):
-        message = release.lacks(features.ONLINE_ROTATIONS, "rotations at run time")
-        yield Problem(REFUSED, message, rotated, code="online-rotation")
-    elif target.tp > 1:
-        message = 'vLLM stops with "Online transforms with tensor parallelism is not supported".'
-        yield Problem(REFUSED, message, rotated, code="online-rotation")
-    if biased := [name for name in rotated if "bias" in model.modules[name].parts]:
-        message = (
-            "These modules have a bias and a rotation at run time. vLLM loads them, and stops with "
-            '"assert bias is None" at the first forward pass.'
-        )
-        yield Problem(REFUSED, message, biased, code="online-rotation")
 
 
 def _fp8_cache(architecture: Architecture, capability: int) -> Iterator[Problem]:
