@@ -35,10 +35,10 @@ from repack.engines.recording import CLASS_FAULT
 from repack.engines.releases import VLLM, Release, recorded_releases
 from repack.engines.target import Target
 from repack.formats.methods.modelopt import ALGORITHMS
-from repack.formats.spec import DENSE
+from repack.formats.spec import DENSE, Encoding
 from repack.model.model import Model
 from tests.support.families import family_config
-from tests.support.synthetic import SCHEMES
+from tests.support.synthetic import SCHEMES, integer
 from tools.engines.answers import Answers
 from tools.engines.case import Case
 from tools.engines.checkpoints import quantized, read_config, without_fused_targets
@@ -72,6 +72,7 @@ COMMONEST = [
     ),
     ("modelopt", ALGORITHMS["FP8"]),
     ("modelopt", ALGORITHMS["NVFP4"]),
+    ("auto-round", Encoding("awq", integer())),
 ]
 
 

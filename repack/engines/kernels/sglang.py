@@ -13,6 +13,7 @@ from repack.engines.kernels.sharded_layer import (
 )
 from repack.engines.kernels.weight_only import MARLIN_TILE, MISALIGNED, refuse_marlin_shape
 from repack.engines.problem import WRONG_NUMBERS
+from repack.engines.profiles.profile import NAMED_PARTS
 
 _NO_TILE = 'Marlin has no tile for that, and SGLang stops with "No Marlin thread config".'
 _CUT_GROUPS = Reaction(
@@ -29,7 +30,7 @@ def choose_kernel(layer: ShardedLayer) -> str | None:
         _check_float_experts(layer)
         return kernel
     if layer.context.is_mixed_precision:  # it has classes of its own, which no profile holds
-        layer.admit_unknown()
+        _check_mixed_precision(layer)
     _check_microscaled_names(layer)
     if kernel == "Marlin":
         _check_marlin_scheme(layer)
@@ -48,6 +49,15 @@ def _check_float_experts(layer: ShardedLayer) -> None:
             "for their floats."
         )
         layer.refuse("misread-config", message, TO_COMPRESSED_TENSORS, TO_DENSE)
+
+
+def _check_mixed_precision(layer: ShardedLayer) -> None:
+    row = layer.target.release.family_row(layer.context.model_type) or {}
+    if NAMED_PARTS in row and layer.shard and len(layer.shard.outputs) > 1:
+        message = "SGLang looks this fused layer up by its own name, and builds it as floats."
+        layer.refuse("misread-config", message, TO_COMPRESSED_TENSORS, TO_DENSE)
+    else:
+        layer.admit_unknown()
 
 
 def _check_microscaled_names(layer: ShardedLayer) -> None:
