@@ -194,8 +194,8 @@ def plan(
 
     `recipe` names a new file, for the best option as a recipe of llm-compressor's.
     """
-    from repack.planning.options import weigh_options
-    from repack.planning.recipe import write_recipe
+    from repack.advice.options import weigh_options
+    from repack.advice.recipe import write_recipe
     from repack.report.plan import Advice
 
     targets = parse_fleet(target, {"tp": tp, "gpu": gpu, **engine})

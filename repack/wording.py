@@ -1,7 +1,7 @@
 """Small phrases that messages share."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
 _LAYER = re.compile(r".*?\.\d+\.")
@@ -19,6 +19,11 @@ def listing(items: Iterable[object], last: str = "and", most: int = 6) -> str:
     if len(words) < 2:
         return "".join(words)
     return f"{', '.join(words[:-1])} {last} {words[-1]}"
+
+
+def and_more(names: Sequence[str]) -> str:
+    """What to add to a sentence about the first of these."""
+    return f" (and {len(names) - 1:,} more like it)" if len(names) > 1 else ""
 
 
 def size(nbytes: float) -> str:

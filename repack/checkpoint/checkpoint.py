@@ -42,6 +42,29 @@ class Checkpoint:
     def manifest(self) -> Manifest:
         return Manifest(self.store.tree.keys(), frozenset((self.index or {}).values()))
 
+    @cached_property
+    def index_is_exact(self) -> bool:
+        """Whether the index gives the right file for every tensor, and lists no other."""
+        files: dict[str, str] = {}
+        for file, shard in self.shards.items():
+            files |= dict.fromkeys(shard, file)
+        return files == self.index
+
+    @property
+    def lost_shards(self) -> list[str]:
+        """The absent files whose tensors are not in other files."""
+        absent = self.manifest.absent_shards
+        if not absent or not self.index:
+            return absent
+        lacking = {file for name, file in self.index.items() if name not in self.tensors}
+        return [file for file in absent if file in lacking]
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether a weight file is lost or unreadable, which explains any missing tensor."""
+        unreadable = any(name.endswith(".safetensors") for name in self.unreadable)
+        return unreadable or bool(self.lost_shards) or CONFIG in self.unreadable
+
     @property
     def unread_weight_files(self) -> list[str]:
         """Top-level files that hold weights in some form, but are no part of the model."""

@@ -9,13 +9,7 @@ import msgspec
 
 from repack.checkpoint.checkpoint import Checkpoint
 from repack.checkpoint.json_file import read_file, read_json
-from repack.checkpoint.manifest import (
-    ADAPTER_CONFIG,
-    CONFIG,
-    INDEX,
-    PICKLE_INDEX,
-    SINGLE_FILE,
-)
+from repack.checkpoint.manifest import ADAPTER_CONFIG, CONFIG, INDEX, PICKLE_INDEX, SINGLE_FILE
 from repack.checkpoint.store import Store
 from repack.errors import CheckpointError
 

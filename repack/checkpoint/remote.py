@@ -18,11 +18,7 @@ from huggingface_hub import (
     snapshot_download,
     try_to_load_from_cache,
 )
-from huggingface_hub.utils import (  # type: ignore[attr-defined]
-    build_hf_headers,
-    httpx,
-    parse_hf_uri,
-)
+from huggingface_hub.utils import build_hf_headers, httpx, parse_hf_uri  # type: ignore[attr-defined]
 
 from repack import limits
 from repack.checkpoint import remote_calls

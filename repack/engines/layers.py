@@ -10,9 +10,9 @@ from repack.engines.methods import AT_LOAD, handling_of
 from repack.engines.target import Target
 from repack.formats.reading import Reading
 from repack.formats.spec import DENSE, Encoding
-from repack.model.inventory import TOWER, Blueprint, Slot
 from repack.model.model import Model
 from repack.model.module import Module
+from repack.model.slots import TOWER, Blueprint, Slot
 
 UNPLACED = "other"
 """The role of a module that the architecture does not list."""

@@ -146,13 +146,13 @@ def unmatched_names(
         names = model.naming.spellings(_fused_as_stored(module))
         return are_alike(method.encoding_of(names, "Linear"), layer.encoding)
 
-    def doubt(key: str) -> Problem:
+    def unknown(key: str) -> Problem:
         message = f"For this family with {key}, {release} may fail: it {row[key].outcome}."
         return Problem(NOT_KNOWN, message, code="misread-config")
 
     with suppress(CheckpointError):
         if NAMED_TARGETS in row and method.encoding_of([""], "Linear") == DENSE:
-            yield doubt(NAMED_TARGETS)
+            yield unknown(NAMED_TARGETS)
         for layer in (each for each in layers if each.is_quantizable and not each.is_mixed):
             is_routed = layer.role == "experts"
             unmatched = [fused for fused in layer.members if not is_matched(layer, fused[0])]
@@ -166,7 +166,7 @@ def unmatched_names(
             elif seen := row.get(IGNORED_PARTS):
                 is_unsure = unmatched or len(layer.members[0]) == 1
                 if is_unsure and is_routed == ("experts" in seen.outcome):
-                    yield doubt(IGNORED_PARTS)
+                    yield unknown(IGNORED_PARTS)
 
 
 def _fused_as_stored(module: Module) -> str:

@@ -11,9 +11,9 @@ from repack.formats.spec import round_up
 from repack.model.architecture import Architecture
 from repack.model.axes import COUNT, Axis
 from repack.model.catalog import OutputPart, Sharing
-from repack.model.inventory import Blueprint
 from repack.model.needs import Align, Need
 from repack.model.settings import keys_of
+from repack.model.slots import Blueprint
 
 ANY_MODULE = "A module"
 """It stands in a message until the layer is known."""

@@ -9,9 +9,9 @@ from repack.engines.sharding import VOCABULARY_STEP, Count, Cut, counts_of, cut_
 from repack.engines.target import Target
 from repack.model.architecture import Architecture
 from repack.model.axes import COUNT
-from repack.model.inventory import TOWER
 from repack.model.model import Model
 from repack.model.needs import Align, SplitHeads
+from repack.model.slots import TOWER
 
 _WIDTHS = {
     "experts": "Each expert's width",

@@ -43,7 +43,7 @@ _INDEX_DTYPES = ("I32", "I64")
 class Mismatch(NamedTuple):
     """One tensor of a module that does not fit its format."""
 
-    kind: Literal["missing", "shape", "dtype", "stray"]
+    kind: Literal["missing", "shape", "dtype", "unexpected"]
     suffix: str
     expected: Part | None = None
     found: Part | None = None
@@ -65,7 +65,8 @@ class Reading:
         companions = companion_suffixes(self.spec.encoding).items()
         spare = {"weight_shape", *(s for role, s in companions if role.startswith("input"))}
         return all(
-            mismatch.kind == "stray" or mismatch.suffix in spare for mismatch in self.mismatches
+            mismatch.kind == "unexpected" or mismatch.suffix in spare
+            for mismatch in self.mismatches
         )
 
 
@@ -92,10 +93,10 @@ def find_mismatches(spec: WeightSpec, parts: Parts) -> tuple[Mismatch, ...]:
             mismatches.append(Mismatch("dtype", suffix, wanted, _as_part(tensor)))
         elif not _shape_fits(suffix, wanted, tensor, spec) or 0 in spec.shape:
             mismatches.append(Mismatch("shape", suffix, wanted, _as_part(tensor)))
-    strays = (suffix for suffix in parts if suffix not in layout)
+    unexpected = (suffix for suffix in parts if suffix not in layout)
     return (
         *mismatches,
-        *(Mismatch("stray", suffix, None, _as_part(parts[suffix])) for suffix in strays),
+        *(Mismatch("unexpected", suffix, None, _as_part(parts[suffix])) for suffix in unexpected),
     )
 
 

@@ -10,12 +10,7 @@ import numpy as np
 from repack.checkpoint.tensor import NUMPY_DTYPES, Array
 from repack.formats.bits import pack
 from repack.formats.eight_bit import EightBit
-from repack.formats.format import (
-    Parts,
-    fit_scales,
-    matrix_shape,
-    scale_dtype,
-)
+from repack.formats.format import Parts, fit_scales, matrix_shape, scale_dtype
 from repack.formats.spec import Encoding, Matrix, WeightSpec
 
 LARGEST_FP8 = 448

@@ -7,9 +7,10 @@ from functools import cached_property
 
 from repack.model.axes import Axes, Layout
 from repack.model.catalog import ConfigFormulas, ModelClass
-from repack.model.inventory import Blueprint, Inventory, Slot
+from repack.model.inventory import Inventory
 from repack.model.names import Naming
 from repack.model.settings import Settings, keys_of, with_settings
+from repack.model.slots import Blueprint, Slot
 
 Sizes = frozenset[tuple[str, int]]
 """New values for settings, by their dotted paths."""

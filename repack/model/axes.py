@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 
 from repack.errors import CheckpointError
 from repack.model.catalog import ModelClass
-from repack.model.inventory import Blueprint, Indices
 from repack.model.settings import Settings, UntracedError
+from repack.model.slots import Blueprint, Indices
 
 HEADS, KV_HEADS, HEAD_DIM = "num_attention_heads", "num_key_value_heads", "head_dim"
 COUNT = re.compile(r"heads?$|heads_per_layer|groups$|head_num$|n_head")

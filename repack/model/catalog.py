@@ -158,7 +158,7 @@ class ModelClass(Record, frozen=True):
     ignored_keys: list[str] = []
     """Settings that shape tensors in transformers, and that vLLM does not read."""
 
-    strays: dict[str, Fate] = {}
+    unexpected: dict[str, Fate] = {}
     """What vLLM does with a tensor that has no place: `other`, `bias`, `draft` or `mtp`."""
 
     ignored_tensors: list[str] = []

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import msgspec
 
 from repack.checkpoint.json_file import Json
-from repack.model.tables import Accepted, GeneratedTable
+from repack.model.accepted import Accepted
+from repack.model.tables import GeneratedTable
 
 
 class SubConfigType(msgspec.Struct, frozen=True):
@@ -45,7 +46,7 @@ class ConfigClass(msgspec.Struct, frozen=True):
     in_transformers: bool = True
 
 
-class Vocabulary(msgspec.Struct, frozen=True):
+class KnownNames(msgspec.Struct, frozen=True):
     """The names that transformers knows, for any model type."""
 
     activations: frozenset[str]
@@ -78,7 +79,7 @@ class Section(NamedTuple):
 
 
 CONFIG_CLASSES = GeneratedTable(Path(__file__).with_name("config_classes.json.gz"), ConfigClass)
-VOCABULARIES = GeneratedTable(Path(__file__).with_name("vocabularies.json.gz"), Vocabulary)
+KNOWN_NAMES = GeneratedTable(Path(__file__).with_name("known_names.json.gz"), KnownNames)
 """By the major version of transformers."""
 
 

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator
 from repack.checkpoint.json_file import Json
 from repack.errors import CheckpointError
 from repack.model.architecture import Architecture
-from repack.model.inventory import Indices
 from repack.model.module import Module
 from repack.model.settings import Settings, UntracedError, keys_of
+from repack.model.slots import Indices
 
 Rows = set[tuple[str, Indices, int]]
 """For each kind of matrix: the formula for its rows, where it holds, and the rows it has."""

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from repack.model.catalog import Group, ModelClass, TensorSpec
-from repack.model.inventory import spell
 from repack.model.names import StoredNames
 from repack.model.settings import Settings
+from repack.model.slots import spell
 
 GATE, UP, FUSED = ".gate_proj", ".up_proj", ".gate_up_proj"
 

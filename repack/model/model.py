@@ -18,11 +18,11 @@ from repack.gc_pause import without_collection
 from repack.model.architecture import Architecture
 from repack.model.evidence import measured_settings
 from repack.model.identify import identify, text_config
-from repack.model.inventory import Slot
 from repack.model.module import Kind, Module, mark_misshapen_scales, sort_tensors
 from repack.model.names import KV_SUFFIXES, Naming, StoredNames
 from repack.model.settings import with_settings
 from repack.model.side_files import PROCESSOR_CONFIGS, SideFiles
+from repack.model.slots import Slot
 from repack.model.stacks import Stack, find_stacks, stack_of, unstacked_names
 
 _BUILT_AS_FLOATS = ("gate", "router", "shared_expert_gate", "eh_proj")
@@ -91,14 +91,6 @@ class Model:
         for module in self.modules.values():
             kinds[module.kind].append(module)
         return list(kinds.values())
-
-    @cached_property
-    def index_is_exact(self) -> bool:
-        """Whether the index gives the right file for every tensor, and lists no other."""
-        files: dict[str, str] = {}
-        for file, shard in self.checkpoint.shards.items():
-            files |= dict.fromkeys(shard, file)
-        return files == self.checkpoint.index
 
     @cached_property
     def side_files(self) -> SideFiles:

@@ -11,7 +11,7 @@ from repack.formats import bitmask
 from repack.formats.format import Format, Parts
 from repack.formats.reading import FORMATS, SUFFIXES, Reading, find_mismatches
 from repack.formats.spec import Encoding, Matrix, Scheme, WeightSpec
-from repack.model.inventory import Blueprint, Slot
+from repack.model.slots import Blueprint, Slot
 from repack.model.stacks import Stack, unstacked_names
 
 
@@ -75,7 +75,7 @@ class Module:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.parts.values())
 
-    def flawed_parts(self, kind: str) -> tuple[str, ...]:
+    def mismatched_parts(self, kind: str) -> tuple[str, ...]:
         """The suffixes of the tensors that have this kind of mismatch."""
         return tuple(
             mismatch.suffix for mismatch in self.reading.mismatches if mismatch.kind == kind
@@ -89,8 +89,8 @@ class Module:
             fault = "is missing" if mismatch.kind == "missing" else f"has the wrong {mismatch.kind}"
             raise CheckpointError(f"{self.name}.{mismatch.suffix} {fault}")
         parts = self.parts
-        if strays := self.flawed_parts("stray"):
-            parts = {suffix: part for suffix, part in parts.items() if suffix not in strays}
+        if unexpected := self.mismatched_parts("unexpected"):
+            parts = {suffix: part for suffix, part in parts.items() if suffix not in unexpected}
         return FORMATS[spec.encoding.format](self.name, spec, parts)
 
 

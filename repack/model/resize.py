@@ -14,7 +14,7 @@ from repack.formats.spec import ceil_div
 from repack.model.architecture import Architecture, Sizes
 from repack.model.axes import Axis, Heads, Layout
 from repack.model.axis_map import PADDING, AxisMap
-from repack.model.inventory import Slot
+from repack.model.slots import Slot
 
 MOST_GROWTH = 4
 FEW_HEADS = 64

@@ -23,7 +23,7 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 GENERATION_CONFIG = "generation_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
-VOCABULARIES = (TOKENIZER, "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
+VOCABULARY_FILES = (TOKENIZER, "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
 PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 _OLD_TOKEN_FILES = ("special_tokens_map.json", "added_tokens.json")
 _POOLING_MODULES = "modules.json"
@@ -111,7 +111,7 @@ class SideFiles:
         for name in JSON_FILES:
             self.json(name)
         _ = self.tokenizer, self.chat_template, self._pooling_modules
-        for name in VOCABULARIES[1:]:
+        for name in VOCABULARY_FILES[1:]:
             if name in self._store.files and TOKENIZER not in self._store.files:
                 try:
                     refuse_lfs_pointer(name, self._store.read(name, 0, len(LFS_POINTER)))
@@ -162,7 +162,7 @@ class SideFiles:
     @property
     def has_vocabulary(self) -> bool:
         return any(
-            name in VOCABULARIES or name.endswith((".model", ".tiktoken", "vocab.txt"))
+            name in VOCABULARY_FILES or name.endswith((".model", ".tiktoken", "vocab.txt"))
             for name in self._store.files
         )
 

@@ -17,10 +17,10 @@ from repack.report.check import describe_kernels
 from repack.report.diff import error_plot, error_table
 from repack.report.document import Block, Bullets, Command, Document, Facts, Paragraphs, Toned
 from repack.report.result import STAMP, Result
-from repack.rewrite.plan import Plan
+from repack.rewrite.planner.plan import Plan
+from repack.rewrite.planner.steps import Step
 from repack.rewrite.receipt import proof_summary
 from repack.rewrite.run import Written
-from repack.rewrite.steps import Step
 from repack.validate.finding import Finding
 
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from repack import wording
+from repack.advice.options import Option
 from repack.checkpoint.json_file import Json
 from repack.engines.fleet import fleet_flags
 from repack.engines.problem import Verdict
 from repack.engines.target import Target
-from repack.planning.options import Option
 from repack.report.document import (
     VERDICT_TONES,
     Block,

@@ -7,7 +7,7 @@ from math import prod
 from repack import wording
 from repack.formats.spec import Encoding
 from repack.model.model import Model
-from repack.rewrite.source_index import SourceIndex, count_modules, stored_bytes
+from repack.rewrite.planner.source_index import SourceIndex, count_modules, stored_bytes
 
 
 @dataclass(frozen=True)

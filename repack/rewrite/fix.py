@@ -4,25 +4,26 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from repack.checkpoint.checkpoint import read_checkpoint
+from repack.checkpoint.checkpoint import Checkpoint, read_checkpoint
 from repack.checkpoint.folder import is_own_file, require_own_files
 from repack.checkpoint.manifest import CONFIG
 from repack.checkpoint.model_files import model_files
 from repack.checkpoint.source import Source, is_hub_id, open_checkpoint, with_every_file
 from repack.checkpoint.staging import refuse_unsafe_output
-from repack.checkpoint.store import JoinedStore
+from repack.checkpoint.store import JoinedStore, MemoryStore
 from repack.errors import FixRefusedError, UsageError
 from repack.model.model import Model
 from repack.model.opening import open_model, open_sound
-from repack.rewrite.confirm import unknowns_of
 from repack.rewrite.offer import repair_from_headers
-from repack.rewrite.plan import Plan, make_plan, require_consent
+from repack.rewrite.planner.plan import Plan, explain_finding, make_plan, require_consent
 from repack.rewrite.repair import repair
 from repack.rewrite.request import FixRequest
 from repack.rewrite.run import Written, carry_out
-from repack.validate.check import check_weights
+from repack.validate.check import Outcome, check_weights
 from repack.validate.finding import Finding
 from repack.validate.fleet import Outcomes
+from repack.validate.installed_engine import with_installed_engine
+from repack.validate.rule import judge
 from repack.validate.rules.memory import OUT_OF_MEMORY, shortage
 from repack.validate.subject import Subject
 from repack.workers import Progress, start_workers
@@ -58,7 +59,7 @@ def run_fix(
         plan = make_plan(repair_from_headers(subject, findings, request.targets), request)
         _require_room(plan)
         require_consent(plan, allow_lossy)
-        return plan, None, unknowns_of(plan)
+        return plan, None, _unknowns_of(plan)
     with start_workers(scheduler, progress) as workers:
 
         def findings_of(model: Model) -> tuple[Finding, ...]:
@@ -69,10 +70,25 @@ def run_fix(
         plan = make_plan(repaired, request)
         _require_room(plan)
         require_consent(plan, allow_lossy)
-        unknowns_of(plan)  # a refusal is cheaper now than after the writing
+        _unknowns_of(plan)  # a refusal is cheaper now than after the writing
         written = carry_out(plan, out, shard_bytes, workers)
         unknowns = tuple(each for each in written.warnings if each.verdict == "incomplete")
         return plan, replace(written, notes=[*written.notes, *notes]), unknowns
+
+
+def _unknowns_of(plan: Plan) -> tuple[Finding, ...]:
+    """What is not known of the planned config. An installed engine may refuse it outright."""
+    draft, unknowns = plan.draft, []
+    config = Checkpoint(MemoryStore(draft.model.label, {}), True, draft.model.config)
+    for prediction in draft.predictions:
+        findings = judge(prediction.problems, prediction.target, "headers", predicted=True)
+        subject = Subject(replace(draft.model, checkpoint=config), prediction.target)
+        outcome = with_installed_engine(subject, Outcome(tuple(findings), "headers"))
+        if outcome.errors:
+            reasons = map(explain_finding, outcome.errors[:3])
+            raise FixRefusedError("\n".join(["The rewritten checkpoint would fail.", *reasons]))
+        unknowns += outcome.unknowns
+    return tuple(dict.fromkeys(unknowns))
 
 
 def _require_room(plan: Plan) -> None:

@@ -10,7 +10,7 @@ from repack.engines.fleet import fleet_flags
 from repack.engines.target import Target
 from repack.errors import CheckpointError, FixRefusedError
 from repack.model.model import Model
-from repack.rewrite.plan import NoPlanError, Plan, applied_needs, make_plan
+from repack.rewrite.planner.plan import NoPlanError, Plan, applied_needs, make_plan
 from repack.rewrite.repair import Repaired, repair
 from repack.rewrite.request import parse_request
 from repack.validate.finding import Finding

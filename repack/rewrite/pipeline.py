@@ -9,9 +9,9 @@ from repack.formats.weight import Weight
 from repack.model.axis_map import AxisMap, remap_tensor
 from repack.model.module import Module
 from repack.model.resize import side_maps
-from repack.rewrite.choices import Choices
 from repack.rewrite.conversion import Conversion
-from repack.rewrite.source_index import SourceIndex
+from repack.rewrite.planner.choices import Choices
+from repack.rewrite.planner.source_index import SourceIndex
 from repack.rewrite.transforms.fold import SortedColumns, SortedRows, sorting_order
 from repack.rewrite.transforms.pad import Padded
 

@@ -5,7 +5,7 @@ from repack.checkpoint.folder import is_own_file
 from repack.checkpoint.json_file import Json
 from repack.checkpoint.manifest import CARD
 from repack.checkpoint.receipts import read_receipts
-from repack.rewrite.plan import Plan
+from repack.rewrite.planner.plan import Plan
 from repack.rewrite.proof.comparison import ONLY_IN_FIRST, Comparison
 from repack.version import __version__
 

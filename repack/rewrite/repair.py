@@ -14,8 +14,8 @@ from repack.formats.methods.method import KEY
 from repack.model import needs
 from repack.model.model import Model, read_model
 from repack.model.names import stem_of
+from repack.rewrite.planner.steps import Step
 from repack.rewrite.recipe import RECIPE, config_from_recipe
-from repack.rewrite.steps import Step
 from repack.validate.finding import Finding
 
 MOST_ROUNDS = 4

@@ -14,8 +14,8 @@ from repack.checkpoint.writer import index_of
 from repack.errors import FixRefusedError
 from repack.model.model import Model, read_model
 from repack.model.names import KV_SUFFIXES
-from repack.rewrite.config import output_config
-from repack.rewrite.plan import Plan, explain_finding
+from repack.rewrite.planner.config import output_config
+from repack.rewrite.planner.plan import Plan, explain_finding
 from repack.rewrite.proof.comparison import ONLY_IN_FIRST, OTHER_ACTIVATIONS, Comparison, compare
 from repack.rewrite.proof.measure import Difference
 from repack.rewrite.receipt import make_receipt

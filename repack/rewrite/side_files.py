@@ -29,7 +29,7 @@ from repack.checkpoint.tensor import Tensor
 from repack.errors import CheckpointError
 from repack.formats.methods.detect import parse_method
 from repack.formats.methods.method import KEY, Method
-from repack.rewrite.plan import Plan
+from repack.rewrite.planner.plan import Plan
 from repack.rewrite.recipe import RECIPE
 
 SET_ASIDE = ".unused"

@@ -11,9 +11,9 @@ from repack.engines.memory.weights import weight_bytes
 from repack.engines.predict import predict
 from repack.errors import CheckpointError, FixRefusedError
 from repack.rewrite.offer import repair_from_headers
-from repack.rewrite.plan import index_source, make_plan
+from repack.rewrite.planner.plan import index_source, make_plan
+from repack.rewrite.planner.source_index import SourceIndex
 from repack.rewrite.request import FixRequest
-from repack.rewrite.source_index import SourceIndex
 from repack.validate.finding import Finding
 from repack.validate.subject import Subject
 
@@ -49,7 +49,7 @@ def support_matrix(
         kinds = SourceIndex(model).kinds
         sample = replace(model, modules={kind: model.modules[kind] for kind in kinds})
     is_damaged = any(f.severity == "error" and not f.predicted for f in findings)
-    is_doubtful = any(f.verdict == "incomplete" and not f.predicted for f in findings)
+    is_unknown = any(f.verdict == "incomplete" and not f.predicted for f in findings)
     source = source_index = None
     with suppress(FixRefusedError, CheckpointError):
         source = repair_from_headers(subject, findings)
@@ -67,7 +67,7 @@ def support_matrix(
             )
 
         if not is_damaged and prediction.runs:
-            if is_doubtful or prediction.verdict == "incomplete":
+            if is_unknown or prediction.verdict == "incomplete":
                 return with_memory("unknown", {})
             return with_memory("runs slowly" if prediction.slow else "runs", prediction.kernels)
         with suppress(FixRefusedError, CheckpointError):

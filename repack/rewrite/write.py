@@ -11,9 +11,9 @@ from repack.formats.spec import Encoding, WeightSpec
 from repack.model.model import Model
 from repack.model.module import Module
 from repack.model.names import KV_SUFFIXES, plain_kv_name
-from repack.rewrite.draft import Draft
 from repack.rewrite.pipeline import ModuleJob, padded_vector
-from repack.rewrite.plan import Plan
+from repack.rewrite.planner.draft import Draft
+from repack.rewrite.planner.plan import Plan
 from repack.rewrite.tasks import Task, encoding_task
 
 Jobs = dict[str, tuple[str, ModuleJob]]

@@ -6,10 +6,7 @@ from dataclasses import dataclass, field, replace
 import repack.validate.catalog  # noqa: F401 (registers the rules)
 from repack import wording
 from repack.engines.predict import working_sizes
-from repack.engines.problem import (
-    Verdict,
-    worst,
-)
+from repack.engines.problem import Verdict, worst
 from repack.errors import CheckpointError, UnsupportedError
 from repack.validate.finding import STAGES, Finding, Stage
 from repack.validate.probe.options import ProbeOptions

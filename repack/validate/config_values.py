@@ -9,10 +9,9 @@ from repack.engines.problem import NOT_KNOWN, REFUSED, Problem
 from repack.engines.readers.shapes import SHAPES, Misfit, Place, Shape, misfits, out_of_range
 from repack.engines.readers.tables import registry_of
 from repack.engines.releases import Release
-from repack.model.config_classes import CONFIG_CLASSES, VOCABULARIES, Section, sections
+from repack.model.accepted import Accepted, must_be, respellings
+from repack.model.config_classes import CONFIG_CLASSES, KNOWN_NAMES, Section, sections
 from repack.model.needs import EditJson
-from repack.model.tables import Accepted
-from repack.validate.respelling import must_be, respellings
 from repack.validate.shapes import misfit_problems
 
 _DTYPE_NICKNAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -99,7 +98,7 @@ def _types(section: Section, *, is_strict: bool) -> Iterator[Problem]:
 
 def _dtype(section: Section) -> Iterator[Problem]:
     key = "torch_dtype" if section.stated.get("dtype") is None else "dtype"
-    stated, known = section.stated.get(key), VOCABULARIES["5"].dtypes
+    stated, known = section.stated.get(key), KNOWN_NAMES["5"].dtypes
     if stated is not None and not (isinstance(stated, str) and stated in known):
         name = str(stated).lower().removeprefix("torch.")
         meant = known & {_DTYPE_NICKNAMES.get(name, name)}
@@ -120,7 +119,7 @@ def _parts(section: Section) -> Iterator[Problem]:
 def _activations(section: Section, *, may_be_own: bool) -> Iterator[Problem]:
     """vLLM's own classes have names of their own, as has one whose default is not a common name."""
     assert section.config_class
-    known, defaults = VOCABULARIES["5"].activations, section.config_class.defaults
+    known, defaults = KNOWN_NAMES["5"].activations, section.config_class.defaults
     for key in _ACTIVATION_KEYS:
         stated, usual = section.stated.get(key), defaults.get(key)
         if isinstance(stated, str) and stated not in known and str(usual) in known:
@@ -132,14 +131,14 @@ def _activations(section: Section, *, may_be_own: bool) -> Iterator[Problem]:
 
 def _layer_types(section: Section, *, is_strict: bool) -> Iterator[Problem]:
     assert section.config_class
-    vocabulary, stated = VOCABULARIES["5"], section.stated.get("layer_types")
+    names, stated = KNOWN_NAMES["5"], section.stated.get("layer_types")
     if stated is None or not is_strict or not section.config_class.in_transformers:
         return
     if not isinstance(stated, list):
         if "layer_types" not in section.config_class.accepted:
             yield _refusal(section, "layer_types", f"must be a list, not {stated!r:.40}")
         return
-    known = {*vocabulary.layer_types, *section.config_class.layer_types}
+    known = {*names.layer_types, *section.config_class.layer_types}
     if unknown := [name for name in stated if str(name) not in known]:
         fault = f"has {unknown[0]!r:.40}, which is not a type of layer that transformers knows"
         yield _refusal(section, "layer_types", fault)
@@ -151,7 +150,7 @@ def _layer_types(section: Section, *, is_strict: bool) -> Iterator[Problem]:
 
 def _mlp_layer_types(section: Section) -> Iterator[Problem]:
     """DeepSeek V4's class has names of its own."""
-    stated, known = section.stated.get("mlp_layer_types"), VOCABULARIES["5"].mlp_layer_types
+    stated, known = section.stated.get("mlp_layer_types"), KNOWN_NAMES["5"].mlp_layer_types
     if isinstance(stated, list) and section.model_type != "deepseek_v4":
         for name in [name for name in stated if str(name) not in known][:1]:
             fault = f"has {name!r:.40}, and takes only {wording.listing(sorted(known))}"

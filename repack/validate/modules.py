@@ -2,18 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import numpy as np
 
-from repack.checkpoint.checkpoint import CONFIG, Checkpoint
 from repack.checkpoint.tensor import Values
-from repack.engines.problem import (
-    EVERY_READER,
-    SPECULATIVE_DECODING,
-    Reader,
-)
+from repack.engines.problem import EVERY_READER, SPECULATIVE_DECODING, Reader
 from repack.errors import CheckpointError
 from repack.formats.spec import Quirk
 from repack.model.architecture import Architecture
@@ -62,25 +57,10 @@ def names_of(modules: Iterable[Module]) -> list[str]:
     return [module.name for module in modules]
 
 
-def lost_files(checkpoint: Checkpoint) -> list[str]:
-    """The absent files whose tensors are not in other files."""
-    absent = list(checkpoint.manifest.absent_shards)
-    if not absent or not checkpoint.index:
-        return absent
-    lacking = {file for name, file in checkpoint.index.items() if name not in checkpoint.tensors}
-    return [file for file in absent if file in lacking]
-
-
-def is_partial(checkpoint: Checkpoint) -> bool:
-    """Whether a weight file is lost or unreadable, which explains any tensor that is missing."""
-    unreadable = any(name.endswith(".safetensors") for name in checkpoint.unreadable)
-    return unreadable or bool(lost_files(checkpoint)) or CONFIG in checkpoint.unreadable
-
-
 def phantom_tensors(model: Model) -> list[str]:
     """What the index lists and no file has, unless a module is already known to lack it."""
     index, tensors = model.checkpoint.index, model.checkpoint.tensors
-    if not index or model.index_is_exact:
+    if not index or model.checkpoint.index_is_exact:
         return []
     vectors = model.architecture.vectors if model.architecture else {}
 
@@ -144,8 +124,8 @@ def _is_skipped_draft(model: Model, name: str) -> bool:
     if not is_draft(model, name):
         return False
     is_recorded = name.startswith(("mtp.", f"{model.naming.text}layers."))
-    fate = model.architecture.model_class.strays.get("mtp" if name.startswith("mtp.") else "draft")
-    return not (is_recorded and fate == "refused")
+    place = "mtp" if name.startswith("mtp.") else "draft"
+    return not (is_recorded and model.architecture.model_class.unexpected.get(place) == "refused")
 
 
 def is_all_zero(model: Model, tensor: Values) -> bool:
@@ -163,8 +143,3 @@ def readers_of(model: Model, names: Iterable[str]) -> tuple[Reader, ...]:
     """Who loads these modules or tensors."""
     is_optional = all(is_draft(model, name) for name in names)
     return (SPECULATIVE_DECODING,) if is_optional else EVERY_READER
-
-
-def n_more(names: Sequence[str]) -> str:
-    """What to add to a sentence about the first of these."""
-    return f" (and {len(names) - 1:,} more like it)" if len(names) > 1 else ""

@@ -9,7 +9,7 @@ from repack import wording
 from repack.engines.problem import Blame, Problem, Severity
 from repack.engines.target import Target
 from repack.validate.finding import Finding, Stage
-from repack.validate.modules import n_more
+from repack.wording import and_more
 
 Evidence = TypeVar("Evidence")
 Check = Callable[[Evidence], Iterable[Problem]]
@@ -121,7 +121,7 @@ def judge(
 def _full_message(problem: Problem) -> str:
     if not problem.example:
         return problem.message
-    extent = n_more(problem.modules)
+    extent = and_more(problem.modules)
     if problem.noun and problem.instances > 1:
         extent = f", the first of {wording.count(problem.instances, problem.noun)}"
     return f"{problem.example}{extent}. {problem.message}"

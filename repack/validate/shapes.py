@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 from repack.engines.problem import NOT_KNOWN, REFUSED, Problem
 from repack.engines.readers.shapes import Misfit, Place
+from repack.model.accepted import respellings
 from repack.model.needs import EditJson
-from repack.validate.respelling import respellings
 
 MOST_REPORTED = 20
 

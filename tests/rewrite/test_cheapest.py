@@ -7,10 +7,10 @@ import pytest
 
 from repack.engines.target import parse_target
 from repack.errors import UnsupportedError
-from repack.rewrite.choices import Choices
-from repack.rewrite.draft import make_draft
 from repack.rewrite.offer import repair_from_headers
-from repack.rewrite.plan import make_plan
+from repack.rewrite.planner.choices import Choices
+from repack.rewrite.planner.draft import make_draft
+from repack.rewrite.planner.plan import make_plan
 from repack.rewrite.request import FixRequest
 from repack.validate.subject import Subject
 from tests.support.geometries import LLAMA_8B, QWEN3_30B, gptq, packed, plan

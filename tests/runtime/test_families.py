@@ -7,13 +7,7 @@ import repack
 from repack.runtime.generation import generate
 from repack.runtime.runtime import open_runtime
 from tests.support.architectures import CASES
-from tests.support.networks import (
-    CPU,
-    save_network,
-    some_ids,
-    streamed_logits,
-    take_experts_apart,
-)
+from tests.support.networks import CPU, save_network, some_ids, streamed_logits, take_experts_apart
 
 TODAYS = ["qwen3_5_moe", "gemma4", "nemotron_h", "deepseek_v4", "glm_moe_dsa", "kimi_linear"]
 

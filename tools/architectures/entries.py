@@ -87,7 +87,7 @@ def make_entry(engine, cls, sub_types, vendor_names=()):
         ignored_keys=_ignored_keys(engine, first, groups),
         required_keys=_required_keys(engine, first, observations[id(first)].tensors),
         ties=_ties(engine, first),
-        strays=_strays(engine, first, groups),
+        unexpected=_fates_of_unexpected(engine, first, groups),
     )
     padding = find_padding(engine, entry, samples)  # on stacks as transformers holds them
     groups = [_with_orientation(engine, built, group) for group in groups]
@@ -244,7 +244,7 @@ def _ties(engine, sample):
     return "config" if lacks_head(config) else "text_config"
 
 
-def _strays(engine, sample, groups):
+def _fates_of_unexpected(engine, sample, groups):
     specs = (spec for group in groups for spec in group.forms[0] if spec.placement)
     spec = next((s for s in specs if s.placement.split == "inputs" and "vis" not in s.name), None)
     layers = sample.settings.get(sample.text_key("num_hidden_layers"))

@@ -13,9 +13,9 @@ from repack.formats.methods.method import FUSED_NAMES
 from repack.formats.reading import FORMATS, full_layout
 from repack.formats.spec import DENSE, Encoding, WeightSpec
 from repack.model.identify import identify
-from repack.model.inventory import Slot
 from repack.model.model import Model, read_model
 from repack.model.names import StoredNames
+from repack.model.slots import Slot
 from tools.engines.schemes import Choice
 
 _FLOATS = (*NOT_LINEAR, "wk", "weights_proj")  # the last two belong to an indexer

@@ -20,7 +20,7 @@ from compressed_tensors.quantization.quant_scheme import PRESET_SCHEMES
 
 from repack.engines.readers.tables import ARGUMENTS, PRESETS, REGISTRIES
 from repack.engines.releases import VLLM
-from repack.model.config_classes import VOCABULARIES
+from repack.model.config_classes import KNOWN_NAMES
 from tools.readers.tables import Json, write_table
 from tools.readers.wheels import sources
 
@@ -175,7 +175,7 @@ def main(cache: Path) -> None:
     write_table(REGISTRIES[VLLM].path, registries)
 
     older = tuple(sources(*pin, cache) for pin in LAST_TRANSFORMERS_4.items())
-    write_table(VOCABULARIES.path, {"4": ask("vocabulary", path=older), "5": ask("vocabulary")})
+    write_table(KNOWN_NAMES.path, {"4": ask("known_names", path=older), "5": ask("known_names")})
 
     pins = [row["compressed_tensors"] for row in registries.values() if row["compressed_tensors"]]
     folders = {pin: sources("compressed-tensors", pin, cache) for pin in pins}

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from repack.engines.readers.shapes import SHAPES
-from repack.model.tables import KINDS, kind_of
+from repack.model.accepted import KINDS, kind_of
 from tools import frontend_oracle
 from tools.readers import samples
 from tools.readers.tables import Json, without_empty, write_table

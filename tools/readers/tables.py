@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from repack.model.tables import KINDS
+from repack.model.accepted import KINDS
 
 Json = dict[str, Any]
 

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from repack.engines.sharding import cut_matrix
 from repack.engines.target import Target
 from repack.model.architecture import Architecture
-from repack.model.inventory import Blueprint
+from repack.model.slots import Blueprint
 
 Reach = Literal["whole", "window", "chunk", "state"]
 

@@ -10,7 +10,7 @@ from repack.checkpoint.json_file import Json
 from repack.engines.problem import NOT_KNOWN, REFUSED, Consequence, Problem
 from repack.engines.readers.tables import registries_around
 from repack.engines.releases import Release
-from repack.model.config_classes import VOCABULARIES, ConfigClass, sections, text_section
+from repack.model.config_classes import KNOWN_NAMES, ConfigClass, sections, text_section
 
 _OLD_NAMES = {"su": "longrope", "mrope": "default"}
 _FACTOR_LISTS = ("short_factor", "long_factor")
@@ -64,7 +64,7 @@ def _rope_type_problems(
         return
     renamed = (config_class.rope_types or {}).get(stated, stated)
     rope_type, old = _OLD_NAMES.get(renamed, renamed), rope.get("type", stated)
-    required = VOCABULARIES["5"].rope_keys.get(rope_type)
+    required = KNOWN_NAMES["5"].rope_keys.get(rope_type)
     known = {"default", *_OLD_NAMES.values()}.union(
         *(registry.rope_types for registry in registries_around(release))
     )

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from repack import wording
-from repack.model.tables import Accepted, GeneratedTable
+from repack.model.accepted import Accepted
+from repack.model.tables import GeneratedTable
 
 Place = tuple[str, ...]
 

@@ -9,7 +9,8 @@ import msgspec
 from repack.checkpoint.json_file import Json
 from repack.engines.features import Version
 from repack.engines.releases import SGLANG, VLLM, Release
-from repack.model.tables import Accepted, GeneratedTable
+from repack.model.accepted import Accepted
+from repack.model.tables import GeneratedTable
 
 GRID: dict[str, tuple[object, ...]] = {
     "strategy": (None, "tensor", "channel", "group", "block", "token", "tensor_group", "attn_head"),

@@ -11,10 +11,10 @@ import numpy as np
 from repack.checkpoint.tensor import NUMPY_DTYPES, Array, Values
 from repack.errors import UnsupportedError
 from repack.formats.weight import Weight, strips
-from repack.model.inventory import Blueprint, Slot
 from repack.model.model import Model
 from repack.model.module import Module
 from repack.model.names import plain_kv_name, stem_of
+from repack.model.slots import Blueprint, Slot
 from repack.model.unstacking import unstacked
 from repack.rewrite.proof.alignment import (
     Alignment,

@@ -5,13 +5,7 @@ from itertools import filterfalse
 
 from repack import wording
 from repack.checkpoint.json_file import Json
-from repack.engines.problem import (
-    NOT_KNOWN,
-    REFUSED,
-    SUSPICIOUS,
-    WRONG_NUMBERS,
-    Problem,
-)
+from repack.engines.problem import NOT_KNOWN, REFUSED, SUSPICIOUS, WRONG_NUMBERS, Problem
 from repack.model.identify import text_config
 from repack.model.model import Model
 from repack.model.names import stem_of
@@ -27,11 +21,11 @@ from repack.validate.base_model import (
     lost_side_files,
     matching_base,
     names_in_base,
-    needs_to_restore,
     tokenizer_change,
 )
 from repack.validate.edits import edit_text_settings
-from repack.validate.modules import comparable_kinds, is_partial, readers_of
+from repack.validate.modules import comparable_kinds, readers_of
+from repack.validate.restoring import needs_to_restore
 from repack.validate.subject import Subject, config_rule, header_rule
 
 _COMPUTING_KEYS = (
@@ -103,7 +97,7 @@ def lost_tensor(subject: Subject) -> Iterator[Problem]:
     warning, as only speculative decoding uses them. Anything else is an error.
     """
     model, base = subject.model, matching_base(subject.model, subject.base)
-    if base is None or not comparable_kinds(model) or is_partial(model.checkpoint):
+    if base is None or not comparable_kinds(model) or model.checkpoint.is_partial:
         return
     if model.config.get("model_type") != base.config.get("model_type"):
         return  # the text model of a multimodal one, on its own

@@ -4,18 +4,14 @@ from collections.abc import Iterator
 
 from repack import wording
 from repack.checkpoint.tensor import Tensor
-from repack.engines.problem import (
-    OTHER_LOADERS,
-    REFUSED,
-    WRONG_NUMBERS,
-    Problem,
-)
+from repack.engines.problem import OTHER_LOADERS, REFUSED, WRONG_NUMBERS, Problem
 from repack.model.inventory import Inventory
 from repack.model.model import Model
 from repack.model.needs import DropTensors, Need
 from repack.validate.edits import edit_settings
-from repack.validate.modules import comparable_kinds, is_all_zero, is_draft, n_more
+from repack.validate.modules import comparable_kinds, is_all_zero, is_draft
 from repack.validate.subject import Subject, header_rule
+from repack.wording import and_more
 
 _SAMPLE_BYTES = 1 << 16
 
@@ -40,7 +36,7 @@ def undeclared_bias(subject: Subject) -> Iterator[Problem]:
     if live := _live_biases(model, extra):
         yield Problem(
             WRONG_NUMBERS,
-            f"{live[0]} is not zero{n_more(live)}, but the config gives its module no bias. vLLM "
+            f"{live[0]} is not zero{and_more(live)}, but the config gives its module no bias. vLLM "
             "skips it without an error.",
             live,
             _needs_to_declare(model, live),
@@ -48,7 +44,7 @@ def undeclared_bias(subject: Subject) -> Iterator[Problem]:
     elif extra:
         yield Problem(
             REFUSED,
-            f"{extra[0]} is all zeros{n_more(extra)}, and the config gives its module no bias. "
+            f"{extra[0]} is all zeros{and_more(extra)}, and the config gives its module no bias. "
             "vLLM skips it, but stricter loaders refuse it.",
             extra,
             (DropTensors(tuple(extra)),),

@@ -7,8 +7,8 @@ from repack.engines.features import FUSED_ON_DISK
 from repack.engines.problem import EVERY_READER, REFUSED, TRANSFORMERS, WRONG_NUMBERS, Problem
 from repack.model.fused_on_disk import is_joined
 from repack.model.needs import EditJson
-from repack.validate.modules import n_more
 from repack.validate.subject import Subject, header_rule
+from repack.wording import and_more
 
 _GENERATING = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 
@@ -32,7 +32,7 @@ def fused_on_disk(subject: Subject) -> Iterator[Problem]:
         who = f"{subject.target.release} stops on it" if is_refused else "transformers ignores it"
         yield Problem(
             REFUSED if is_refused else WRONG_NUMBERS,
-            f"{names[0]} holds two modules as one{n_more(names)}, and {who}.",
+            f"{names[0]} holds two modules as one{and_more(names)}, and {who}.",
             names,
             readers=EVERY_READER if is_refused else (TRANSFORMERS,),
         )

@@ -8,25 +8,14 @@ from pathlib import PureWindowsPath
 from repack import wording
 from repack.checkpoint.checkpoint import Checkpoint
 from repack.checkpoint.manifest import CONFIG, INDEX
-from repack.engines.problem import (
-    OTHER_LOADERS,
-    REFUSED,
-    SUSPICIOUS,
-    WRONG_NUMBERS,
-    Problem,
-)
+from repack.engines.problem import OTHER_LOADERS, REFUSED, SUSPICIOUS, WRONG_NUMBERS, Problem
 from repack.errors import CheckpointError
 from repack.formats.methods.detect import SIDE_CONFIGS
 from repack.model.needs import Resave
 from repack.model.side_files import GENERATION_CONFIG, JSON_FILES, TOKENIZER
-from repack.validate.modules import (
-    is_partial,
-    is_placed,
-    lost_files,
-    n_more,
-    phantom_tensors,
-)
+from repack.validate.modules import is_placed, phantom_tensors
 from repack.validate.subject import Subject, config_rule, header_rule
+from repack.wording import and_more
 
 DOWNLOAD = "Download or copy it again."
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -62,7 +51,7 @@ def unreadable_file(subject: Subject) -> Iterator[Problem]:
         by_cause["truncated" if cause.startswith("truncated") else cause].append(name)
     for first, *rest in by_cause.values():
         message = f"{damage[first]}." + (f" So is {wording.listing(rest)}." if rest else "")
-        if first == INDEX and not rest and checkpoint.shards and not is_partial(checkpoint):
+        if first == INDEX and not rest and checkpoint.shards and not checkpoint.is_partial:
             yield Problem(
                 REFUSED, message, needs=(Resave(),), remedy="Write the index anew from the shards."
             )
@@ -117,7 +106,7 @@ def missing_file(subject: Subject) -> Iterator[Problem]:
             REFUSED,
             f"There is no {CONFIG}, so no loader can tell what model the weights belong to.",
         )
-    has_files = checkpoint.unread_weight_files or checkpoint.index or is_partial(checkpoint)
+    has_files = checkpoint.unread_weight_files or checkpoint.index or checkpoint.is_partial
     if not checkpoint.tensors and not has_files:
         yield Problem(
             REFUSED,
@@ -136,7 +125,7 @@ def missing_shard(subject: Subject) -> Iterator[Problem]:
     Older engines skip it and serve the model with those weights uninitialised.
     """
     checkpoint = subject.model.checkpoint
-    lost = [name for name in lost_files(checkpoint) if not _leaves_folder(name)]
+    lost = [name for name in checkpoint.lost_shards if not _leaves_folder(name)]
     if lost and checkpoint.index:
         counts = Counter(checkpoint.index.values())
         tensors = wording.count(sum(counts[name] for name in lost), "tensor")
@@ -174,7 +163,7 @@ def stale_index(subject: Subject) -> Iterator[Problem]:
     """
     checkpoint = subject.model.checkpoint
     index, tensors = checkpoint.index, checkpoint.tensors
-    if not index or subject.model.index_is_exact or is_partial(checkpoint):
+    if not index or checkpoint.index_is_exact or checkpoint.is_partial:
         return
     absent = checkpoint.manifest.absent_shards
     if any(map(_leaves_folder, absent)):
@@ -199,7 +188,7 @@ def stale_index(subject: Subject) -> Iterator[Problem]:
     elif needless := [n for n in phantom_tensors(subject.model) if is_placed(subject.model, n)]:
         yield Problem(
             SUSPICIOUS,
-            f"{INDEX} lists {needless[0]}{n_more(needless)}, which is neither stored nor needed.",
+            f"{INDEX} lists {needless[0]}{and_more(needless)}, which is neither stored nor needed.",
             needless,
             (Resave(),),
         )

@@ -29,12 +29,12 @@ from repack.validate.modules import (
     is_draft,
     modules_by,
     modules_where,
-    n_more,
     names_of,
     readers_of,
     unexpected_names,
 )
 from repack.validate.subject import Subject, header_rule
+from repack.wording import and_more
 
 _USUAL_PROJECTION = re.compile(r"\.layers\..*\.([qkvo]|qkv|gate|up|gate_up|down)_proj$")
 
@@ -111,7 +111,7 @@ def float_module_targeted(subject: Subject) -> Iterator[Problem]:
     assert first.spec
     yield Problem(
         REFUSED if certain else SUSPICIOUS,
-        f"{first.name} is stored as {first.spec.dtype} with no scales{n_more(names)}, but the "
+        f"{first.name} is stored as {first.spec.dtype} with no scales{and_more(names)}, but the "
         f"config does not ignore it and so declares {first.declared.weights}. An engine that "
         "builds it quantized refuses the weight, or leaves its scale uninitialised.",
         names,
@@ -139,7 +139,7 @@ def quantized_module_ignored(subject: Subject) -> Iterator[Problem]:
         assert modules[0].spec
         yield Problem(
             REFUSED if any(_is_certain(model, module) for module in modules) else SUSPICIOUS,
-            f"{names[0]} is stored as {modules[0].spec.encoding}{n_more(names)}, but the config "
+            f"{names[0]} is stored as {modules[0].spec.encoding}{and_more(names)}, but the config "
             "ignores it or does not target it. Engines build it as floats and cannot load it.",
             names,
             _needs_to_unignore(model, modules),
@@ -189,7 +189,7 @@ def saved_uncompressed(subject: Subject) -> Iterator[Problem]:
         yield Problem(
             REFUSED,
             f"The config's format is dense, and {names[0]} holds floats beside its scales"
-            f"{n_more(names)}. Engines load only compressed weights.",
+            f"{and_more(names)}. Engines load only compressed weights.",
             names,
             (Convert("compressed-tensors"),),
             readers=(ENGINE, OTHER_LOADERS),
@@ -219,7 +219,7 @@ def _mismatch(model: Model, module: Module) -> str | None:
     spec, declared = module.spec, module.declared
     if spec is None or bool(spec.encoding.weights) != bool(declared.weights):
         return None
-    if module.flawed_parts("dtype"):
+    if module.mismatched_parts("dtype"):
         return None
     stored = spec.encoding
     if stored.format != declared.format and (model.method.raw or stored.weights):

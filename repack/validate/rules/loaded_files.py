@@ -13,7 +13,6 @@ from repack.engines.features import (
 from repack.engines.methods import handling_of
 from repack.engines.problem import ENGINE, NOT_KNOWN, REFUSED, TRANSFORMERS, WRONG_NUMBERS, Problem
 from repack.model.needs import Resave
-from repack.validate.modules import is_partial
 from repack.validate.subject import Subject, header_rule
 
 
@@ -99,7 +98,7 @@ def weight_file_names(subject: Subject) -> Iterator[Problem]:
     """
     checkpoint = subject.model.checkpoint
     manifest = checkpoint.manifest
-    if not checkpoint.shards or is_partial(checkpoint):
+    if not checkpoint.shards or checkpoint.is_partial:
         return
     yield from _out_of_sight(subject)
     if subject.model.unknown_format or INDEX in checkpoint.unreadable:

@@ -15,23 +15,22 @@ from repack.engines.problem import (
 )
 from repack.formats.spec import Quirk
 from repack.model.architecture import Architecture
-from repack.model.inventory import TOWER
 from repack.model.model import Model
 from repack.model.needs import DropKvScheme, Reencode, Resave
-from repack.validate.base_model import needs_to_restore
+from repack.model.slots import TOWER
 from repack.validate.modules import (
     comparable_kinds,
-    is_partial,
     is_placed,
     modules_by,
-    n_more,
     names_of,
     phantom_tensors,
     readers_of,
     unexpected_names,
     with_quirk,
 )
+from repack.validate.restoring import needs_to_restore
 from repack.validate.subject import Subject, header_rule
+from repack.wording import and_more
 
 UNCHECKED = (
     "The engine does not check that a quantized model is complete, and leaves the memory unset."
@@ -50,12 +49,12 @@ def missing_tensor(subject: Subject) -> Iterator[Problem]:
     never reached often lack their input scale.
     """
     model = subject.model
-    if is_partial(model.checkpoint):
+    if model.checkpoint.is_partial:
         return
-    by_suffixes = modules_by(model, lambda m: m.flawed_parts("missing") if m.parts else ())
+    by_suffixes = modules_by(model, lambda m: m.mismatched_parts("missing") if m.parts else ())
     for suffixes, modules in by_suffixes.items():
         names = names_of(modules)
-        fault = f"{names[0]} has no {wording.listing(suffixes, 'or')}{n_more(names)}"
+        fault = f"{names[0]} has no {wording.listing(suffixes, 'or')}{and_more(names)}"
         if f"{names[0]}.{suffixes[0]}" in (model.checkpoint.index or ()):
             fault += f", although {INDEX} lists it"
         if suffixes == ("weight_shape",):
@@ -74,12 +73,14 @@ def missing_tensor(subject: Subject) -> Iterator[Problem]:
             )
     if names := _codes_lost_elsewhere(model):
         yield Problem(
-            WRONG_NUMBERS, f"{names[0]} has scales but no weight{n_more(names)}. {UNCHECKED}", names
+            WRONG_NUMBERS,
+            f"{names[0]} has scales but no weight{and_more(names)}. {UNCHECKED}",
+            names,
         )
     elif names := [name for name in phantom_tensors(model) if not is_placed(model, name)]:
         yield Problem(
             WRONG_NUMBERS,
-            f"{INDEX} lists {names[0]}{n_more(names)}, but no file has it. {UNCHECKED}",
+            f"{INDEX} lists {names[0]}{and_more(names)}, but no file has it. {UNCHECKED}",
             names,
             readers=readers_of(model, names),
         )
@@ -110,7 +111,7 @@ def missing_module(subject: Subject) -> Iterator[Problem]:
     """
     model = subject.model
     architecture = model.architecture
-    if not architecture or not comparable_kinds(model) or is_partial(model.checkpoint):
+    if not architecture or not comparable_kinds(model) or model.checkpoint.is_partial:
         return
     absent = {m.name: m.slot for kind in model.kinds if not kind[0].parts for m in kind if m.slot}
     absent |= {n: slot for n, slot in architecture.vectors.items() if n not in model.tensors}
@@ -175,8 +176,8 @@ def missing_group_index(subject: Subject) -> Iterator[Problem]:
         for name in with_quirk(subject.model, Quirk.NO_GROUP_INDEX)
         if Quirk.NO_GROUP_INDEX not in subject.model.modules[name].declared.quirks
     ]
-    if names and not is_partial(subject.model.checkpoint):
-        message = f"{names[0]} has no g_idx{n_more(names)}. Some loaders refuse that."
+    if names and not subject.model.checkpoint.is_partial:
+        message = f"{names[0]} has no g_idx{and_more(names)}. Some loaders refuse that."
         yield Problem(REFUSED, message, names, (Reencode(),), readers=(OTHER_LOADERS,))
 
 
@@ -200,10 +201,10 @@ def missing_kv_scale(subject: Subject) -> Iterator[Problem]:
             spellings += f"{scale[0]}_proj.{scale}", f"{scale[0]}_proj.output_scale"
             if not any(prefix + spelling in model.tensors for spelling in spellings):
                 names.append(prefix + scale)
-    if names and not is_partial(model.checkpoint):
+    if names and not model.checkpoint.is_partial:
         yield Problem(
             WRONG_NUMBERS,
-            f"The config has a kv_cache_scheme, but {names[0]} is missing{n_more(names)}.",
+            f"The config has a kv_cache_scheme, but {names[0]} is missing{and_more(names)}.",
             names,
             (DropKvScheme(),),
         )
@@ -230,7 +231,7 @@ def missing_vision_tower(subject: Subject) -> Iterator[Problem]:
     is_wrapper = model.config.get("vision_config") and model.naming.multimodal
     if not is_wrapper or not comparable_kinds(model) or subject.base:
         return
-    if not _has_tower(model) and not is_partial(model.checkpoint):
+    if not _has_tower(model) and not model.checkpoint.is_partial:
         yield Problem(
             WRONG_NUMBERS,
             "The config has a vision_config, but no tensor belongs to a vision tower.",

@@ -7,13 +7,7 @@ from functools import cached_property
 
 from repack.engines.gpus import find_gpu
 from repack.engines.predict import predict
-from repack.engines.problem import (
-    NOT_KNOWN,
-    SUSPICIOUS,
-    WRONG_NUMBERS,
-    Consequence,
-    Problem,
-)
+from repack.engines.problem import NOT_KNOWN, SUSPICIOUS, WRONG_NUMBERS, Consequence, Problem
 from repack.validate.base_model import tokenizer_change
 from repack.validate.finding import Finding
 from repack.validate.probe.gate import RUINED_KL, Gate

@@ -7,9 +7,10 @@ import numpy as np
 
 from repack.engines.problem import OTHER_LOADERS, REFUSED, TRANSFORMERS, WRONG_NUMBERS, Problem
 from repack.model.rotations import find_rotations
-from repack.validate.modules import comparable_kinds, is_partial, n_more
+from repack.validate.modules import comparable_kinds
 from repack.validate.scan.results import ScanResults, value_rule
 from repack.validate.subject import Subject, header_rule
+from repack.wording import and_more
 
 REMEDY = "Take the matrices from a good copy, or quantize the model again."
 TOLERANCE = 1e-3
@@ -23,7 +24,7 @@ def rotation_missing(subject: Subject) -> Iterator[Problem]:
     `hadamard` matrix it computes itself, so that is only a warning.
     """
     model = subject.model
-    if not comparable_kinds(model) or is_partial(model.checkpoint):
+    if not comparable_kinds(model) or model.checkpoint.is_partial:
         return
     lacking = [each for each in find_rotations(model) if each.matrix is None]
     if random := [each for each in lacking if each.rotation.type != "hadamard"]:
@@ -32,7 +33,7 @@ def rotation_missing(subject: Subject) -> Iterator[Problem]:
         (module, rotation, size, _), names = lacking[0], [each.module for each in lacking]
         problem = Problem(
             WRONG_NUMBERS,
-            f"The config rotates the {rotation.location}s of {module}{n_more(names)}, and no "
+            f"The config rotates the {rotation.location}s of {module}{and_more(names)}, and no "
             f"{rotation.suffix} of [{size}, {size}] is stored.",
             list(dict.fromkeys(names)),
         )
@@ -51,7 +52,7 @@ def rotation_undeclared(subject: Subject) -> Iterator[Problem]:
     declared = {f"{each.module}.{each.rotation.suffix}" for each in find_rotations(model)}
     stored = filter(model.method.is_rotation_matrix, model.tensors)
     if names := [name for name in stored if name not in declared]:
-        message = f"{names[0]} is stored{n_more(names)}, and no rotation of the config uses it."
+        message = f"{names[0]} is stored{and_more(names)}, and no rotation of the config uses it."
         yield Problem(REFUSED, message, names)
 
 

@@ -18,11 +18,10 @@ from repack.engines.readers.shapes import SHAPES, misfits
 from repack.engines.readers.tables import ARGUMENTS, GRID, Arguments, registry_of
 from repack.engines.target import Target
 from repack.formats.methods.detect import describe_origin
+from repack.model.accepted import Accepted, must_be, respellings
 from repack.model.model import Model
 from repack.model.needs import Need
-from repack.model.tables import Accepted
 from repack.validate.edits import Path, edit_quantization
-from repack.validate.respelling import must_be, respellings
 from repack.validate.shapes import misfit_problems
 from repack.validate.subject import Subject, config_rule
 

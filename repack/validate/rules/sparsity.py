@@ -2,11 +2,7 @@
 
 from collections.abc import Iterator
 
-from repack.engines.problem import (
-    NOT_KNOWN,
-    WRONG_NUMBERS,
-    Problem,
-)
+from repack.engines.problem import NOT_KNOWN, WRONG_NUMBERS, Problem
 from repack.formats.spec import Quirk
 from repack.model.needs import Convert
 from repack.validate.modules import with_quirk

@@ -17,23 +17,23 @@ from repack.engines.problem import (
 )
 from repack.formats.reading import SCALE_SUFFIXES, Mismatch
 from repack.formats.spec import Quirk
-from repack.model.inventory import Blueprint
 from repack.model.model import Model
 from repack.model.module import Module
 from repack.model.names import flat_spelling, is_mangled
 from repack.model.needs import DropTensors, Reencode, Relabel, Resave
 from repack.model.settings import keys_of
+from repack.model.slots import Blueprint
 from repack.validate.modules import (
     comparable_kinds,
     is_all_zero,
     modules_by,
-    n_more,
     names_of,
     readers_of,
     unexpected_names,
     with_quirk,
 )
 from repack.validate.subject import Subject, header_rule
+from repack.wording import and_more
 
 UNKNOWN_NAME = r"There is no module or parameter named", r"KeyError: '[\w.]+'"
 
@@ -53,7 +53,7 @@ def misnamed_tensor(subject: Subject) -> Iterator[Problem]:
     architecture = model.architecture
     if not architecture and (names := list(filter(is_mangled, model.checkpoint.tensors))):
         yield Problem(
-            REFUSED, f"{names[0]} has a prefix that no loader looks for{n_more(names)}.", names
+            REFUSED, f"{names[0]} has a prefix that no loader looks for{and_more(names)}.", names
         )
     renamed = {name: right for name, right in model.renamed.items() if flat_spelling(right) != name}
     if not (renamed and architecture and comparable_kinds(model)):
@@ -63,7 +63,7 @@ def misnamed_tensor(subject: Subject) -> Iterator[Problem]:
         names = wrong or list(renamed)
         yield Problem(
             REFUSED,
-            f"{names[0]} should be {renamed[names[0]]}{n_more(names)}.",
+            f"{names[0]} should be {renamed[names[0]]}{and_more(names)}.",
             names,
             (Resave(),),
             readers=EVERY_READER if wrong else (OTHER_LOADERS,),
@@ -86,7 +86,7 @@ def vision_tower_names(subject: Subject) -> Iterator[Problem]:
         yield Problem(
             REFUSED,
             f"The engine looks for {model.renamed[names[0]]}, and refuses "
-            f"{names[0]}{n_more(names)}.",
+            f"{names[0]}{and_more(names)}.",
             needs=(Resave(), Relabel()) if model.method.raw else (Resave(),),
         )
 
@@ -100,18 +100,19 @@ def unexpected_tensor(subject: Subject) -> Iterator[Problem]:
     transformers' does, as in a tower, the verdict is `incomplete`.
     """
     model = subject.model
-    for suffixes, modules in modules_by(model, _stray_parts).items() if model.method.raw else ():
+    by_suffixes = modules_by(model, _unexpected_parts) if model.method.raw else {}
+    for suffixes, modules in by_suffixes.items():
         names = names_of(modules)
-        strays = {f"{m.name}.{s}": m.parts[s] for m in modules for s in suffixes}
+        unexpected = {f"{m.name}.{s}": m.parts[s] for m in modules for s in suffixes}
         is_idle = all(
-            n.endswith("_zero_point") and is_all_zero(model, t) for n, t in strays.items()
+            n.endswith("_zero_point") and is_all_zero(model, t) for n, t in unexpected.items()
         )
         yield Problem(
             REFUSED,
-            f"{names[0]} has {wording.listing(suffixes)}{n_more(names)}, which its scheme "
+            f"{names[0]} has {wording.listing(suffixes)}{and_more(names)}, which its scheme "
             f"({modules[0].declared}) does not use. The engine refuses it.",
             names,
-            (DropTensors(tuple(strays)),) if is_idle else (),
+            (DropTensors(tuple(unexpected)),) if is_idle else (),
             readers=readers_of(model, names),
         )
     by_certainty: dict[bool, list[str]] = defaultdict(list)
@@ -127,7 +128,7 @@ def unexpected_tensor(subject: Subject) -> Iterator[Problem]:
             yield Problem(
                 NOT_KNOWN, f"{fact} repack does not know what the engine does with it.", names
             )
-        elif model.architecture.model_class.strays.get("other") == "skipped":
+        elif model.architecture.model_class.unexpected.get("other") == "skipped":
             yield Problem(SUSPICIOUS, f"{fact} The engine skips it without an error.", names)
         else:
             yield Problem(REFUSED, f"{fact} The engine refuses unknown tensors.", names)
@@ -141,10 +142,10 @@ def _may_have_a_place(model: Model, name: str) -> bool:
     return bool(model_class.failure) or is_vendors or is_in_tower
 
 
-def _stray_parts(module: Module) -> tuple[str, ...]:
+def _unexpected_parts(module: Module) -> tuple[str, ...]:
     """In another format than the declared one they follow from the label, which a rule reports."""
     is_as_declared = module.spec and module.spec.encoding.format == module.declared.format
-    return module.flawed_parts("stray") if is_as_declared else ()
+    return module.mismatched_parts("unexpected") if is_as_declared else ()
 
 
 @header_rule(
@@ -169,8 +170,8 @@ def malformed_tensor(subject: Subject) -> Iterator[Problem]:
         )
         yield Problem(
             REFUSED,
-            f"{first.name}.{mismatch.suffix} is {found}{n_more(names)}. A {list(first.spec.shape)} "
-            f"weight in {first.spec.encoding} needs {expected}.",
+            f"{first.name}.{mismatch.suffix} is {found}{and_more(names)}. A "
+            f"{list(first.spec.shape)} weight in {first.spec.encoding} needs {expected}.",
             names,
             readers=readers_of(model, names),
         )
@@ -207,7 +208,7 @@ def scale_layout(subject: Subject) -> Iterator[Problem]:
             )
             yield Problem(
                 REFUSED,
-                f"{scales.name} is {list(scales.shape)}{n_more(names)}: {quirk} for a "
+                f"{scales.name} is {list(scales.shape)}{and_more(names)}: {quirk} for a "
                 f"{list(module.spec.shape)} weight in {module.spec.scheme}.",
                 names,
                 (Reencode(),),
@@ -240,12 +241,14 @@ def wrong_shape(subject: Subject) -> Iterator[Problem]:
     if names := list(faults):
         found, blueprint = faults[names[0]]
         wanted, formulas = blueprint.shape or (), blueprint.spec.shape or ()
+        if names[0] in model.modules and model.modules[names[0]].expected_shape != wanted:
+            wanted, formulas = wanted[::-1], formulas[::-1]  # a Conv1D is stored transposed
         wrong = (f for n, f in enumerate(formulas) if found[n : n + 1] != wanted[n : n + 1])
         stored_key = model.architecture.settings.stored_key
         keys = dict.fromkeys(stored_key(key) for formula in wrong for key in keys_of(formula))
         yield Problem(
             REFUSED,
-            f"{names[0]} is {list(found)}{n_more(names)}. From "
+            f"{names[0]} is {list(found)}{and_more(names)}. From "
             f"{wording.listing(keys) or 'the config'} it should be {list(wanted)}.",
             names,
             readers=readers_of(model, names),
@@ -276,5 +279,5 @@ def vector_dtype(subject: Subject) -> Iterator[Problem]:
     ]
     if names:
         yield Problem(
-            WRONG_NUMBERS, f"{names[0]} is {model.tensors[names[0]].dtype}{n_more(names)}.", names
+            WRONG_NUMBERS, f"{names[0]} is {model.tensors[names[0]].dtype}{and_more(names)}.", names
         )

@@ -15,7 +15,7 @@ from repack.engines.problem import (
     Problem,
 )
 from repack.engines.readers.tables import registry_of
-from repack.model.config_classes import VOCABULARIES
+from repack.model.config_classes import KNOWN_NAMES
 from repack.model.identify import text_config
 from repack.model.model import Model
 from repack.model.needs import EditJson
@@ -126,7 +126,7 @@ def tokenizer_class(subject: Subject) -> Iterator[Problem]:
 
 
 def _is_class(name: str, version: int) -> bool:
-    known = VOCABULARIES[str(version)].tokenizers
+    known = KNOWN_NAMES[str(version)].tokenizers
     is_alias = version >= 5 and name.endswith("TokenizerFast") and name[: -len("Fast")] in known
     return name in known or is_alias
 

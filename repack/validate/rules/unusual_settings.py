@@ -8,13 +8,7 @@ from repack.checkpoint.checkpoint import CONFIG
 from repack.checkpoint.json_file import Json
 from repack.engines.problem import NOT_KNOWN, REFUSED, Problem
 from repack.model.architecture import Architecture
-from repack.model.config_classes import (
-    CONFIG_CLASSES,
-    VOCABULARIES,
-    Section,
-    sections,
-    text_section,
-)
+from repack.model.config_classes import CONFIG_CLASSES, KNOWN_NAMES, Section, sections, text_section
 from repack.model.settings import keys_of
 from repack.validate.edits import edit_text_settings
 from repack.validate.subject import Subject, config_rule
@@ -88,7 +82,7 @@ def _is_known_type(name: object) -> bool:
 
 
 def _is_common(activation: str) -> bool:
-    return activation in VOCABULARIES["5"].activations
+    return activation in KNOWN_NAMES["5"].activations
 
 
 def _of_another_kind(section: Section) -> Iterator[str]:

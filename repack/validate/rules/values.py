@@ -6,12 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from repack.engines.problem import (
-    ENGINE,
-    SUSPICIOUS,
-    WRONG_NUMBERS,
-    Problem,
-)
+from repack.engines.problem import ENGINE, SUSPICIOUS, WRONG_NUMBERS, Problem
 from repack.errors import CheckpointError
 from repack.model.model import Model
 from repack.model.needs import Resave

@@ -4,11 +4,7 @@ from collections.abc import Iterator
 
 from repack import wording
 from repack.checkpoint.checkpoint import CONFIG
-from repack.engines.problem import (
-    TRANSFORMERS,
-    WRONG_NUMBERS,
-    Problem,
-)
+from repack.engines.problem import TRANSFORMERS, WRONG_NUMBERS, Problem
 from repack.formats.methods.method import KEY, LEGACY_KEY
 from repack.model.needs import EditJson
 from repack.validate.edits import edit_quantization, quantization_place

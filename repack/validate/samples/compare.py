@@ -40,7 +40,7 @@ def check_against_base(
     comparison, problems = _compare(model, base, progress)
 
     def add_findings(subject: Subject, outcome: Outcome) -> Outcome:
-        # What another rule has explained needs no second name, and the base settles doubts.
+        # What another rule has explained needs no second name, and the base settles what is unsure.
         explained = {name for f in outcome.errors if f.stage == "weights" for name in f.modules}
         news = (p for p in problems if not (p.modules and explained.issuperset(p.modules)))
         kept = tuple(
@@ -72,7 +72,7 @@ def _compare(model: Model, base: Model, progress: Progress) -> tuple[BaseCompari
     left_out |= diagnosis.set_aside | _unpaired(model, paired)
     left_out = {reason: names for reason, names in left_out.items() if names}
     for reason, names in left_out.items():
-        if reason.leaves_doubt:
+        if reason.is_incomplete:
             message, remedy = f"{reason.sentence(names)}.", _REMEDIES.get(reason)
             problems.append(Problem(NOT_KNOWN, message, names, code="not-compared", remedy=remedy))
     comparison = BaseComparison(

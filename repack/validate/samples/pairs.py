@@ -12,11 +12,11 @@ from repack.errors import CheckpointError, UnsupportedError
 from repack.formats.spec import Encoding
 from repack.model.architecture import Sizes
 from repack.model.axis_map import AxisMap
-from repack.model.inventory import Slot
 from repack.model.model import Model
 from repack.model.module import Module
 from repack.model.names import KV_SUFFIXES
 from repack.model.resize import grown_sizes, side_maps
+from repack.model.slots import Slot
 from repack.model.unstacking import unstacked
 from repack.validate.base_model import names_in_base
 from repack.wording import layer_of

@@ -22,7 +22,7 @@ class Reason(StrEnum):
     RATE_LIMIT = "sampling every expert would pass the Hub's rate limit"
 
     @property
-    def leaves_doubt(self) -> bool:
+    def is_incomplete(self) -> bool:
         """Whether they should have been, so that the check cannot pass."""
         return self not in (Reason.ROTATED, Reason.RETRAINED, Reason.OTHER_BASE, Reason.NOT_IN_BASE)
 
@@ -61,7 +61,7 @@ class BaseComparison:
         notes = [
             f"{reason.sentence(names)}: {wording.places(names)}."
             for reason, names in self.not_compared.items()
-            if not reason.leaves_doubt
+            if not reason.is_incomplete
         ]
         if self.is_trained_further:
             notes.append(

@@ -97,7 +97,7 @@ def scan_weights(subject: Subject, workers: Workers, *, checksums: bool = False)
 def _tasks(model: Model) -> Iterator[Chunk | Module]:
     for name, module in model.modules.items():
         if not module.reading.decodable or module.spec is None:
-            for suffix in sorted(module.parts.keys() - module.flawed_parts("dtype")):
+            for suffix in sorted(module.parts.keys() - module.mismatched_parts("dtype")):
                 yield from chunks(name, module.parts[suffix], None)
             continue
         yield from chunks(name, module.parts[FORMATS[module.spec.encoding.format].main], module)

@@ -13,15 +13,15 @@ from repack.formats.methods.detect import METHODS
 from repack.formats.methods.gptq import V1_ZERO_QUIRKS
 from repack.model import needs
 from repack.model.unstacking import unstacked
-from repack.rewrite.choices import Choices, apply_need
-from repack.rewrite.draft import Draft
 from repack.rewrite.pipeline import ModuleJob, module_job
+from repack.rewrite.planner.choices import Choices, apply_need
+from repack.rewrite.planner.draft import Draft
+from repack.rewrite.planner.search import Search
+from repack.rewrite.planner.source_index import SourceIndex
+from repack.rewrite.planner.steps import Step, lossy_steps, steps_of
 from repack.rewrite.repair import Repaired
 from repack.rewrite.request import FixRequest
-from repack.rewrite.search import Search
-from repack.rewrite.source_index import SourceIndex
 from repack.rewrite.stacking import NewStack, stacks_for_floats
-from repack.rewrite.steps import Step, lossy_steps, steps_of
 from repack.validate.finding import Finding
 
 _LOSSY_NEEDS = (needs.Densify, needs.DropKvScheme)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from repack.engines.layers import NOT_LINEAR
 from repack.model.architecture import Architecture
-from repack.model.inventory import TOWER, Blueprint
+from repack.model.slots import TOWER, Blueprint
 
 _GATES = ("in_proj_a", "in_proj_b", "in_proj_ba")
 """A gated delta net's: one row for each head, on which its whole state depends."""

@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 from repack import wording
 from repack.formats.reading import FORMATS
 from repack.formats.spec import Quirk, WeightSpec
-from repack.model.inventory import TOWER
-from repack.rewrite.draft import Draft
-from repack.rewrite.source_index import count_modules
+from repack.model.slots import TOWER
+from repack.rewrite.planner.draft import Draft
+from repack.rewrite.planner.source_index import count_modules
 
 _BLOCKS = {
     "expert_down": "each expert",

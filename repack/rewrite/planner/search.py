@@ -14,11 +14,11 @@ from repack.formats.methods.compressed_tensors import CompressedTensors
 from repack.formats.spec import round_up
 from repack.model import needs
 from repack.model.resize import side_maps
-from repack.rewrite.choices import Choices, apply_need
-from repack.rewrite.draft import Draft, make_draft
-from repack.rewrite.growth import DeadEndError, wider
-from repack.rewrite.source_index import SourceIndex
-from repack.rewrite.steps import lossy_steps
+from repack.rewrite.planner.choices import Choices, apply_need
+from repack.rewrite.planner.draft import Draft, make_draft
+from repack.rewrite.planner.growth import DeadEndError, wider
+from repack.rewrite.planner.source_index import SourceIndex
+from repack.rewrite.planner.steps import lossy_steps
 from repack.rewrite.transforms.pad import MixedScalesError
 
 MOST_DRAFTS = 600

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import yaml
 
+from repack.advice.options import Option
 from repack.errors import OutputError
-from repack.planning.options import Option
 
 
 def write_recipe(option: Option, path: Path) -> None:

@@ -6,8 +6,8 @@ from math import gcd, lcm
 from repack.engines.target import Target
 from repack.model import needs
 from repack.model.architecture import Sizes
-from repack.rewrite.growth import head_options, wider
-from repack.rewrite.source_index import SourceIndex
+from repack.rewrite.planner.growth import head_options, wider
+from repack.rewrite.planner.source_index import SourceIndex
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from repack.errors import CheckpointError
 from repack.formats.spec import round_up
 from repack.model.architecture import Architecture, Sizes
 from repack.model.axes import KV_HEADS, Heads
-from repack.model.inventory import Blueprint, Slot
 from repack.model.resize import head_counts, side_maps, with_heads
 from repack.model.settings import UntracedError
-from repack.rewrite.source_index import SourceIndex
+from repack.model.slots import Blueprint, Slot
+from repack.rewrite.planner.source_index import SourceIndex
 
 HEAD_OPTIONS = 12
 

@@ -14,10 +14,10 @@ from repack.formats.reading import FORMATS, Reading
 from repack.formats.spec import WeightSpec
 from repack.model.model import Model
 from repack.model.module import Module
-from repack.rewrite.choices import Choices
-from repack.rewrite.config import needs_new_labels, output_config
 from repack.rewrite.pipeline import module_job
-from repack.rewrite.source_index import SourceIndex, count_modules, stored_bytes
+from repack.rewrite.planner.choices import Choices
+from repack.rewrite.planner.config import needs_new_labels, output_config
+from repack.rewrite.planner.source_index import SourceIndex, count_modules, stored_bytes
 from repack.rewrite.stacking import can_stack
 
 

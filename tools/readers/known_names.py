@@ -30,7 +30,7 @@ def required_keys(rope_type: str) -> list[str]:
 
 def main() -> None:
     layer_types = configuration_utils.ALLOWED_LAYER_TYPES
-    vocabulary = {
+    known_names = {
         "activations": ACT2FN,
         "dtypes": [name for name, value in vars(torch).items() if isinstance(value, torch.dtype)],
         "layer_types": [
@@ -41,7 +41,7 @@ def main() -> None:
         "tokenizers": filter(re.compile(r"Tokenizer(Fast)?$|Backend$").search, dir(transformers)),
     }
     rope_keys = {name: required_keys(name) for name in ("default", *ROPE_INIT_FUNCTIONS)}
-    print(json.dumps({k: sorted({*v}) for k, v in vocabulary.items()} | {"rope_keys": rope_keys}))
+    print(json.dumps({k: sorted({*v}) for k, v in known_names.items()} | {"rope_keys": rope_keys}))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
+from repack.advice.ignore import always_ignored, entries_for
+from repack.advice.schemes import CANDIDATES, Candidate
 from repack.checkpoint.checkpoint import CONFIG, read_checkpoint
 from repack.checkpoint.json_file import Json, dump_json
 from repack.checkpoint.store import MemoryStore
@@ -19,11 +21,9 @@ from repack.engines.target import Target
 from repack.errors import CheckpointError, FixRefusedError, UnsupportedError
 from repack.formats.methods.method import KEY
 from repack.model.model import Model, read_model
-from repack.planning.ignore import always_ignored, entries_for
-from repack.planning.schemes import CANDIDATES, Candidate
-from repack.rewrite.config import without_quantization
 from repack.rewrite.offer import repair_from_headers
-from repack.rewrite.plan import Plan, make_plan
+from repack.rewrite.planner.config import without_quantization
+from repack.rewrite.planner.plan import Plan, make_plan
 from repack.rewrite.request import parse_request
 from repack.validate.finding import Finding
 from repack.validate.fleet import Outcomes

@@ -14,8 +14,8 @@ from repack.model.model import Model
 from repack.model.module import Module
 from repack.model.names import flat_spelling
 from repack.model.settings import with_settings
-from repack.rewrite.choices import Choices
-from repack.rewrite.source_index import SourceIndex
+from repack.rewrite.planner.choices import Choices
+from repack.rewrite.planner.source_index import SourceIndex
 
 
 def output_config(
