@@ -9,9 +9,9 @@ from safetensors.numpy import save
 import repack
 from repack.checkpoint import remote_calls
 from tests.support.command import run
+from tests.support.editing import edit_tensors
 from tests.support.hub_models import BROKEN, HEALTHY, SHARDED, without
 from tests.support.loopback import Answer
-from tests.support.paths import CHECKPOINTS
 from tests.support.stand_in_hub import TOKEN
 
 NAME = "acme/model"
@@ -356,8 +356,10 @@ def test_a_missing_or_stale_card_is_pointed_out(hub, folder, tmp_path):
     assert "the repo keeps its own" in advice()
 
 
-def test_the_gate_stops_an_upload(hub, folder):
-    base = CHECKPOINTS / "ct-w8a16-channel"
+def test_the_gate_stops_an_upload(hub, folder, tmp_path):
+    base = repack.fix(folder, tmp_path / "base", format="dense").out
+    with edit_tensors(base) as tensors:
+        tensors["model.norm.weight"] *= 1.05
     result = repack.upload(folder, NAME, base=base, max_kl=1e-6, device="cpu")
     assert any("over --max-kl" in finding.message for finding in result.report.findings)
     assert not result.uploaded and NAME not in hub.repos
