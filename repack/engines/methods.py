@@ -1,7 +1,7 @@
 """Where the engines' code for one `quant_method` differs from their code for the others.
 
-This is the only place outside `formats` that names a method. One that has no row here gets its
-formats' usual kernels in the releases whose profile has it, and no verdict in the others.
+A method that has no row here gets its formats' usual kernels in the releases whose profile has it,
+and no verdict in the others.
 """
 
 from collections.abc import Mapping

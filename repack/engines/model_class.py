@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from repack import wording
 from repack.checkpoint.checkpoint import CONFIG
-from repack.engines.class_loader import turned_stacks, unrecognised_names, untied_head
+from repack.engines.class_loader import turned_stacks, untied_head
 from repack.engines.features import SKIPS_SHARED_KV_LAYERS, TRANSFORMERS_BACKEND
+from repack.engines.module_lists import unrecognised_names
 from repack.engines.problem import NOT_KNOWN, REFUSED, SUSPICIOUS, WRONG_NUMBERS, Problem
 from repack.engines.readers.tables import registry_of
 from repack.engines.releases import Release, newest, reads_head_dim

@@ -8,7 +8,7 @@ from repack.engines import features
 from repack.engines.kernels.sharded_layer import TO_COMPRESSED_TENSORS, TO_DENSE
 from repack.engines.layers import Layer, absent_parts, are_alike
 from repack.engines.methods import handling_of
-from repack.engines.problem import NOT_KNOWN, REFUSED, Problem
+from repack.engines.problem import NOT_KNOWN, REFUSED, WRONG_NUMBERS, Problem
 from repack.engines.profiles.profile import IGNORED_PARTS, NAMED_PARTS, NAMED_TARGETS, Row
 from repack.engines.target import Target
 from repack.errors import CheckpointError
@@ -175,6 +175,38 @@ def _fused_as_stored(module: Module) -> str:
     if is_routed:
         return f"{block}.experts"
     return f"{module.name.rpartition('.')[0]}.{module.fused_name.rpartition('.')[2]}"
+
+
+def unrecognised_names(model: Model) -> Iterator[Problem]:
+    """vLLM renames the entries of compressed-tensors' ignore list, and not always to its own."""
+    kinds = model.kinds if model.method.config_groups else ()
+    if misread := [module.name for kind in kinds if _is_misread(model, kind[0]) for module in kind]:
+        yield Problem(
+            WRONG_NUMBERS,
+            f"The config ignores {misread[0]} by a name that vLLM's class does not know it by. "
+            "vLLM builds it quantized, and leaves its scales unset.",
+            misread,
+            code="misread-config",
+            cures=(Relabel(),),
+        )
+
+
+def _is_misread(model: Model, module: Module) -> bool:
+    slot = module.slot
+    placement = slot.blueprint.spec.placement if slot else None
+    if not (slot and placement) or placement.split == "experts":
+        return False
+    if slot.blueprint.module_class != "Linear" or module.declared.weights:
+        return False
+    method, block = model.method, slot.fused_name.rpartition(".")[0]
+    asked = f"{block}.{module.name.rpartition('.')[2]}" if placement.members else slot.fused_name
+    heeded = slot.other_names(module.name) | {module.name: slot.blueprint.spec.ignorable}
+    names = (*model.naming.spellings(module.name), *heeded, asked, slot.fused_name)
+    patterns = (e for each in method.ignore_lists.values() for e in each if e.startswith("re:"))
+    with suppress(CheckpointError):  # a pattern that runs out of time is judged elsewhere
+        built = method.encoding_of([name for name in names if heeded.get(name, True)], "Linear")
+        return bool(built.weights) and not any(method.entry_covers(p, asked) for p in patterns)
+    return False
 
 
 def unlisted_parts(model: Model, layers: list[Layer]) -> Iterator[Problem]:

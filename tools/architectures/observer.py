@@ -208,11 +208,8 @@ def answer(request):
 
 
 def main():
-    import torch
-
     answers = os.fdopen(os.dup(1), "w")
     vllm_host.pretend(f"sm_{sys.argv[1]}", int(sys.argv[1]), has_toolkit=False)
-    torch.accelerator.empty_cache = lambda: None
     watch_quantization()
     answer(WARM_UP)
     # Some classes leave settings behind that change how later ones are built.

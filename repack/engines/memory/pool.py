@@ -69,9 +69,8 @@ def plan_pool(architecture: Architecture, target: Target, widths: Widths) -> Poo
     sizes = token_bytes, state_bytes, max((layer.values for layer in layers), default=0)
     if len({(layer.reach, layer.tokens) for layer in layers}) == 1:
         group = CacheGroup(layers[0].reach, BLOCK_TOKENS, layers[0].tokens)
-        group = (
-            group if token_bytes else CacheGroup("whole", limits.ROWS)
-        )  # a state, and nothing else
+        if not token_bytes:  # a state, and nothing else
+            group = CacheGroup("whole", limits.ROWS)
         return Pool((group,), token_bytes * BLOCK_TOKENS + state_bytes, *sizes)
     if not layers:
         return None
