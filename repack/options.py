@@ -19,6 +19,13 @@ def _together(*decorators: Decorator) -> Decorator:
     return lambda command: functools.reduce(lambda c, wrap: wrap(c), reversed(decorators), command)
 
 
+def token_count(typed: int | str) -> int:
+    """As vLLM takes it: `32k` is 32,000, and `32K` is 32,768."""
+    text = str(typed)
+    unit = {"k": 1000, "K": 1024}.get(text[-1:])
+    return int(text[:-1]) * unit if unit else int(text)
+
+
 revision = click.option("--revision", help="Branch, tag or commit of a Hub id.")
 base = click.option("--base", metavar="MODEL", help="The model before it was quantized.")
 base_or_auto = click.option(
@@ -86,7 +93,9 @@ engine = _together(
     click.option(
         "--trust-remote-code", is_flag=True, help="The engine may run the checkpoint's code."
     ),
-    click.option("--max-model-len", type=int, metavar="N", help="The context that must fit."),
+    click.option(
+        "--max-model-len", type=token_count, metavar="N", help="The context that must fit."
+    ),
     click.option(
         "--kv-cache-dtype",
         type=click.Choice(["auto", "fp8"]),

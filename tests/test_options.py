@@ -82,3 +82,13 @@ def test_fix_says_that_it_does_not_quantize(tmp_path):
     floats = repack.fix(HEALTHY, tmp_path / "floats", format="dense").out
     result = repack.fix(floats, tmp_path / "out", format="compressed-tensors")
     assert any("floats, and stay so" in note for note in result.to_dict()["notes"])
+
+
+@pytest.mark.parametrize(("typed", "tokens"), [("512", 512), ("32k", 32_000), ("32K", 32_768)])
+def test_a_context_may_be_given_in_thousands(typed, tokens):
+    result = run("check", HEALTHY, *HEADERS, "--max-model-len", typed, "--json")
+    assert json.loads(result.stdout)["target"]["max_model_len"] == tokens
+
+
+def test_an_environments_folder_is_not_its_python(tmp_path):
+    assert "bin/python" in run("check", HEALTHY, "--engine-python", tmp_path).stderr

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 from functools import cache
+from pathlib import Path
 
 from repack import wording
 from repack.engines.releases import TITLES, Release, parse_release
@@ -42,6 +43,7 @@ def _versions(python: str) -> dict[str, str]:
         )
         return dict(json.loads(reply.stdout.splitlines()[-1]))
     except OSError as error:
-        raise UsageError(f"--engine-python: {python}: {error.strerror}") from None
+        cause = "it is a folder. Name its bin/python" if Path(python).is_dir() else error.strerror
+        raise UsageError(f"--engine-python: {python}: {cause}") from None
     except (subprocess.SubprocessError, IndexError, TypeError, ValueError):
         raise UsageError(f"--engine-python: {python} is not a working Python") from None
