@@ -1,6 +1,7 @@
 """Command-line options that several commands share. Each is named as in the API."""
 
 import functools
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,9 +22,9 @@ def _together(*decorators: Decorator) -> Decorator:
 
 def token_count(typed: int | str) -> int:
     """As vLLM takes it: `32k` is 32,000, and `32K` is 32,768."""
-    text = str(typed)
-    unit = {"k": 1000, "K": 1024}.get(text[-1:])
-    return int(text[:-1]) * unit if unit else int(text)
+    if not (found := re.fullmatch(r"(\d{1,12})([kK]?)", str(typed))):
+        raise ValueError("it must be a number of tokens, such as 8192 or 32k")
+    return int(found[1]) * {"": 1, "k": 1000, "K": 1024}[found[2]]
 
 
 revision = click.option("--revision", help="Branch, tag or commit of a Hub id.")
