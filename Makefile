@@ -16,7 +16,7 @@ demo: $(VENV)/.installed
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m tools.demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --every-rule
 
 lowest:
 	$(PYTHON) -m venv --clear $(LOWEST_VENV)

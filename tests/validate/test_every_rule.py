@@ -1,4 +1,4 @@
-"""Every rule has a case that raises it. These are the ones that no other topic's tests have."""
+"""Cases for the rules that no other topic's tests raise. `make test` fails if one has none."""
 
 import shutil
 
@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import repack
-from repack.validate.catalog import all_rules
 from tests.support import geometries as real
 from tests.support.editing import copy_checkpoint, edit_json, edit_tensors
 from tests.support.families import family_config, wrapper_config
@@ -49,11 +48,6 @@ PLANS = {
 
 def codes(folder, **target):
     return {finding.code for finding in repack.check(folder, depth="weights", **target).findings}
-
-
-def test_every_rule_is_named_by_a_test():
-    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
-    assert [rule.code for rule in all_rules() if f'"{rule.code}"' not in tests] == []
 
 
 @pytest.mark.parametrize("code", PLANS)
