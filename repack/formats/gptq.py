@@ -50,10 +50,12 @@ class Gptq(Format):
             scheme = replace(scheme, type="int", symmetric=False, act_order="g_idx" in parts)
             declared = Encoding(cls.name, scheme, quirks=frozenset({Quirk.UNLABELLED}))
         assert declared.weights
-        height, rows = matrix_shape(parts["qweight"])
+        (height, rows), stated_bits = matrix_shape(parts["qweight"]), declared.weights.bits
         zero_words = matrix_shape(parts["qzeros"])[1] if "qzeros" in parts else None
-        fitting = (bits for bits in WIDTHS if word_count(rows, bits) == zero_words)
-        bits = next(fitting, declared.weights.bits)
+        # A few outputs fill as many words in several widths, so the stated one goes first.
+        widths = sorted(WIDTHS, key=lambda bits: bits != stated_bits)
+        fitting = (bits for bits in widths if word_count(rows, bits) == zero_words)
+        bits = next(fitting, stated_bits)
         columns = height * WORD_BITS // bits
         if expected and word_count(expected[1], bits) == height:
             columns = expected[1]

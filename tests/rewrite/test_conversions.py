@@ -9,6 +9,7 @@ import transformers
 import repack
 from tests.support.files import config_of, producers_hashes, weight_hash
 from tests.support.paths import CHECKPOINT_NAMES, CHECKPOINTS
+from tests.support.synthetic import llama, write_checkpoint
 from tests.support.versions import from_compressed_tensors
 
 LOST_ZERO_POINTS = "autogptq-w4-zero-wrap"
@@ -31,6 +32,15 @@ def test_every_format_converts_to_compressed_tensors(name, tmp_path):
     assert result.exact
     assert_producers_hashes(name, tmp_path / "out")
     assert "sparsity_config" not in {k for k, v in labels(tmp_path / "out").items() if v}
+
+
+@pytest.mark.parametrize("outputs", [8, 16])
+def test_a_gptq_module_with_few_outputs_keeps_its_width(outputs, tmp_path):
+    config = llama(num_attention_heads=16, num_key_value_heads=1, head_dim=outputs)
+    source = write_checkpoint(tmp_path / "m", config, "w4a16")
+    out = repack.fix(source, tmp_path / "out", format="gptq", gpu="a100").out
+    module = "model.layers.0.self_attn.k_proj"
+    assert np.array_equal(*(repack.load(each).dequantize(module) for each in (source, out)))
 
 
 def labels(folder):
