@@ -30,6 +30,7 @@ _GENERATORS: dict[Any, Any] = {
         modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     ),
     transformers.AutoModelForCausalLM: modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    transformers.AutoModelForMultimodalLM: modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
 }
 
 # We apply quantization ourselves, and the rest can name code to download and run.

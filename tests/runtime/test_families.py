@@ -7,7 +7,14 @@ import repack
 from repack.runtime.generation import generate
 from repack.runtime.runtime import open_runtime
 from tests.support.architectures import CASES
-from tests.support.networks import CPU, save_network, some_ids, streamed_logits, take_experts_apart
+from tests.support.networks import (
+    CPU,
+    TEXT,
+    save_network,
+    some_ids,
+    streamed_logits,
+    take_experts_apart,
+)
 
 TODAYS = ["qwen3_5_moe", "gemma4", "nemotron_h", "deepseek_v4", "glm_moe_dsa", "kimi_linear"]
 
@@ -38,6 +45,12 @@ def test_experts_that_a_quantizer_took_apart(model_type, tmp_path):
     take_experts_apart(tmp_path)
     assert not repack.load(tmp_path).stacks
     assert_same_logits(tmp_path, network)
+
+
+def test_the_text_model_of_an_audio_model(tmp_path):
+    encoder = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2}
+    settings = {"text_config": TEXT | {"model_type": "qwen2"}, "audio_config": encoder}
+    assert_same_logits(tmp_path, save_network(tmp_path, "qwen2_audio", **settings))
 
 
 @pytest.mark.parametrize("model_type", TODAYS)

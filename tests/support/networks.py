@@ -30,8 +30,8 @@ TEXT = {
 def save_network(folder, model_type, **settings):
     """Returns the model that was saved, in float32."""
     config = transformers.AutoConfig.for_model(model_type, **settings)
-    is_multimodal = "vision_config" in settings
-    auto = "AutoModelForImageTextToText" if is_multimodal else "AutoModelForCausalLM"
+    is_multimodal = "text_config" in settings
+    auto = "AutoModelForMultimodalLM" if is_multimodal else "AutoModelForCausalLM"
     torch.manual_seed(0)
     network = getattr(transformers, auto).from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
