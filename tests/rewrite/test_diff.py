@@ -146,6 +146,14 @@ def test_it_is_the_same_just_when_transformers_logits_are(model_type, first, sec
     assert repack.diff(a, b).same == torch.equal(logits(a), logits(b))
 
 
+def test_a_config_that_declares_absent_biases_is_not_the_same(tmp_path):
+    a = write_checkpoint(tmp_path / "a", llama())
+    b = shutil.copytree(a, tmp_path / "b")
+    with edit_json(b / "config.json") as config:
+        config["attention_bias"] = True
+    assert [*repack.diff(a, b).settings] == ["attention_bias"]
+
+
 def reverse_vocabulary(tokenizer):
     vocabulary = tokenizer["model"]["vocab"]
     tokens = list(vocabulary)[8:]

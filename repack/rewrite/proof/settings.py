@@ -56,6 +56,8 @@ def _shown_sizes(model: Model, config: Json) -> set[str]:
     keys, axes = {*architecture.model_class.padding}, architecture.axes
     keys |= {axes.kv_heads_key} if axes.heads_key in keys else set()
     keys |= set() if _has_unread_bias(model) else {*architecture.bias_flags}
+    if _lacks_a_bias(model):
+        keys -= {flag for flag in architecture.bias_flags if architecture.settings.get(flag)}
     stated = architecture.settings.reading(config)
     return keys - {key for key, shown in model.corrections.items() if stated.get(key) != shown}
 
@@ -72,6 +74,12 @@ def _has_unread_bias(model: Model) -> bool:
     unread = model.tensors.keys() - model.architecture.vectors.keys()
     owners = ((name, model.modules.get(name.removesuffix(".bias"))) for name in unread)
     return any(module and module.slot and model.tensors[n].array().any() for n, module in owners)
+
+
+def _lacks_a_bias(model: Model) -> bool:
+    assert model.architecture
+    absent = model.architecture.vectors.keys() - model.tensors.keys()
+    return any(name.removesuffix(".bias") in model.modules for name in absent)
 
 
 def flattened(config: Json, prefix: str = "") -> Json:
