@@ -1,19 +1,18 @@
 """What a finding asks of `fix`. Rules state needs, and the planner turns them into steps."""
 
-from dataclasses import dataclass
 from typing import Literal, get_args
+
+from msgspec import Struct
 
 OutputMethod = Literal["compressed-tensors", "gptq", "awq", "dense"]
 OUTPUT_METHODS: tuple[OutputMethod, ...] = get_args(OutputMethod)
 
 
-@dataclass(frozen=True)
-class Resave:
+class Resave(Struct, frozen=True):
     """Write the checkpoint out as it was read: its files, index, tensor names and sizes."""
 
 
-@dataclass(frozen=True)
-class EditJson:
+class EditJson(Struct, frozen=True):
     """Set or delete one value in a JSON file. The source is then read as if it said so."""
 
     file: str
@@ -22,95 +21,80 @@ class EditJson:
     delete: bool = False
 
 
-@dataclass(frozen=True)
-class CopyFile:
+class CopyFile(Struct, frozen=True):
     """Take a side file from the base model."""
 
     name: str
 
 
-@dataclass(frozen=True)
-class CopyTensors:
+class CopyTensors(Struct, frozen=True):
     """Take tensors that are not quantized from the base model."""
 
     names: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class DropTensors:
+class DropTensors(Struct, frozen=True):
     """Leave out tensors that are known to change nothing."""
 
     names: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class RecoverConfig:
+class RecoverConfig(Struct, frozen=True):
     """Rebuild a lost quantization config from a recipe, a side config or the base model."""
 
 
-@dataclass(frozen=True)
-class Relabel:
+class Relabel(Struct, frozen=True):
     """Write a new quantization config that describes the tensors, and no sparsity."""
 
 
-@dataclass(frozen=True)
-class Reencode:
+class Reencode(Struct, frozen=True):
     """Store every module that has a quirk the way its format is written today."""
 
 
-@dataclass(frozen=True)
-class Convert:
+class Convert(Struct, frozen=True):
     """Store the weights under another quantization method."""
 
     method: OutputMethod
 
 
-@dataclass(frozen=True)
-class Align:
+class Align(Struct, frozen=True):
     """The setting at this dotted path, a width or a number of heads, must be a multiple."""
 
     key: str
     multiple: int
 
 
-@dataclass(frozen=True)
-class SplitHeads:
+class SplitHeads(Struct, frozen=True):
     """Attention heads and KV heads must share out among `tp` ranks."""
 
     tp: int
 
 
-@dataclass(frozen=True)
-class Regroup:
+class Regroup(Struct, frozen=True):
     """Repeat scales so that each covers at most `size` inputs."""
 
     size: int
 
 
-@dataclass(frozen=True)
-class ChannelScales:
+class ChannelScales(Struct, frozen=True):
     """Repeat per-tensor scales for each output."""
 
 
-@dataclass(frozen=True)
-class MatchFusedParts:
+class MatchFusedParts(Struct, frozen=True):
     """Widen the integer codes and repeat the scales of modules that are fused, until they agree."""
 
 
-@dataclass(frozen=True)
-class OrderColumns:
+class OrderColumns(Struct, frozen=True):
     """Do without act-order."""
 
 
-@dataclass(frozen=True)
-class Densify:
+class Densify(Struct, frozen=True):
     """Store these modules as floats, which rounds them."""
 
     modules: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class DropKvScheme:
+class DropKvScheme(Struct, frozen=True):
     """Remove the KV-cache scheme and its scales, which loses their calibration."""
 
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from msgspec import Struct
+
 from repack import wording
 from repack.validate.finding import Finding
 from repack.version import __version__
@@ -23,34 +25,29 @@ class Toned(NamedTuple):
     tone: Tone = "plain"
 
 
-@dataclass(frozen=True)
-class Facts:
+class Facts(Struct, frozen=True):
     rows: Sequence[tuple[str, str]]
     title: str = ""
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(Struct, frozen=True):
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[Toned]]
     footnotes: Sequence[str] = ()
 
 
-@dataclass(frozen=True)
-class Paragraphs:
+class Paragraphs(Struct, frozen=True):
     title: str
     texts: Sequence[str]
 
 
-@dataclass(frozen=True)
-class Bullets:
+class Bullets(Struct, frozen=True):
     title: str
     items: Sequence[str]
 
 
-@dataclass(frozen=True)
-class Plot:
+class Plot(Struct, frozen=True):
     """Lines of a value by layer. Only HTML shows it."""
 
     title: str
