@@ -1,12 +1,18 @@
 """Ways of saving a model that transformers reads, and that vLLM's class for it was seen not to."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from repack.checkpoint.checkpoint import CONFIG
-from repack.engines.problem import NOT_KNOWN, REFUSED, Problem, merge
+from repack.engines.kernels.sharded_layer import TO_COMPRESSED_TENSORS
+from repack.engines.methods import handling_of
+from repack.engines.problem import NOT_KNOWN, REFUSED, WRONG_NUMBERS, Problem, merge
+from repack.errors import CheckpointError
 from repack.model.architecture import Architecture
 from repack.model.model import Model
-from repack.model.needs import EditJson
+from repack.model.module import Module
+from repack.model.needs import EditJson, Relabel
+from repack.model.slots import TOWER
 
 _TIE = "tie_word_embeddings"
 
@@ -47,3 +53,62 @@ def turned_stacks(model: Model) -> list[Problem]:
                 )
             )
     return merge(problems)
+
+
+def split_stacks(model: Model) -> Iterator[Problem]:
+    """`STACK.E` is repack's name for an expert of a stack, and no loader's."""
+    kinds = (kind for kind in model.kinds if kind[0].is_stacked and not kind[0].stack)
+    if names := [module.name for kind in kinds for module in kind if module.parts]:
+        message = f"The engine wants {names[0].rpartition('.')[0]} as one tensor for all experts."
+        yield Problem(REFUSED, message, names, code="class-fault")
+
+
+def unrecognised_names(model: Model) -> Iterator[Problem]:
+    """vLLM renames the modules that a config lists, and not always to its own names for them."""
+    kinds = [kind for kind in model.kinds if model.method.raw and _is_misread(model, kind[0])]
+    modules = [module for kind in kinds for module in kind]
+    if floats := [module for module in modules if not module.declared.weights]:
+        # Names were observed under compressed-tensors, and some towers have others elsewhere.
+        is_seen = model.method.config_groups or any(m.slot and m.slot.role != TOWER for m in floats)
+        yield Problem(
+            WRONG_NUMBERS if is_seen else NOT_KNOWN,
+            f"The config does not leave {floats[0].name} out by a name that vLLM's class is seen "
+            "to know it by. Built quantized, it stops the loading or has its scales left unset.",
+            [module.name for module in floats],
+            code="misread-config",
+            cures=(Relabel(), TO_COMPRESSED_TENSORS),
+        )
+    if quantized := [module.name for module in modules if module.declared.weights]:
+        yield Problem(
+            REFUSED,
+            f"vLLM's class has another name for {quantized[0]}, under which it finds no scheme. "
+            "It builds the module as floats, and stops while loading it.",
+            quantized,
+            code="misread-config",
+            cures=(Relabel(), TO_COMPRESSED_TENSORS),
+        )
+
+
+def _is_misread(model: Model, module: Module) -> bool:
+    slot, method = module.slot, model.method
+    placement = slot.blueprint.spec.placement if slot else None
+    if not (slot and placement) or slot.is_draft or slot.blueprint.module_class != "Linear":
+        return False
+    if placement.split == "experts":
+        return False
+    is_known, is_quantized = slot.blueprint.spec.ignorable, bool(module.declared.weights)
+    if method.skips_float_modules and not method.raw.get(method.module_list_key):
+        return not is_known and is_quantized != handling_of(method).infers_floats
+    if is_known and (is_quantized or (method.module_list_key and slot.blueprint.is_text)):
+        return False  # what is left to go wrong with these is found for every release
+    block = slot.fused_name.rpartition(".")[0]
+    asked = f"{block}.{module.name.rpartition('.')[2]}" if placement.members else slot.fused_name
+    spellings = dict.fromkeys(model.naming.spellings(module.name), is_known)
+    heeded = spellings | {asked: True, slot.fused_name: True} | slot.other_names(module.name)
+    heeded[module.name] = is_known
+    patterns = (e for each in method.ignore_lists.values() for e in each if e not in heeded)
+    with suppress(CheckpointError):  # a pattern that runs out of time is judged elsewhere
+        built = method.encoding_of([name for name in heeded if heeded[name]] or [""], "Linear")
+        is_spared = not built.weights or any(method.entry_covers(p, asked) for p in patterns)
+        return is_quantized == is_spared
+    return False

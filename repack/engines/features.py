@@ -126,6 +126,7 @@ MODELOPT_FP8_WEIGHT_ONLY = Span(first=(0, 36, 0))
 # Other producers
 AUTO_ROUND = Span(first=(0, 9, 0))
 AUTO_ROUND_ANY_BITS = Span(first=(0, 30, 0))
+AUTO_ROUND_EXPERTS_AS_ONE = Span(first=(0, 25, 0))
 QUARK_FP8 = Span(first=(0, 7, 0))
 QUARK_MXFP4 = Span(first=(0, 9, 0))
 QUARK_MXFP4_KERNELS = Span(first=(0, 27, 0))

@@ -11,10 +11,12 @@ from repack.engines.methods import handling_of
 from repack.engines.problem import REFUSED, Problem
 from repack.engines.readers.registry import embedding_match
 from repack.engines.releases import Release
+from repack.engines.sharding import counts_of
 from repack.engines.target import Target
-from repack.formats.reading import Reading
+from repack.formats.reading import FORMATS, Reading
 from repack.formats.spec import Quirk
 from repack.model.model import Model
+from repack.model.module import Module
 from repack.model.needs import Densify, EditJson, MatchFusedParts, Need, Reencode, Regroup
 
 _DIALECTS = {
@@ -33,6 +35,8 @@ def loading_problems(model: Model, layers: list[Layer], target: Target) -> Itera
             yield _mixed_fusion(layer)
         if layer.role in ("embedding", "head", *ROUTERS) or layer.is_built_as_floats:
             yield from _unquantizable(model, layer, target)
+        if layer.role == "in" and target.tp > 1:
+            yield from _copied_groups(model, layer, target.tp)
     yield from _stored_layouts(model)
     yield from _dialects(model)
     yield from _modelopt_stacks(model)
@@ -86,6 +90,8 @@ def _unquantizable(model: Model, layer: Layer, target: Target) -> Iterator[Probl
         is_built = is_built or (model.checkpoint.config_only and model.method.skips_float_modules)
     elif layer.role == "head":
         is_built = release.has(handling_of(model.method).quantized_head)
+        is_in_blocks = bool(layer.encoding.weights and layer.encoding.weights.block_rows > 1)
+        is_built &= _is_targeted(model, model.modules[quantized[0]]) and not is_in_blocks
     else:
         is_packed = layer.encoding.format == "pack-quantized"
         match = embedding_match(model.config, release)
@@ -104,6 +110,30 @@ def _unquantizable(model: Model, layer: Layer, target: Target) -> Iterator[Probl
         yield Problem(
             REFUSED, message, quantized, code="unquantizable-module", cures=(Densify(quantized),)
         )
+
+
+def _copied_groups(model: Model, layer: Layer, tp: int) -> Iterator[Problem]:
+    """A Mamba mixer with one group copies it to every rank, by a loader that knows few tensors."""
+    architecture, scheme = model.architecture, layer.encoding.weights
+    if not (architecture and scheme):
+        return
+    counts = (count for each in layer.blueprints for count in counts_of(each, architecture))
+    key = next((c.key for c in counts if c.sharing == "single" and c.value == 1), None)
+    if key and (FORMATS[layer.encoding.format].main != "weight" or scheme.block_rows > 1):
+        message = (
+            f"{key} is 1, so the engine copies a part of these modules to all {tp} ranks. It can "
+            "do that only to a tensor called weight and to scales for each of its rows, and stops "
+            "while loading these."
+        )
+        cures = (Densify(layer.names),)
+        yield Problem(REFUSED, message, layer.names, code="unquantizable-module", cures=cures)
+
+
+def _is_targeted(model: Model, head: Module) -> bool:
+    """vLLM calls every head lm_head, and does not rename all others in a config's targets."""
+    if not (model.method.config_groups and head.slot) or head.slot.blueprint.spec.ignorable:
+        return True
+    return bool(model.method.encoding_of([head.fused_name], "Head").weights)
 
 
 def _packed_embedding(

@@ -36,6 +36,12 @@ class Handling:
     lists_experts_whole: bool = False
     """The list of modules is asked about a layer's experts as one, by their fused name."""
 
+    overrides_experts_whole: Span = NO_RELEASE
+    """So are the settings of single modules. What they say of each expert is not read."""
+
+    infers_floats: bool = False
+    """With no list, it ignores what is stored as floats. GPTQ lists what is stored as codes."""
+
     ignores_by_path: Span = NO_RELEASE
     """An entry of the ignore list also covers the modules below it."""
 
@@ -86,6 +92,7 @@ _ROWS = (
             ("gemv", "gemv_fast", "llm-awq", "marlin", "exllama", "ipex"), NO_RELEASE
         ),
         lists_experts_whole=True,
+        infers_floats=True,
         fused_experts=features.AWQ_EXPERTS,
         plain_kernel_needs_float16=True,
         experts_fall_back_to_triton=True,
@@ -108,6 +115,7 @@ _ROWS = (
     ),
     Handling(
         "auto-round",
+        overrides_experts_whole=features.AUTO_ROUND_EXPERTS_AS_ONE,
         accepted_words={"data_type": ("int", "fp", "mx_fp")},
         has_own_classes=True,
         experts_fall_back_to_triton=True,

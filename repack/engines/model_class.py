@@ -2,25 +2,39 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 
 from repack import wording
 from repack.checkpoint.checkpoint import CONFIG
-from repack.engines.class_loader import turned_stacks, untied_head
+from repack.engines.class_loader import split_stacks, turned_stacks, unrecognised_names, untied_head
 from repack.engines.features import SKIPS_SHARED_KV_LAYERS, TRANSFORMERS_BACKEND
-from repack.engines.module_lists import unrecognised_names
 from repack.engines.problem import NOT_KNOWN, REFUSED, SUSPICIOUS, WRONG_NUMBERS, Problem
 from repack.engines.readers.tables import registry_of
 from repack.engines.releases import Release, newest, reads_head_dim
 from repack.engines.splitting import too_few_experts
 from repack.engines.target import Target
+from repack.errors import CheckpointError
 from repack.model.architecture import Architecture
 from repack.model.catalog import RECORDED_CAPABILITIES, Fate
 from repack.model.model import Model
 from repack.model.needs import DropTensors, EditJson
+from repack.model.settings import UntracedError
 
 _CODE = "unsupported-architecture"
 _V3_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 _ROUTED_LIKE_V3 = ("deepseek_v3", "deepseek_v32", "glm_moe_dsa")
+_ASSERTIONS = {
+    "deepseek_v4": ("c.head_dim in (128, 512)", "a head_dim of 128 or 512"),
+    "minimax_m3_vl": (
+        "c.text_config.index_n_heads == c.text_config.num_key_value_heads",
+        "as many indexer heads as KV heads",
+    ),
+    "muse_glimmer": (
+        "c.out_hidden_size == c.vision_config.hidden_size * c.vision_config.merge_size ** 2",
+        "an out_hidden_size that is the width of its tower's merged patches",
+    ),
+}
+"""What vLLM's class insists on and transformers' does not, as a formula and in words."""
 
 
 def class_problems(model: Model, target: Target) -> Iterator[Problem]:
@@ -35,6 +49,7 @@ def class_problems(model: Model, target: Target) -> Iterator[Problem]:
     yield from required_keys(architecture, release)
     yield from _unloaded(model, architecture)
     yield from _idle_experts(architecture)
+    yield from _assertions(architecture)
     if architecture.model_type == "qwen2_moe" and not release.has(TRANSFORMERS_BACKEND):
         yield from too_few_experts(architecture.experts, target.tp)
     if architecture.size("num_kv_shared_layers") and not release.has(SKIPS_SHARED_KV_LAYERS):
@@ -42,6 +57,7 @@ def class_problems(model: Model, target: Target) -> Iterator[Problem]:
         yield Problem(NOT_KNOWN, message, code="class-fault")
     yield from _unsortable_qkv(model, architecture)
     yield from untied_head(model, architecture)
+    yield from split_stacks(model)
     if _is_current(release):
         yield from turned_stacks(model)
         yield from unrecognised_names(model)
@@ -51,7 +67,7 @@ def config_class_problems(architecture: Architecture, release: Release) -> Itera
     if registry_of(release).transformers >= 5 and not architecture.model_class.has_own_config:
         for refusal in architecture.config_refusals():
             message = f'The config class of {architecture.model_type} stops with "{refusal}".'
-            yield Problem(REFUSED, message, code=_CODE)
+            yield Problem(REFUSED, message, code=_CODE, remedy="Correct config.json.")
     yield from _head_size(architecture, release)
 
 
@@ -147,6 +163,15 @@ def _idle_experts(architecture: Architecture) -> Iterator[Problem]:
         message = "num_experts is set without enable_moe_block, so vLLM looks for experts."
         edit = EditJson(CONFIG, (*text.path.split(".")[:-1], "num_experts"), None)
         yield Problem(REFUSED, message, needs=(edit,), code="missing-setting")
+
+
+def _assertions(architecture: Architecture) -> Iterator[Problem]:
+    model_type = architecture.model_class.model_type
+    formula, words = _ASSERTIONS.get(model_type, ("True", ""))
+    with suppress(CheckpointError, UntracedError):  # other rules judge values that make no sense
+        if not architecture.settings.evaluate(formula):
+            message = f"vLLM builds {model_type} only with {words}."
+            yield Problem(REFUSED, message, code=_CODE, remedy="Serve it with transformers.")
 
 
 def _unsortable_qkv(model: Model, architecture: Architecture) -> Iterator[Problem]:

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 
+from repack import wording
 from repack.engines import features
 from repack.engines.kernels.sharded_layer import TO_COMPRESSED_TENSORS, TO_DENSE
 from repack.engines.layers import Layer, absent_parts, are_alike
 from repack.engines.methods import handling_of
-from repack.engines.problem import NOT_KNOWN, REFUSED, WRONG_NUMBERS, Problem
+from repack.engines.problem import NOT_KNOWN, REFUSED, Problem
 from repack.engines.profiles.profile import IGNORED_PARTS, NAMED_PARTS, NAMED_TARGETS, Row
 from repack.engines.target import Target
 from repack.errors import CheckpointError
@@ -115,21 +118,25 @@ def untargeted_layers(model: Model, layers: list[Layer], target: Target) -> Iter
 
 
 def misnamed_experts(model: Model, layers: list[Layer], target: Target) -> Iterator[Problem]:
-    method, span = model.method, features.CT_ASKS_FOR_USUAL_EXPERT_NAMES
-    if not (target.release.has(span) and method.config_groups):
+    method, release = model.method, target.release
+    if method.config_groups and release.has(features.CT_ASKS_FOR_USUAL_EXPERT_NAMES):
+        endings = [f".0.{part}" for part in _USUAL_EXPERT_NAMES]
+        manner = f"as {wording.listing(_USUAL_EXPERT_NAMES)}"
+    elif release.has(handling_of(method).overrides_experts_whole):
+        endings, manner = [""], "by one name for each layer"
+    else:
         return
     for layer in (each for each in layers if each.role == "experts" and not each.is_mixed):
         stem = _fused_as_stored(layer.members[0][0])
         with suppress(CheckpointError):
-            names = (model.naming.spellings(f"{stem}.0.{part}") for part in _USUAL_EXPERT_NAMES)
+            names = (model.naming.spellings(stem + ending) for ending in endings)
             if not all(are_alike(method.encoding_of(n, "Linear"), layer.encoding) for n in names):
                 message = (
-                    f"{target.release} asks the config about experts as gate_proj, up_proj and "
-                    "down_proj, and it does not give those the scheme that these are stored in."
+                    f"{release} asks the config about experts {manner}, and does not get the "
+                    "scheme that these are stored in."
                 )
-                yield Problem(
-                    REFUSED, message, layer.names, code="misread-config", cures=(Relabel(),)
-                )
+                cures = Relabel(), TO_COMPRESSED_TENSORS
+                yield Problem(REFUSED, message, layer.names, code="misread-config", cures=cures)
 
 
 def unmatched_names(
@@ -177,36 +184,26 @@ def _fused_as_stored(module: Module) -> str:
     return f"{module.name.rpartition('.')[0]}.{module.fused_name.rpartition('.')[2]}"
 
 
-def unrecognised_names(model: Model) -> Iterator[Problem]:
-    """vLLM renames the entries of compressed-tensors' ignore list, and not always to its own."""
-    kinds = model.kinds if model.method.config_groups else ()
-    if misread := [module.name for kind in kinds if _is_misread(model, kind[0]) for module in kind]:
-        yield Problem(
-            WRONG_NUMBERS,
-            f"The config ignores {misread[0]} by a name that vLLM's class does not know it by. "
-            "vLLM builds it quantized, and leaves its scales unset.",
-            misread,
-            code="misread-config",
-            cures=(Relabel(),),
-        )
-
-
-def _is_misread(model: Model, module: Module) -> bool:
-    slot = module.slot
-    placement = slot.blueprint.spec.placement if slot else None
-    if not (slot and placement) or placement.split == "experts":
-        return False
-    if slot.blueprint.module_class != "Linear" or module.declared.weights:
-        return False
-    method, block = model.method, slot.fused_name.rpartition(".")[0]
-    asked = f"{block}.{module.name.rpartition('.')[2]}" if placement.members else slot.fused_name
-    heeded = slot.other_names(module.name) | {module.name: slot.blueprint.spec.ignorable}
-    names = (*model.naming.spellings(module.name), *heeded, asked, slot.fused_name)
-    patterns = (e for each in method.ignore_lists.values() for e in each if e.startswith("re:"))
-    with suppress(CheckpointError):  # a pattern that runs out of time is judged elsewhere
-        built = method.encoding_of([name for name in names if heeded.get(name, True)], "Linear")
-        return bool(built.weights) and not any(method.entry_covers(p, asked) for p in patterns)
-    return False
+def swallowed_modules(model: Model, target: Target) -> Iterator[Problem]:
+    """Given no ignore list, the engine makes one of whatever owns only floats."""
+    method = model.method
+    if not (handling_of(method).infers_floats and model.architecture) or method.ignore_lists:
+        return
+    if not target.release.has(features.SKIPS_FLOAT_MODULES):
+        return
+    owners = {name.rpartition(".")[0]: name for name in model.architecture.vectors}
+    for kind in (kind for kind in model.kinds if kind[0].declared.weights):
+        parents = accumulate(kind[0].name.split(".")[:-1], lambda path, step: f"{path}.{step}")
+        if owner := next((parent for parent in parents if parent in owners), None):
+            problem = Problem(
+                REFUSED,
+                f"The config has no {method.ignore_keys[0]}, so the engine takes all that lies "
+                "beside such a tensor to be floats, and stops while loading the codes.",
+                [module.name for module in kind],
+                code="misread-config",
+                cures=(Relabel(), TO_COMPRESSED_TENSORS),
+            )
+            yield replace(problem, example=f"{owners[owner]} belongs to no linear module")
 
 
 def unlisted_parts(model: Model, layers: list[Layer]) -> Iterator[Problem]:

@@ -15,6 +15,7 @@ from repack.engines.model_class import misreads_head_size
 from repack.engines.module_lists import (
     misnamed_experts,
     misread_lists,
+    swallowed_modules,
     unlisted_parts,
     untargeted_layers,
 )
@@ -98,6 +99,7 @@ def _predict(model: Model, layers: list[Layer], target: Target) -> Prediction:
         *loading_problems(model, layers, target),
         *misnamed_experts(model, layers, target),
         *misread_lists(model, layers, target),
+        *swallowed_modules(model, target),
         *unlisted_parts(model, layers),
         *untargeted_layers(model, layers, target),
         *outcome.problems,

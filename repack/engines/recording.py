@@ -90,6 +90,8 @@ def _class_faults(
     has_tower_faults = any(TOWERS.search(each.error + each.unloaded) for each in failures.values())
     for layer in (each for each in layers if each.encoding.weights):
         seen = failures.get(family_key(model.method.name, layer.encoding))
+        if seen and all(each.block_kind in seen.sound_blocks for each in layer.blueprints):
+            continue
         if has_tower_faults and not (seen and _is_of_text_model(seen)):
             message = (
                 f"{release} fails on some quantized models of {family}, by how their config leaves "

@@ -1,5 +1,6 @@
 """A model as its config describes it: its tensors, its sizes, and what other sizes would give."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,8 @@ from repack.model.slots import Blueprint, Slot
 
 Sizes = frozenset[tuple[str, int]]
 """New values for settings, by their dotted paths."""
+
+_NORM = re.compile(r"norm\w*\.weight$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,12 @@ class Architecture:
     @cached_property
     def has_latent_attention(self) -> bool:
         return any(blueprint.role == "kv_b" for blueprint in self.inventory.blueprints)
+
+    @cached_property
+    def has_offset_norms(self) -> bool:
+        """Whether a norm multiplies by one plus its weight, or it is not known that it does not."""
+        vectors = (b.spec for b in self.inventory.blueprints if b.is_text and not b.spec.kind)
+        return any(spec.holds == "floats" and _NORM.search(spec.name) for spec in vectors)
 
     @cached_property
     def bias_flags(self) -> list[str]:

@@ -101,10 +101,13 @@ class TensorSpec(Record, frozen=True, cache_hash=True):
     fate: Fate = "unseen"
     placement: Placement | None = None
     ignorable: bool = True
-    """vLLM leaves its layer as floats if compressed-tensors' ignore list has this name."""
+    """vLLM knows its layer by this name, in compressed-tensors' ignore list and targets."""
 
     loads_either_way: bool = False
     """vLLM takes this stack upright or transposed. Otherwise it wants what `kind` says."""
+
+    holds: Literal["floats", "factors", "integers"] = "floats"
+    """Factors, such as most norms' weights, are floats that training starts at one."""
 
 
 class Group(Record, frozen=True):
@@ -166,9 +169,6 @@ class ModelClass(Record, frozen=True):
 
     padding: dict[str, Padding] = {}
     """The settings that can grow, by adding zeros, without a change to the logits."""
-
-    offset_norms: bool = True
-    """A norm multiplies by one plus its weight, or it is not known that it does not."""
 
     @property
     def transposes_stacks(self) -> bool:

@@ -137,7 +137,8 @@ class Inventory:
     def _aliases(self, spec: TensorSpec) -> dict[str, bool]:
         group, own, position = self._places[spec]
         alike = (form[position] for form in group.forms if _are_alike(form, own))
-        heeded = {each.name: each.ignorable and each.fate == "loaded" for each in alike}
+        layer = spec.placement and spec.placement.layer
+        heeded = {s.name: s.ignorable and (s.fate == "loaded" or s.name == layer) for s in alike}
         if spec.placement and not (spec.placement.members and spec.ignorable) and not spec.experts:
             heeded.setdefault(spec.placement.layer, True)
         # A text model that is saved alone has no prefix, which no loaded model goes without.

@@ -6,14 +6,16 @@ import warnings
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from repack import limits
 from repack.checkpoint.json_file import Json
-from repack.checkpoint.tensor import Shape
 from repack.model.catalog import ConfigFormulas, Group, ModelClass, TensorSpec
 from repack.model.classes import class_name
 from repack.model.settings import Settings
+
+if TYPE_CHECKING:
+    import torch
 
 NOT_RECORDED = "repack has no record of how vLLM builds it"
 _COUNT = re.compile(r"layers?$|depth$|experts$|blocks$")
@@ -25,12 +27,12 @@ class Built:
     settings: Json
     """The config as its class holds it."""
 
-    shapes: dict[str, Shape]
-    """By the names that the tensors are saved under."""
+    tensors: list[TensorSpec]
+    """Under the names that they are saved with."""
 
     def as_recorded(self) -> tuple[ModelClass, Settings]:
         model_type = str(self.raw["model_type"])
-        groups = [Group((), ((_spec(name, shape),),)) for name, shape in self.shapes.items()]
+        groups = [Group((), ((spec,),)) for spec in self.tensors]
         model_class = ModelClass(model_type, [], groups, failure=NOT_RECORDED)
         settings = Settings(self.raw, ConfigFormulas(model_type, {}))
         return model_class, settings.replacing(
@@ -58,7 +60,7 @@ def build(config: Json) -> Built | None:
             saved = revert_weight_conversion(model, own)
     except Exception:  # whatever a class that we do not know raises for a config that we do not
         return None
-    return Built(config, real.to_dict(), {name: tuple(t.shape) for name, t in saved.items()})
+    return Built(config, real.to_dict(), [_spec(name, tensor) for name, tensor in saved.items()])
 
 
 def _has_module(model_type: str) -> bool:
@@ -78,10 +80,10 @@ def _is_within_limits(config: Json) -> bool:
     )
 
 
-def _spec(name: str, shape: Shape) -> TensorSpec:
-    sides = tuple(map(str, shape))
-    if len(shape) != 2 or not name.endswith(".weight"):
-        return TensorSpec(name, sides)
+def _spec(name: str, tensor: "torch.Tensor") -> TensorSpec:
+    sides = tuple(map(str, tensor.shape))
+    if len(sides) != 2 or not name.endswith(".weight"):
+        return TensorSpec(name, sides, holds="floats" if tensor.is_floating_point() else "integers")
     module = name.removesuffix(".weight")
     if module.endswith("lm_head"):
         return TensorSpec(module, sides, "Head")

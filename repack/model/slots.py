@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from repack.checkpoint.tensor import Shape
 from repack.formats.methods.method import ModuleClass
@@ -12,6 +12,8 @@ from repack.formats.spec import Matrix
 from repack.model.catalog import TensorSpec
 
 Indices = tuple[int, ...]
+BlockKind = Literal["mixer", "MLP", "experts"]
+"""A mixer is attention, or what stands in its place. Shared experts are an MLP."""
 
 TOWER = "tower"
 _EXPERT_ROLES = {
@@ -22,6 +24,7 @@ _EXPERT_ROLES = {
     "output_linear": "down",
 }
 _LEAF = re.compile(r"(\.\{e\})?\.\w+(\.weight|\.bias|\.\{e\})?$")
+_MLP = re.compile(r"mlp|feed_forward|ffn|moe|shared_|\.(fc\d|(gate|up|down)_proj)$")
 _PROJECTION = re.compile(r"_proj(_with_mqa)?$")
 
 
@@ -98,6 +101,12 @@ class Blueprint:
     def block(self) -> str:
         """The pattern for the name of the MLP, set of experts or mixer that it lies in."""
         return _LEAF.sub("", self.spec.name)
+
+    @cached_property
+    def block_kind(self) -> BlockKind:
+        if self.experts:
+            return "experts"
+        return "MLP" if _MLP.search(self.spec.name) and "attn" not in self.spec.name else "mixer"
 
     @cached_property
     def module_class(self) -> ModuleClass:

@@ -10,7 +10,8 @@ from repack.formats.derived import Transposed
 from repack.formats.reading import SUFFIXES
 
 _CODES = re.compile(
-    r"(?P<stack>(?:.*\.)?\w*(?:experts|moe)\.[a-z]\w*?)(?P<tail>|\.weight|[._]weight_packed|[._]blocks)"
+    r"(?P<stack>(?:.*\.)?(?:\w*(?:experts|moe)\.[a-z]\w*?|(?:gate_up|up|down)_proj$))"
+    r"(?P<tail>|\.weight|[._]weight_packed|[._]blocks)"
 )
 _NOT_MATRICES = ("scale", "scales", "scale_inv", "scale_2", "zero_point", "bias", "conv", "conv1d")
 _UNFUSED = {

@@ -71,7 +71,6 @@ def with_text_model(model_type: str, position: int, text_type: str) -> ModelClas
         padding=merged(wrapper.padding, text.padding),
         ignored_keys=[f"{TEXT_CONFIG}.{key}" for key in text.ignored_keys],
         gpu_refusals=text.gpu_refusals,
-        offset_norms=text.offset_norms,
     )
 
 

@@ -128,6 +128,12 @@ def _is_skipped_draft(model: Model, name: str) -> bool:
     return not (is_recorded and model.architecture.model_class.unexpected.get(place) == "refused")
 
 
+def is_factor(model: Model, name: str) -> bool:
+    """Whether a tensor multiplies what passes through it, as most norms do."""
+    slot = model.architecture.vectors.get(name) if model.architecture else None
+    return bool(slot and slot.blueprint.spec.holds == "factors" and not name.endswith("bias"))
+
+
 def is_all_zero(model: Model, tensor: Values) -> bool:
     """Whether a small tensor is known to be zero. It is not fetched from the Hub to find out."""
     if model.checkpoint.store.folder is None or tensor.dtype == "C64":

@@ -1,4 +1,4 @@
-"""Models as transformers saves them. `make sweep` saw what real vLLM does with each."""
+"""Small models of many classes, which `make sweep` and `make conformance` put to real vLLM."""
 
 import copy
 import random
@@ -7,10 +7,13 @@ import pytest
 
 import repack
 from tests.support.architectures import CASES
-from tests.support.editing import edit_json, edit_tensors
+from tests.support.editing import edit_json, edit_quantization, edit_tensors
 from tests.support.networks import save_network
+from tests.support.synthetic import SCHEMES, write_checkpoint
 from tools.architectures.samples import model_classes
 from tools.architectures.sweep import ABOUT_SIDE_FILES, save_small
+from tools.engines.checkpoints import quantized, write_headers
+from tools.engines.families import small_config
 
 
 def saved(model_type, tmp_path):
@@ -18,8 +21,8 @@ def saved(model_type, tmp_path):
     return save_small(model_classes()[model_type], random.Random(f"501 {model_type}"), tmp_path)
 
 
-def codes(folder):
-    findings = repack.check(folder, depth="headers", gpu="h100").findings
+def codes(folder, tp=1):
+    findings = repack.check(folder, depth="headers", gpu="h100", tp=tp).findings
     return [f.code for f in findings if f.verdict != "pass" and f.code not in ABOUT_SIDE_FILES]
 
 
@@ -42,11 +45,40 @@ def test_a_class_may_take_the_tie_from_the_text_config(tmp_path):
 
 
 def test_an_ignore_list_must_have_names_that_the_class_knows(tmp_path):
-    _, quantized = saved("glmasr", tmp_path)
-    assert codes(quantized) == ["misread-config"]
-    repack.fix(quantized, tmp_path / "out", gpu="h100")
+    _, folder = saved("glmasr", tmp_path)
+    assert codes(folder) == ["misread-config"]
+    repack.fix(folder, tmp_path / "out", gpu="h100")
     ignored = repack.load(tmp_path / "out").method.raw["ignore"]
     assert "audio_tower.layers.0.mlp.fc1" in ignored
+
+
+@pytest.mark.parametrize(
+    ("model_type", "scheme"),
+    [("falcon_h1", "gptq"), ("qwen3_5_text", "awq")],
+)
+def test_the_lists_that_vllm_makes_must_reach_the_modules(model_type, scheme, tmp_path):
+    folder = write_checkpoint(tmp_path / "m", small_config(model_type), scheme)
+    if scheme == "awq":
+        with edit_quantization(folder) as labels:
+            labels["modules_to_not_convert"] = None
+    assert codes(folder)[0] == "misread-config"
+    assert repack.fix(folder, tmp_path / "out", gpu="h100").exact
+    assert codes(tmp_path / "out") == []
+
+
+@pytest.mark.parametrize(
+    ("scheme", "tp", "expected"),
+    [("w4a16", 1, []), ("w4a16", 2, ["unquantizable-module"]), ("ct-fp8", 2, [])],
+)
+def test_a_mamba_mixer_with_one_group_splits_only_in_eight_bits(scheme, tp, expected, tmp_path):
+    config = quantized(small_config("granitemoehybrid"), SCHEMES[scheme])
+    assert codes(write_headers(config, tmp_path / "m"), tp) == expected
+
+
+def test_a_fault_of_a_classs_attention_spares_a_model_with_float_attention(tmp_path):
+    config, blocks = small_config("llama4_text"), SCHEMES["ct-fp8-block"]
+    assert codes(write_headers(quantized(config, blocks), tmp_path / "all")) == ["class-fault"]
+    assert codes(write_headers(quantized(config, blocks, only="experts"), tmp_path / "some")) == []
 
 
 def test_tied_layers_need_not_be_stored(tmp_path):
@@ -64,8 +96,8 @@ def test_a_bias_that_the_class_builds_only_for_a_vendors_key(tmp_path):
 
 @pytest.mark.parametrize("model_type", ["aria_text", "granitemoe"])
 def test_float_experts_are_ignored_by_the_names_that_vllm_asks_about(model_type, tmp_path):
-    _, quantized = saved(model_type, tmp_path)
-    repack.fix(quantized, tmp_path / "out", gpu="h100", allow_lossy=True)
+    _, folder = saved(model_type, tmp_path)
+    repack.fix(folder, tmp_path / "out", gpu="h100", allow_lossy=True)
     model = repack.load(tmp_path / "out")
     layer = next(module.fused_name for module in model.modules.values() if module.stack)
     assert not model.method.encoding_of([f"{layer}.0.gate_proj"], "Linear").weights

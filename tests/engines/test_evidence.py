@@ -23,7 +23,7 @@ def scratch(tmp_path_factory):
 
 @pytest.mark.parametrize("release", RELEASES, ids=str)
 def test_no_false_pass_and_hardly_a_false_error(release, scratch):
-    paths = [evidence.evidence_path(release, platform) for platform in ("CUDA", "ROCm")]
+    paths = [evidence.evidence_path(release, draw) for draw in ("CUDA", "ROCm", "CUDA-families")]
     trials = [trial for path in paths if path.exists() for trial in evidence.read_trials(path)]
     sample = trials[RELEASES.index(release) % STRIDE :: STRIDE]
     tally = Counter(evidence.compare(trial, release, scratch).outcome for trial in sample)

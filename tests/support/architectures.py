@@ -88,7 +88,7 @@ CASES = {
     "deepseek_v32": TEXT | SPARSE,
     "deepseek_v4": TEXT
     | EXPERTS
-    | {"n_routed_experts": 4, "num_key_value_heads": 1, "head_dim": 32, "q_lora_rank": 24}
+    | {"n_routed_experts": 4, "num_key_value_heads": 1, "head_dim": 128, "q_lora_rank": 24}
     | {"o_groups": 2, "o_lora_rank": 16, "index_n_heads": 2, "index_head_dim": 16}
     | {"layer_types": ["sliding_attention", "compressed_sparse_attention"]}
     | {"mlp_layer_types": ["hash_moe", "moe"]},
@@ -109,6 +109,8 @@ CASES = {
     "opt": TEXT | {"ffn_dim": 96, "word_embed_proj_dim": 32},
     "llama4_text": TEXT | {"intermediate_size_mlp": 96, "num_local_experts": 4},
     "cohere": TEXT,
+    "olmo_hybrid": TEXT | {"layer_types": ["full_attention", "linear_attention"]},
+    "smollm3": TEXT,
     "rwkv": TEXT,  # it rescales its own weights as it runs
     "granitemoe": TEXT | {"logits_scaling": 4.0},
     "gpt_oss": TEXT | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 6},

@@ -3,7 +3,6 @@
 import json
 import re
 
-import torch
 from msgspec.structs import replace
 
 from repack.model.catalog import RECORDED_CAPABILITIES, ModelClass
@@ -12,7 +11,7 @@ from tools.architectures.forms import find_groups, other_spellings
 from tools.architectures.formulas import trace_model
 from tools.architectures.padding import find_padding
 from tools.architectures.placement import Observation, find_sharing, place_group, stored
-from tools.architectures.samples import first_sample, variants, with_tying
+from tools.architectures.samples import Sample, first_sample, variants, with_tying
 from tools.architectures.tracer import sub_config_class
 from tools.architectures.vendors import vendor_keys
 
@@ -41,7 +40,8 @@ def make_samples(cls, sub_types, class_name=None):
         first.text_key("tie_word_embeddings")
     ):
         samples += [untied] if (untied := with_tying(first, False)).model else []
-    for sample in samples:
+    saved = Sample(cls, tensors, first.as_saved())  # it states what the others leave to be derived
+    for sample in [*samples, saved] if saved.rounds and saved.model else samples:
         if differences := sample.differences():
             raise UntraceableError(f"the formulas are wrong about {differences[0]}")
     return samples, refusals
@@ -65,7 +65,6 @@ def make_entry(engine, cls, sub_types, vendor_names=()):
         _text_prefixes(first.model, [group for group, _ in found]),
         refusals,
         ignored_tensors=sorted({each for s in samples for each in _ignored_tensors(s.model)}),
-        offset_norms=_has_offset_norms(first.model),
     )
     if error := _observe(engine, first, found).error:
         return replace(
@@ -160,20 +159,6 @@ def _ignored_tensors(model):
         for pattern in patterns
         if "mtp" not in pattern and not re.search(r"\d\\?\.(\.\*|\*)?$", pattern)
     }
-
-
-def _has_offset_norms(model):
-    """Whether some norm of the text model passes anything on when its weight is zero."""
-    for name, module in model.get_decoder().named_modules():
-        weight = getattr(module, "weight", None)
-        if "norm" in name.lower() and isinstance(weight, torch.Tensor) and weight.dim() == 1:
-            zeros = {key: torch.zeros(each.shape) for key, each in module.named_parameters()}
-            try:
-                if torch.func.functional_call(module, zeros, torch.rand(1, 1, len(weight))).any():
-                    return True
-            except Exception:  # a gated norm wants more inputs
-                continue
-    return False
 
 
 def _gpu_refusals(engine, sample):

@@ -1,5 +1,6 @@
 """The forms in which a model's tensors are saved, by transformers' own conversions."""
 
+import copy
 import re
 from collections import defaultdict
 from itertools import compress, product
@@ -7,6 +8,7 @@ from itertools import compress, product
 import torch
 from msgspec.structs import replace
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     PrefixChange,
@@ -120,8 +122,40 @@ def find_groups(samples):
                 form for saver in dialects if (form := _saved_form(members, saver, seen, head))
             ]
             forms.append(tuple(_spec(each.name, each.shape, each, head) for each in members))
+            for sample, indices in seen[:1]:
+                holds = _contents(sample.model, spell(members[0].name, indices))
+                forms = [tuple(replace(spec, holds=holds) for spec in form) for form in forms]
         is_tied = all(spell(each.name, (0, 0, 0)) in tied for each in members)
         yield Group(scope, tuple(dict.fromkeys(forms)), is_tied), seen
+
+
+def _contents(model, name):
+    """What a tensor holds, by how transformers initializes it."""
+    owner, _, own_name = name.rpartition(".")
+    module = model.get_submodule(owner)
+    tensor = getattr(module, own_name)
+    if not tensor.is_floating_point():
+        return "integers"
+    if tensor.dim() > 1 or any(each.dim() > 1 for each in module.parameters(recurse=False)):
+        return "floats"
+    fresh = copy.deepcopy(module).to_empty(device="cpu", recurse=False)
+    getattr(fresh, own_name).data.zero_()
+    parents = (each for path, each in model.named_modules() if name.startswith(path))
+    *_, nearest = (each for each in parents if isinstance(each, PreTrainedModel))
+    nearest._init_weights(fresh)
+    starts_at_one = (getattr(fresh, own_name) == 1).all()
+    return "factors" if starts_at_one and not _adds_one(fresh, own_name) else "floats"
+
+
+def _adds_one(module, name):
+    """Whether it is a norm that passes anything on when its weight is zero."""
+    if name != "weight":
+        return False
+    zeros = {key: torch.zeros(each.shape) for key, each in module.named_parameters()}
+    try:
+        return torch.func.functional_call(module, zeros, torch.rand(1, 1, len(module.weight))).any()
+    except Exception:  # a gated norm wants more inputs
+        return False
 
 
 def _unmarked(name):

@@ -21,6 +21,7 @@ from tools.architectures.values import (
     Choice,
     Clause,
     Formula,
+    assuming,
     formula,
     is_data,
     overwritten,
@@ -189,7 +190,7 @@ class Interpreter(Expressions):
                 self.run(node.body)
             return
         accumulators = _accumulated(node)
-        before = [self.evaluate(target) for target in accumulators]
+        before = [self._under_any_conditions(target) for target in accumulators]
         with self.looping(sequence) as (loop, value):
             for target in _assigned(node):  # what one round leaves for the next is not followed
                 self.assign(target, UNKNOWN)
@@ -203,6 +204,7 @@ class Interpreter(Expressions):
             for target, old in zip(accumulators, before, strict=True):
                 self.assign(target, old)
         for (target, empty), old, new in zip(accumulators.items(), before, added, strict=True):
+            old = assuming(old, self.clauses)
             if empty == []:
                 self.assign(target, self.concatenate(old, self.gather(loop, new)))
             elif not re.search(rf"{{}}\[|{UNKNOWN.text}", text_of(new)):
@@ -210,6 +212,14 @@ class Interpreter(Expressions):
                 self.assign(target, formula("updated({}, {})", old, changes))
             else:  # a round reads what it should only write
                 self.assign(target, UNKNOWN)
+
+    def _under_any_conditions(self, target):
+        """A variable's value, with what it holds where the open conditions do not."""
+        clauses, self.clauses = self.clauses, []
+        try:
+            return self.evaluate(target)
+        finally:
+            self.clauses = clauses
 
     def assign(self, target, value):
         match target:

@@ -71,7 +71,7 @@ class Observation:
         prefix = whole.get("prefix") or ""  # some classes give a layer no name to be asked by
         asked = [prefix, *(f"{prefix.rpartition('.')[0]}.{member}" for member in members)]
         is_heeded = any(each in asked for each in self.whole["as_ignored"][name])
-        is_moot = kind in ("experts", "vocabulary") or not placement.quantizes
+        is_moot = kind == "experts" or spec.kind == "Embedding" or not placement.quantizes
         return replace(spec, fate=fate, placement=placement, ignorable=is_heeded or is_moot)
 
     def _parts(self, spec, indices, row, whole, split):

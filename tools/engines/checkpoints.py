@@ -15,7 +15,7 @@ from repack.formats.spec import DENSE, Encoding, WeightSpec
 from repack.model.identify import identify
 from repack.model.model import Model, read_model
 from repack.model.names import StoredNames
-from repack.model.slots import Slot
+from repack.model.slots import BlockKind, Slot
 from tools.engines.schemes import Choice
 
 _FLOATS = (*NOT_LINEAR, "wk", "weights_proj")  # the last two belong to an indexer
@@ -26,19 +26,38 @@ def read_config(config: Json) -> Model:
     return read_model(read_checkpoint(store, config_only=True))
 
 
-def quantized(config: Json, choice: Choice, first_layer: Encoding | None = None) -> Json:
-    """The config, with every linear module of its text model in one scheme, or in two."""
+def quantized(
+    config: Json,
+    choice: Choice,
+    first_layer: Encoding | None = None,
+    *,
+    only: BlockKind | None = None,
+    also: str | None = None,
+    by_every_name: bool = False,
+) -> Json:
+    """The config, with the linear modules of its text model in one scheme, or in two.
+
+    `also` is a role that usually stays floats. Producers list a module by its stored name, and
+    `fix` by every name that it has.
+    """
     method, encoding = choice
     if encoding == DENSE:
         return config
 
     def encoding_of(slot: Slot) -> Encoding:
-        if slot.blueprint.module_class != "Linear" or slot.role in _FLOATS:
+        if slot.role == also and slot.blueprint.spec.kind in ("Linear", "Head"):
+            return encoding
+        is_linear = slot.blueprint.module_class == "Linear" and slot.role not in _FLOATS
+        if not is_linear or only not in (None, slot.blueprint.block_kind):
             return DENSE
         return first_layer if first_layer and slot.layer == 0 else encoding
 
-    slots = identify(config, StoredNames()).matrices
-    linears = {name: encoding_of(slot) for name, slot in slots.items() if slot.role != "embedding"}
+    linears = {
+        listed: encoding_of(slot)
+        for name, slot in identify(config, StoredNames()).matrices.items()
+        if slot.role != "embedding"
+        for listed in (name, *(slot.other_names(name) if by_every_name else ()))
+    }
     return config | {"quantization_config": METHODS[method].describe(linears, None)}
 
 

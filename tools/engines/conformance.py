@@ -21,7 +21,7 @@ from repack.engines.chips import CHIPS, Chip, Platform
 from repack.engines.releases import TITLES, newest, parse_release, recorded_releases
 from tools.engines import evidence
 from tools.engines.answers import Answers, Trial
-from tools.engines.draw import draw
+from tools.engines.draw import draw, draw_every_family
 from tools.engines.fixes import fixes_load, sample_of_fixes
 
 MOST_FALSE_ERRORS = 0.01
@@ -43,6 +43,8 @@ def conforms(answers: Answers, options: argparse.Namespace) -> bool:
         if not any(map(release.profile.covers, chips)):
             continue
         cases = draw(options.seed, options.count, chips, options.cuda_toolkit)
+        if options.every_family:
+            cases = draw_every_family(options.seed, options.count, chips)
         trials = [answers.ask(case) for case in cases]
         judged = [judge(trial, answers) for trial in trials]
         tally = Counter(outcome for _, outcome in judged)
@@ -50,7 +52,8 @@ def conforms(answers: Answers, options: argparse.Namespace) -> bool:
         print(f"| {release}, {platform} | {len(cases)} | {cells} |", flush=True)
         if options.record:
             answered = [trial for trial, outcome in judged if outcome != evidence.NO_ANSWER]
-            evidence.write_trials(evidence.evidence_path(release, platform), answered)
+            draw_name = f"{platform}-families" if options.every_family else platform
+            evidence.write_trials(evidence.evidence_path(release, draw_name), answered)
         most = MOST_FALSE_ERRORS * (len(cases) - tally[evidence.NO_ANSWER])
         results.append(not tally["false pass"] and tally["false error"] < most)
     return all(results)
@@ -75,6 +78,7 @@ def argument_parser(description: str) -> argparse.ArgumentParser:
     parser.add_argument("--count", type=int, default=1000, help="cases for each platform")
     parser.add_argument("--chips", type=lambda names: names.split(","), help="as sm_80,gfx942")
     parser.add_argument("--cuda-toolkit", action="store_true", help="the host has nvcc")
+    parser.add_argument("--every-family", action="store_true", help="all model types in turn")
     parser.add_argument("--environments", type=Path, default=Path("build/engines"))
     return parser
 

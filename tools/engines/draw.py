@@ -1,20 +1,25 @@
 """Random models and targets, in every family and format, for one seed."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import cycle, islice
 from random import Random
+from typing import get_args
 
 import msgspec
 
 from repack.checkpoint.json_file import Json
 from repack.engines.chips import Chip
+from repack.errors import RepackError
 from repack.formats.spec import DENSE
+from repack.model.slots import TOWER, BlockKind
 from tests.support.synthetic import SCHEMES
 from tools.engines.case import Case
 from tools.engines.checkpoints import quantized, without_fused_targets
 from tools.engines.configs import draw_cases
-from tools.engines.families import MODEL_TYPES, VENDOR_KEYS, small_config
+from tools.engines.families import MODEL_TYPES, VENDOR_KEYS, every_model_type, small_config
 from tools.engines.producers import EXPORTS
-from tools.engines.schemes import CT, usual_schemes, variants
+from tools.engines.schemes import CT, Choice, usual_schemes, variants
 
 PRODUCERS = 0.25
 """The share of models that a real producer saved."""
@@ -33,6 +38,13 @@ _USUAL_SCHEMES = (
     *("dense", "w4a16", "w4a16-g64", "w8a16", "w8a8", "gptq", "awq"),
     *("ct-fp8", "ct-fp8-block", "fp8", "fp8-block", "nvfp4"),
 )
+_EXTENTS = (
+    *[{}] * 4,
+    *({"only": kind} for kind in get_args(BlockKind)),
+    {"first_layer": DENSE},
+    {"also": "head"},
+    {"also": TOWER},
+)
 _TP_SIZES = (1, 1, 2, 2, 4)
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _FEWER = {60: 6, 64: 8}  # loading takes time for each expert, and shows nothing more
@@ -45,6 +57,22 @@ def draw(seed: int, count: int, chips: Sequence[Chip], cuda_toolkit: bool = Fals
     cases = [_case(random, each, random.choice(chips)) for each in drawn]
     cases = [msgspec.structs.replace(case, cuda_toolkit=cuda_toolkit) for case in cases]
     return sorted(cases, key=lambda case: [chip.name for chip in chips].index(case.chip))
+
+
+def draw_every_family(seed: int, count: int, chips: Sequence[Chip]) -> list[Case]:
+    """The model types in turn, in any format, and with any part of them quantized."""
+    random, cases = Random(seed), []
+    for model_type in islice(cycle(every_model_type()), count):
+        heads, kv_heads = random.choice(((4, 2), (4, 4), (8, 2), (8, 4), (8, 8)))
+        width = random.choice((512, 512, 512, 384, 768, 1024))
+        is_usual = random.random() >= OTHER_FORMATS
+        choice = SCHEMES[random.choice(_USUAL_SCHEMES[1:])] if is_usual else _other_format(random)
+        extent = random.choice(_EXTENTS) | {"by_every_name": random.random() < 0.5}
+        with suppress(RepackError):  # the class refuses these sizes, or has no such part
+            config = quantized(small_config(model_type, heads, kv_heads, width), choice, **extent)
+            chip, tp = random.choice(chips).name, random.choice(_TP_SIZES)
+            cases.append(Case(config=config, chip=chip, tp=tp))
+    return sorted(cases, key=lambda case: case.chip)
 
 
 def _case(random: Random, drawn: Json, chip: Chip) -> Case:
@@ -81,6 +109,11 @@ def _of_any_family(random: Random, chip: Chip) -> Case:
 
 
 def _in_another_format(random: Random, config: Json) -> Json:
+    plain = {key: value for key, value in config.items() if key != "quantization_config"}
+    return quantized(plain, _other_format(random))
+
+
+def _other_format(random: Random) -> Choice:
     by_method: dict[str, list] = {}
     for method, encoding in usual_schemes():
         if method not in ("gptq", "awq", "fp8") and (method != CT or "mx" in encoding.format):
@@ -89,6 +122,4 @@ def _in_another_format(random: Random, config: Json) -> Json:
     if choice[0] == "auto-round":
         usable = [each for each in by_method["auto-round"] if each[1].weights.bits == 4]
         choice = random.choice([choice, *usable[:2] * 2])
-    choice = random.choice([choice] * 8 + list(variants(*choice)))
-    plain = {key: value for key, value in config.items() if key != "quantization_config"}
-    return quantized(plain, choice)
+    return random.choice([choice] * 8 + list(variants(*choice)))

@@ -69,8 +69,8 @@ def compare(trial: Trial, release: Release, scratch: Path) -> Comparison:
     return Comparison("both run", f"repack's and the engine's: {differing}", not differing)
 
 
-def evidence_path(release: Release, platform: str) -> Path:
-    return FOLDER / f"{release.engine}-{release.number}-{platform.lower()}.json.gz"
+def evidence_path(release: Release, draw: str) -> Path:
+    return FOLDER / f"{release.engine}-{release.number}-{draw.lower()}.json.gz"
 
 
 def read_trials(path: Path) -> list[Trial]:

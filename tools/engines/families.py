@@ -1,10 +1,14 @@
 """A small config for each family that is put to every release, as transformers would save it."""
 
 import json
+from contextlib import suppress
 from functools import cache
 from random import Random
 
 from repack.checkpoint.json_file import Json
+from repack.model.catalog import MODEL_CLASSES
+from repack.model.identify import identify
+from repack.model.names import StoredNames
 
 MODEL_TYPES = """
     cohere2 deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 exaone4 falcon gemma gemma2 gemma3
@@ -71,6 +75,20 @@ def small_config(
     if model_type.startswith(("qwen2_vl", "qwen2_5_vl", "qwen3_vl")):
         text["rope_parameters"] |= _MROPE
     return config | {"architectures": [model_class.__name__], "dtype": "bfloat16"}
+
+
+@cache
+def every_model_type() -> list[str]:
+    """Those that the newest vLLM builds, and that can be made small with their experts apart."""
+
+    def can_be_made(model_type: str) -> bool:
+        with suppress(Exception):  # its class does not take these sizes
+            slots = identify(small_config(model_type), StoredNames()).matrices.values()
+            return not any(slot.blueprint.is_stacked for slot in slots)
+        return False
+
+    built = (name for name in MODEL_CLASSES if not MODEL_CLASSES[name][0].failure)
+    return sorted({*MODEL_TYPES, *filter(can_be_made, built)})
 
 
 def without_each_vendor_key(config: Json) -> dict[str, Json]:

@@ -32,11 +32,12 @@ from repack.engines.profiles.profile import (
     scheme_row,
 )
 from repack.engines.recording import CLASS_FAULT
-from repack.engines.releases import VLLM, Release, recorded_releases
+from repack.engines.releases import VLLM, Release, newest, recorded_releases
 from repack.engines.target import Target
 from repack.formats.methods.modelopt import ALGORITHMS
 from repack.formats.spec import DENSE, Encoding
 from repack.model.model import Model
+from repack.model.slots import Blueprint
 from tests.support.families import family_config
 from tests.support.synthetic import SCHEMES, integer
 from tools.engines.answers import Answers
@@ -44,6 +45,7 @@ from tools.engines.case import Case
 from tools.engines.checkpoints import quantized, read_config, without_fused_targets
 from tools.engines.families import (
     MODEL_TYPES,
+    every_model_type,
     small_config,
     with_tied_head,
     without_each_vendor_key,
@@ -86,12 +88,18 @@ def record_profile(answers: Answers, chips: list[Chip]) -> None:
         _add_vendor_formats(rows, answers, chip)
     _write(release, rows)
     for chip in (chip for chip in chips if chip.name in FAMILY_CHIPS):
-        for model_type in sorted({*MODEL_TYPES, *(each.model_type for each in EXPORTS.values())}):
+        is_default = release == newest() and chip.platform == "CUDA"
+        made = every_model_type() if is_default else MODEL_TYPES
+        for model_type in sorted({*made, *(each.model_type for each in EXPORTS.values())}):
             if family_row(model_type, chip.platform) in rows:
                 continue
-            plain = _plain_model(answers, chip, model_type)
+            plain = model_type in made and _observe(answers, chip, config=small_config(model_type))
             if plain and plain.is_sound:
                 rows[family_row(model_type, chip.platform)] = _family_row(answers, chip, model_type)
+            elif model_type not in MODEL_TYPES and _is_sound(
+                plain := _producers_model(answers, chip, model_type)
+            ):
+                rows[family_row(model_type, chip.platform)] = {}
             elif plain and _HAS_NO_CLASS.search(plain.error):
                 rows.setdefault(NO_CLASS, {})[model_type] = plain
     _write(release, rows)
@@ -147,18 +155,14 @@ def _add_vendor_formats(rows: dict[str, Row], answers: Answers, chip: Chip) -> N
                 row[scheme_key(model.method.name, layer.encoding)] = Observation("+".join(kernels))
 
 
-def _plain_model(answers: Answers, chip: Chip, model_type: str) -> Observation | None:
-    """Unquantized or, for a family that only its producer can write, as that saved it."""
-    if model_type in MODEL_TYPES:
-        return _observe(answers, chip, config=small_config(model_type))
-    name = next(name for name, export in EXPORTS.items() if export.model_type == model_type)
-    return _observe(answers, chip, export=name)
+def _producers_model(answers: Answers, chip: Chip, model_type: str) -> Observation | None:
+    """For a family that only its producer can write."""
+    names = (name for name, export in EXPORTS.items() if export.model_type == model_type)
+    return next((_observe(answers, chip, export=name) for name in names), None)
 
 
 def _family_row(answers: Answers, chip: Chip, model_type: str) -> Row:
     """What fails for the family. If one of the commonest schemes does, all kinds are tried."""
-    if model_type not in MODEL_TYPES:
-        return {}
     config, observe = small_config(model_type), partial(_observe, answers, chip)
     tried = {TIED: observe(config=with_tied_head(config))}
     if not read_config(config).architecture.has_latent_attention:
@@ -200,15 +204,42 @@ def _list_faults(answers: Answers, chip: Chip, config: Json) -> Row:
 def _schemes_seen(answers: Answers, chip: Chip, config: Json, choices: list[Choice]) -> Row:
     """Of each `family_key`, the first choice that is expected to run and gets an answer."""
     seen: Row = {}
-    for choice in (each for each in choices if family_key(*each) not in seen):
-        labelled = quantized(config, choice)
-        model = read_config(labelled)
+    for choice in choices:
+        label = partial(quantized, config, choice, by_every_name=True)
+        model = read_config(label())
+        if (key := _key_as_read(model, choice)) in seen:
+            continue
         sizes = (tp for tp in (2, 1) if _is_expected_to_run(model, answers.release, chip, tp))
-        if (tp := next(sizes, 0)) and (found := _observe(answers, chip, config=labelled, tp=tp)):
-            alone = None if found.is_sound else _observe(answers, chip, config=labelled)
-            needs_ranks = bool(alone and alone.is_sound)
-            seen[family_key(*choice)] = msgspec.structs.replace(found, needs_ranks=needs_ranks)
+        observe = partial(_observe, answers, chip, tp=(tp := next(sizes, 0)))
+        if not (tp and (found := observe(config=label()))):
+            continue
+        if not found.is_sound:
+            blocks = {each.block_kind for each in _quantized_blueprints(model)}
+            found = msgspec.structs.replace(
+                found,
+                needs_ranks=_is_sound(observe(config=label(), tp=1)),
+                sound_blocks=tuple(
+                    block
+                    for block in sorted(blocks)
+                    if _is_sound(observe(config=label(only=block)))
+                ),
+            )
+        seen[key] = found
     return seen
+
+
+def _key_as_read(model: Model, choice: Choice) -> str:
+    """A family may have a dialect of its own for a scheme."""
+    quantized_modules = (each for each in model.modules.values() if each.declared.weights)
+    return family_key(choice[0], next((each.declared for each in quantized_modules), choice[1]))
+
+
+def _quantized_blueprints(model: Model) -> list[Blueprint]:
+    return [each.slot.blueprint for each, *_ in model.kinds if each.declared.weights]
+
+
+def _is_sound(found: Observation | None) -> bool:
+    return found is not None and found.is_sound
 
 
 def _is_expected_to_run(model: Model, release: Release, chip: Chip, tp: int) -> bool:

@@ -13,6 +13,7 @@ from vllm.model_executor.layers import fused_moe, rotary_embedding
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.models import interfaces
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -23,7 +24,7 @@ from repack.engines.oracle.vllm_host import pretend_rank
 _EXPERTS = getattr(fused_moe, "RoutedExperts", None) or fused_moe.FusedMoE
 _KERNEL_SLOTS = ("experts_cls", "kernel", "fp8_linear", "linear_kernel", "ocp_mx_linear")
 NEEDS_NO_TENSOR = re.compile(
-    r"\.(mla_)?attn\.\w+$|\.self_attn\.([qkv]|prob)_(scale|zero_point)$"
+    r"\.(mla_)?attn\.\w+$|\.([qkv]|prob)_(scale|zero_point)$"
     r"|\.w(13|2)_(bias|input_global_scale|weight_chan_scale)$|g_idx(_sort_indices)?$"
     r"|experts\.router\.e_score_correction_bias$"
 )
@@ -90,6 +91,8 @@ def construct(config: Any, rank: int, device: torch.device) -> Any:
         clear()  # it would keep the sizes of each class's first model
     if labels := config.quant_config:  # or a model's fused names would go into a class's own dict
         labels.packed_modules_mapping = dict(labels.packed_modules_mapping)
+    for shared in (interfaces.SupportsLoRA, interfaces.SupportsQuant):
+        (getattr(shared, "packed_modules_mapping", None) or {}).clear()  # or into one of these
     with device:
         return initialize_model(vllm_config=config, model_config=config.model_config)
 

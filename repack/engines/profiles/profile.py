@@ -8,6 +8,7 @@ import msgspec
 
 from repack.engines.chips import Chip, Platform
 from repack.formats.spec import Encoding, Quirk
+from repack.model.slots import BlockKind
 from repack.model.tables import GeneratedTable
 
 FOLDER = Path(__file__).parent
@@ -34,6 +35,9 @@ class Observation(msgspec.Struct, frozen=True, omit_defaults=True):
 
     needs_ranks: bool = False
     """It failed at TP 2, and was sound at TP 1."""
+
+    sound_blocks: tuple[BlockKind, ...] = ()
+    """It was sound when only one of these was quantized."""
 
     @property
     def is_sound(self) -> bool:

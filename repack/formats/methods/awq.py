@@ -81,7 +81,9 @@ class AwqMethod(Method):
             found = wording.listing(sorted(f"({scheme})" for scheme in schemes)) or "none"
             raise UnsupportedError(f"AWQ has one weight scheme and no KV scheme; found {found}")
         scheme = schemes.pop()
-        floats = [name for name, e in linears.items() if not e.weights and not is_head(name)]
+        floats = [name for name, encoding in linears.items() if not encoding.weights]
+        # Given no list, vLLM makes its own, which in some families covers quantized modules.
+        floats = [name for name in floats if not is_head(name)] or floats
         config = {
             "quant_method": cls.name,
             "bits": scheme.bits,

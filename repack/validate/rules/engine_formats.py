@@ -160,6 +160,10 @@ config_rule.describe(
     `mlp.experts`. It notices float modules by itself only from 0.11, and only if the config has no
     list of modules. Before 0.20, a compressed-tensors config must target or ignore every linear
     module.
+
+    Some classes know a module by another name than the stored one, so a list does not reach it.
+    And the list that vLLM makes for AWQ, if it is given none, covers all that lies beside a bare
+    parameter such as a delta net's `A_log`.
     """,
     remedy="Rewrite the config with `repack fix`.",
     symptoms=(r"Unable to find matching target for", r"Could not find quantization details for"),
@@ -170,7 +174,8 @@ config_rule.describe(
     """A router, head or embedding is quantized, and the release builds it as floats.
 
     Most model classes never quantize the router of their experts. Heads and embeddings are
-    quantized only under some methods and releases.
+    quantized only under some methods and releases. The `in_proj` of a Mamba mixer with one group
+    splits among ranks only as floats, or in eight bits with scales that are not in blocks.
     """,
     remedy="Store it as floats with `repack fix --allow-lossy`.",
     blame="target",
@@ -202,7 +207,7 @@ config_rule.describe(
     It predates the architecture, ignores its `head_dim` or tied head, or has a config class that
     insists on a hidden size that the heads divide.
     """,
-    remedy="Use a release that supports it, or correct the sizes in config.json.",
+    remedy="Use a release that supports this model.",
     blame="target",
     symptoms=(
         r"Model architectures \[.{0,200}\] are not supported",

@@ -3,15 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
-from repack.engines.problem import ENGINE, WRONG_NUMBERS, Problem
+from repack.engines.problem import ENGINE, SUSPICIOUS, WRONG_NUMBERS, Problem
+from repack.model.model import Model
 from repack.model.needs import Densify
 from repack.validate.scan import damage
 from repack.validate.scan.results import ScanResults, value_rule
+from repack.validate.scan.scales import ACTIVATION_SCALE_RANGE
 
 REQUANTIZE = "Quantize the model again, or take these modules from a good copy."
 RECALIBRATE = "Calibrate again, with data that reaches every module and expert."
 GLOBAL_SCALE_TOLERANCE = 1.01
+INPUT_SCALE_TOLERANCE = 10
 
 
 value_rule.describe(
@@ -93,16 +97,10 @@ def fused_global_scales(scanned: ScanResults) -> Iterator[Problem]:
     The fused module keeps one of them, and so scales the other members' weights wrongly. The only
     cure is to store those modules as floats.
     """
-    groups: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
-    for name, scales in scanned.scales.items():
-        slot = scanned.model.modules[name].slot if scales.global_factor else None
-        if slot and scales.global_factor and slot.role != "expert_down":
-            groups[name.rpartition(".")[0], slot.fused_name][name] = scales.global_factor
-    uneven = [group for group in groups.values() if _spread(group) > GLOBAL_SCALE_TOLERANCE]
-    if uneven:
-        names = tuple(name for group in uneven for name in group)
-        worst = max(uneven, key=_spread)
-        low, high = min(worst, key=worst.__getitem__), max(worst, key=worst.__getitem__)
+    factors = {name: s.global_factor for name, s in scanned.scales.items() if s.global_factor}
+    if uneven := _uneven_fusions(scanned.model, factors, GLOBAL_SCALE_TOLERANCE):
+        names, worst = tuple(chain(*uneven)), max(uneven, key=_spread)
+        low, *_, high = sorted(worst, key=worst.__getitem__)
         yield Problem(
             WRONG_NUMBERS,
             f"The global scale of {low} multiplies by {worst[low]:.6g}, and that of {high} by "
@@ -112,6 +110,39 @@ def fused_global_scales(scanned: ScanResults) -> Iterator[Problem]:
             (Densify(names),),
             readers=(ENGINE,),
         )
+
+
+@value_rule("warning", remedy=RECALIBRATE, needs_geometry=True)
+def fused_input_scales(scanned: ScanResults) -> Iterator[Problem]:
+    """Modules that read the same input have activation scales over ten times apart.
+
+    Calibration gives q, k and v one scale, and gate and up another. One of these was damaged,
+    inverted or never calibrated. Engines keep the largest for all of them, under which small
+    activations round to zero.
+    """
+    least, most = ACTIVATION_SCALE_RANGE
+    stored = {name: scales.input_scale or 0 for name, scales in scanned.scales.items()}
+    sound = {name: scale for name, scale in stored.items() if least <= scale <= most}
+    if uneven := _uneven_fusions(scanned.model, sound, INPUT_SCALE_TOLERANCE):
+        worst = max(uneven, key=_spread)
+        low, *_, high = sorted(worst, key=worst.__getitem__)
+        yield Problem(
+            SUSPICIOUS,
+            f"The input scale of {low} is {worst[low]:.3g}, and that of {high} is "
+            f"{worst[high]:.3g}, though they read the same input.",
+            tuple(chain(*uneven)),
+        )
+
+
+def _uneven_fusions(
+    model: Model, scales: dict[str, float], tolerance: float
+) -> list[dict[str, float]]:
+    """The scales of each set of modules that engines fuse, where they differ by more than this."""
+    groups: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+    for name, scale in scales.items():
+        if (slot := model.modules[name].slot) and slot.role != "expert_down":
+            groups[name.rpartition(".")[0], slot.fused_name][name] = scale
+    return [group for group in groups.values() if _spread(group) > tolerance]
 
 
 def _spread(scales: dict[str, float]) -> float:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from math import prod
 
 from repack import wording
 from repack.checkpoint.tensor import FLOAT_DTYPES, Shape
@@ -260,12 +259,13 @@ def _fits(name: str, found: Shape, wanted: Shape | None) -> bool:
     if wanted is None or found == wanted:
         return True
     is_norm_or_bias = len(wanted) == 1 and name.endswith((".weight", ".bias"))
-    return not is_norm_or_bias and prod(found) == prod(wanted)
+    same_sides = [n for n in found if n != 1] == [n for n in wanted if n != 1]
+    return same_sides and len(found) != len(wanted) and not is_norm_or_bias
 
 
 @header_rule(remedy="Take the tensors from the base model.", needs_geometry=True)
 def vector_dtype(subject: Subject) -> Iterator[Problem]:
-    """A norm or a bias is stored as integers or FP8, with no scale.
+    """A norm, a bias or another parameter is stored as integers or FP8, with no scale.
 
     A cast of the whole model did it. Loaders cast it back, but its precision is gone.
     """
@@ -273,9 +273,9 @@ def vector_dtype(subject: Subject) -> Iterator[Problem]:
     vectors = model.architecture.vectors if model.architecture and comparable_kinds(model) else {}
     names = [
         name
-        for name in vectors
-        if name.endswith(("weight", "bias")) and name in model.tensors
-        if model.tensors[name].dtype not in FLOAT_DTYPES
+        for name, slot in vectors.items()
+        if name in model.tensors and model.tensors[name].dtype not in FLOAT_DTYPES
+        if slot.blueprint.spec.holds != "integers"
     ]
     if names:
         yield Problem(

@@ -46,7 +46,7 @@ def huge_weight(scanned: ScanResults) -> Iterator[Problem]:
 
 @value_rule(remedy=REQUANTIZE)
 def all_zero_weight(scanned: ScanResults) -> Iterator[Problem]:
-    """A whole matrix or norm is zero.
+    """A whole matrix, convolution or norm is zero.
 
     It was never written, or its scales were never calibrated. It is only a warning for the two
     outputs of one layer, `o_proj` and `down_proj`, as merged models switch a layer off that way,
@@ -59,12 +59,14 @@ def all_zero_weight(scanned: ScanResults) -> Iterator[Problem]:
 
 def _may_be_switched_off(model: Model, names: Sequence[str]) -> bool:
     roles: dict[int | None, set[str]] = defaultdict(set)
+    vectors = model.architecture.vectors if model.architecture else {}
     for name in names:
         if is_draft(model, name):
             continue
-        if name not in model.modules or name in (model.naming.embedding, model.naming.head):
+        if name in (model.naming.embedding, model.naming.head):
             return False
-        if (slot := model.modules[name].slot) and slot.blueprint.is_text:
+        slot = model.modules[name].slot if name in model.modules else vectors[name]
+        if slot and slot.blueprint.is_text:
             roles[slot.layer].add(slot.role)
     return all(blank == {"o", "down"} for blank in roles.values())
 

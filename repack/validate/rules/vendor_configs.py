@@ -8,7 +8,7 @@ from repack.checkpoint.checkpoint import CONFIG
 from repack.checkpoint.json_file import Json
 from repack.engines.layers import UNPLACED, fuse
 from repack.engines.methods import handling_of
-from repack.engines.problem import REFUSED, WRONG_NUMBERS, Problem
+from repack.engines.problem import NOT_KNOWN, REFUSED, WRONG_NUMBERS, Problem
 from repack.formats.methods.method import KEY, Method
 from repack.model.model import Model
 from repack.model.needs import EditJson
@@ -73,13 +73,14 @@ def vendor_setting(subject: Subject) -> Iterator[Problem]:
             yield Problem(REFUSED, message)
     head = model.naming.head
     is_tied = model.architecture and model.architecture.tied and head not in model.modules
-    if handling.quantizes_tied_head and is_tied and method.encoding_of([head], "Head").weights:
-        message = (
-            f"The head is tied, and the config does not exclude {head}. The engine builds it "
-            "quantized, and leaves its scales unset."
-        )
+    if is_tied and method.encoding_of([head], "Head").weights:
+        is_sure = handling.quantizes_tied_head
         yield Problem(
-            WRONG_NUMBERS, message, needs=set_quantization(model, method.with_ignored([head]))
+            WRONG_NUMBERS if is_sure else NOT_KNOWN,
+            f"The head is tied, and the config does not exclude {head}. "
+            f"{'The engine builds' if is_sure else 'Some classes build'} it quantized, with its "
+            "scales left unset.",
+            needs=set_quantization(model, method.with_ignored([head])),
         )
 
 

@@ -62,7 +62,7 @@ def _compare(model: Model, base: Model, progress: Progress) -> tuple[BaseCompari
         vectors = pair_vectors(ours.model, theirs.model)
         pairs, bands, left_out = choose_sample(paired, ours, theirs)
         head_size = base.architecture.axes.head_dim if base.architecture else 0
-        has_offsets = not base.architecture or base.architecture.model_class.offset_norms
+        has_offsets = not base.architecture or base.architecture.has_offset_norms
         sampling = Sampling(bands, bool(ours.copy), bool(theirs.copy), head_size, has_offsets)
         fetch_sample(pairs, vectors, sampling, ours, theirs)
         layers = _match_layers(pairs, vectors, sampling, progress)

@@ -131,7 +131,7 @@ class Diagnosis:
     @property
     def _has_offset_norms(self) -> bool:
         architecture = self._model.architecture
-        return bool(architecture and architecture.model_class.offset_norms)
+        return bool(architecture and architecture.has_offset_norms)
 
     @cached_property
     def _keeps_base_weights(self) -> bool:

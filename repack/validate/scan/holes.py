@@ -13,6 +13,7 @@ from repack.formats.format import Format
 from repack.formats.spec import ceil_div
 from repack.model.model import Model
 from repack.model.module import Module
+from repack.validate.modules import is_factor
 from repack.validate.scan import damage
 from repack.validate.scan.padding import is_padding
 from repack.validate.scan.sparsity import live_weights
@@ -102,7 +103,7 @@ def _must_not_be_zero(model: Model, tensor: Tensor) -> bool:
         return False
     if len(tensor.shape) > 1:
         return bool(tensor.raw()[:CELL].any() or tensor.raw()[-CELL:].any())
-    return model.architecture is not None and not model.architecture.model_class.offset_norms
+    return is_factor(model, tensor.name)
 
 
 def _may_be_padded(model: Model, name: str) -> bool:

@@ -22,6 +22,9 @@ class Scales(NamedTuple):
     global_factor: float | None = None
     """What NVFP4's global scale multiplies by."""
 
+    input_scale: float | None = None
+    """The calibrated scale of its inputs, as it is stored."""
+
 
 @dataclass
 class ScanResults:

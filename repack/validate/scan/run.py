@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
-from repack.checkpoint.tensor import Array, Tensor
+from repack.checkpoint.tensor import Array, Tensor, Values
 from repack.engines.problem import Problem, merge
 from repack.errors import CheckpointError
 from repack.formats.bitmask import SparseVector
@@ -19,6 +19,7 @@ from repack.model.module import Module
 from repack.model.names import KV_SUFFIXES
 from repack.validate import catalog  # noqa: F401 (it registers the value rules)
 from repack.validate.finding import Finding
+from repack.validate.modules import is_factor
 from repack.validate.rule import judge
 from repack.validate.scan import damage, holes, integers, scales, sparsity
 from repack.validate.scan.bulk import Chunk, ChunkResult, chunks, scan_chunk
@@ -28,7 +29,6 @@ from repack.validate.scan.results import Scales, ScanResults, value_rule
 from repack.validate.subject import Subject
 from repack.workers import Workers
 
-_ACTIVATION_SCALES = ("input_scale", "input_global_scale")
 _FIRST_BYTES = 64
 _BYTES_OF_ZERO = 4  # packed zeros repeat this many different bytes at most
 
@@ -139,10 +139,9 @@ def _scan_module(module: Module) -> _ModuleResult:
     if check:
         problems += integers.check_group_index(module, weight)
         problems += integers.check_zero_points(weight)
-        for suffix in dict.fromkeys(weight.companion_names.get(r, r) for r in _ACTIVATION_SCALES):
-            if tensor := module.parts.get(suffix):
-                kind = damage.BAD_ACTIVATION_SCALE
-                problems += scales.check_activation_scale(module.name, tensor.name, tensor, kind)
+        for tensor in scales.input_scales(weight):
+            kind = damage.BAD_ACTIVATION_SCALE
+            problems += scales.check_activation_scale(module.name, tensor.name, tensor, kind)
     # What stops a module from decoding is reported above, or by a header rule.
     with suppress(CheckpointError):
         problems += check.run() if check else ()
@@ -157,16 +156,20 @@ def _is_all_zero(weight: Format) -> bool:
 
 
 def _check_vectors(model: Model) -> Iterator[Problem]:
-    architecture = model.architecture
-    multiplying = architecture is not None and not architecture.model_class.offset_norms
+    known = model.architecture.vectors if model.architecture else {}
     for name, tensor in model.tensors.items():
         if _is_kv_scale(model, name):
             yield from scales.check_activation_scale(name, name, tensor, damage.BAD_KV_SCALE)
             continue
-        is_norm = architecture and name.endswith("norm.weight") and name in architecture.vectors
-        if isinstance(tensor, SparseVector) or (is_norm and multiplying):
+        is_convolution = name in known and name.endswith(".weight") and len(tensor.shape) > 2
+        multiplies = is_factor(model, name) or (is_convolution and _is_at_hand(tensor))
+        if isinstance(tensor, SparseVector) or multiplies:
             try:
-                if not any(tensor.array().tobytes()) and is_norm and multiplying:
+                if not any(tensor.array().tobytes()) and multiplies:
                     yield damage.ALL_ZERO.at(name, f"{name} is all zeros")
             except CheckpointError as error:
                 yield damage.BAD_MASK.at(name, str(error))
+
+
+def _is_at_hand(tensor: Values) -> bool:
+    return not isinstance(tensor, Tensor) or tensor.is_fetched

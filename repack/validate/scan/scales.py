@@ -30,7 +30,13 @@ LARGER_THROUGHOUT = 10
 MANY_SCALES = 64
 PLAUSIBLE_PEAKS = (1e-6, 1e3)
 ACTIVATION_SCALE_RANGE = (1e-9, 1e9)
+_INPUT_SCALES = ("input_scale", "input_global_scale")
 _UNDERFLOWING_DTYPES = ("F16", "F8_E4M3", "F8_E8M0")
+
+
+def input_scales(weight: Format) -> list[Tensor]:
+    suffixes = dict.fromkeys(weight.companion_names.get(role, role) for role in _INPUT_SCALES)
+    return [weight.parts[suffix] for suffix in suffixes if suffix in weight.parts]
 
 
 def check_activation_scale(owner: str, name: str, tensor: Values, kind: Problem) -> list[Problem]:
@@ -54,7 +60,7 @@ def compare_peaks(modules: Mapping[str, Scales]) -> Iterator[Problem]:
     least, most = PLAUSIBLE_PEAKS
     least = max(least, SMALLER_THAN_PEERS * min(usual, 1))  # padding's scale of 1 inflates it
     most = min(most, LARGER_THAN_PEERS * usual) if usual < UNREMARKABLE_WEIGHT else 0
-    for name, (_, least_peak, peak, _) in modules.items():
+    for name, (_, least_peak, peak, *_) in modules.items():
         is_plausible = least <= peak <= max(most, UNREMARKABLE_WEIGHT)
         if peak and (not is_plausible or least_peak > max(LARGER_THROUGHOUT * usual, 1)):
             detail = f"The scales of {name} give weights of up to {peak:.3g}"
@@ -92,7 +98,7 @@ class ScaleCheck:
         code = _largest_code(self._scheme)
         least_peak = low * code if prod(self._tensor.shape) >= MANY_SCALES else 0
         peak, global_factor = high * code, overall if self._scheme.global_scale else None
-        self.scales = Scales(high, least_peak, peak, global_factor)
+        self.scales = Scales(high, least_peak, peak, global_factor, self._input_scale())
 
         if has_negative and not _allows_negative_scales(self._weight):
             negative = data.view(bits.unsigned) > bits.magnitude + 1
@@ -104,6 +110,11 @@ class ScaleCheck:
             peaks = self._live_peaks()
             self.scales = self.scales._replace(peak=float(peaks.max()))
             yield from self._check_large(peaks)
+
+    def _input_scale(self) -> float | None:
+        stored = [t.array() for t in input_scales(self._weight) if t.shape in ((), (1,))]
+        with np.errstate(invalid="ignore"):
+            return float(stored[0].reshape(-1)[0]) if stored else None
 
     def _check_global_scale(self) -> Problem | None:
         weight = self._weight

@@ -56,6 +56,8 @@ def scan(folder, **options):
         ("fp8-static-tensor", f"{UP}.input_scale", -1, "activation-scale", "error"),
         ("ct-nvfp4", f"{UP}.input_global_scale", INF, "activation-scale", "error"),
         ("ct-fp8-static-tensor", f"{UP}.input_scale", 1e30, "activation-scale", "warning"),
+        ("ct-fp8-static-tensor", f"{UP}.input_scale", 200, "fused-input-scales", "warning"),
+        ("ct-nvfp4", f"{ATTN}.k_proj.input_global_scale", 0.002, "fused-input-scales", "warning"),
         ("ct-fp8-kv-cache", f"{ATTN}.v_scale", NAN, "kv-scale", "error"),
         ("ct-w8a8-int", "model.norm.weight", NAN, "non-finite-weight", "error"),
         ("awq-gemm-w4-g128", f"{ATTN}.k_proj.bias", -INF, "non-finite-weight", "error"),
