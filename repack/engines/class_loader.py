@@ -6,8 +6,9 @@ from contextlib import suppress
 from repack.checkpoint.checkpoint import CONFIG
 from repack.engines.kernels.sharded_layer import TO_COMPRESSED_TENSORS
 from repack.engines.methods import handling_of
-from repack.engines.problem import NOT_KNOWN, REFUSED, WRONG_NUMBERS, Problem, merge
+from repack.engines.problem import NOT_KNOWN, REFUSED, WRONG_NUMBERS, Consequence, Problem, merge
 from repack.errors import CheckpointError
+from repack.formats.format import companion_suffixes
 from repack.model.architecture import Architecture
 from repack.model.model import Model
 from repack.model.module import Module
@@ -55,12 +56,30 @@ def turned_stacks(model: Model) -> list[Problem]:
     return merge(problems)
 
 
-def split_stacks(model: Model) -> Iterator[Problem]:
-    """`STACK.E` is repack's name for an expert of a stack, and no loader's."""
-    kinds = (kind for kind in model.kinds if kind[0].is_stacked and not kind[0].stack)
-    if names := [module.name for kind in kinds for module in kind if module.parts]:
-        message = f"The engine wants {names[0].rpartition('.')[0]} as one tensor for all experts."
-        yield Problem(REFUSED, message, names, code="class-fault")
+def unloadable_stacks(model: Model) -> Iterator[Problem]:
+    for kind in model.kinds:
+        first, names = kind[0], [module.name for module in kind]
+        if first.is_stacked and first.parts and not first.stack:  # no loader knows `STACK.E`
+            stack = first.name.rpartition(".")[0]
+            message = f"vLLM wants {stack} as one tensor for all experts."
+            yield Problem(REFUSED, message, names, code="class-fault")
+        elif first.stack and first.declared.weights and (fate := _fate_of_stack(model, first)):
+            outcome = "has no place for" if fate is REFUSED else "was not seen to load"
+            message = f"vLLM {outcome} experts in {first.declared.format} that are stacked so."
+            yield Problem(fate, message, names, code="class-fault")
+
+
+def _fate_of_stack(model: Model, module: Module) -> Consequence | None:
+    """None if vLLM loads this quantized stack."""
+    assert model.architecture and module.stack
+    model_class, method = model.architecture.model_class, model.method
+    if model_class.transposes_stacks:  # such a class has a loader of its own
+        if model_class.model_type.startswith(handling_of(method).stacked_in):
+            return None
+        return REFUSED if method.config_groups else NOT_KNOWN
+    if any(tail.startswith(("_weight", "_input")) for tail in module.stack.tails.values()):
+        return REFUSED
+    return NOT_KNOWN if companion_suffixes(module.declared) else None
 
 
 def unrecognised_names(model: Model) -> Iterator[Problem]:
@@ -75,6 +94,7 @@ def unrecognised_names(model: Model) -> Iterator[Problem]:
             f"The config does not leave {floats[0].name} out by a name that vLLM's class is seen "
             "to know it by. Built quantized, it stops the loading or has its scales left unset.",
             [module.name for module in floats],
+            () if is_seen else (Relabel(),),
             code="misread-config",
             cures=(Relabel(), TO_COMPRESSED_TENSORS),
         )
@@ -106,6 +126,8 @@ def _is_misread(model: Model, module: Module) -> bool:
     spellings = dict.fromkeys(model.naming.spellings(module.name), is_known)
     heeded = spellings | {asked: True, slot.fused_name: True} | slot.other_names(module.name)
     heeded[module.name] = is_known
+    if slot.indices and "{i}" not in placement.layer:  # vLLM numbers its layers in another way
+        heeded |= {asked: False, slot.fused_name: False}
     patterns = (e for each in method.ignore_lists.values() for e in each if e not in heeded)
     with suppress(CheckpointError):  # a pattern that runs out of time is judged elsewhere
         built = method.encoding_of([name for name in heeded if heeded[name]] or [""], "Linear")

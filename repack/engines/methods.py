@@ -52,6 +52,9 @@ class Handling:
     quantized_head: Span = features.GPTQ_HEAD
     quantizes_tied_head: bool = False
     fused_experts: Span = ALWAYS
+    stacked_in: tuple[str, ...] = ()
+    """Of the families with their own loader for stacked experts, those where it knows this."""
+
     has_own_classes: bool = False
     """It stores another method's format, and reaches the kernels by other code."""
 
@@ -101,6 +104,7 @@ _ROWS = (
         "fp8",
         ignores_by_path=features.SGLANG_ONLY,
         quantized_head=NO_RELEASE,
+        stacked_in=("qwen3_vl_moe",),
         skips_block_check=features.FP8_SKIPS_BLOCK_CHECK,
     ),
     Handling(
@@ -110,6 +114,7 @@ _ROWS = (
             *("NVFP4", "INT8_PB_WO", "MIXED_PRECISION"),
         ),
         quantizes_tied_head=True,
+        stacked_in=("llama4",),
         has_own_classes=True,
         builds_mxfp8_as_blocks=True,
     ),
@@ -123,8 +128,9 @@ _ROWS = (
     Handling(
         "quark",
         needed_settings={"exclude": [], "layer_quant_config": {}, "layer_type_quant_config": {}},
+        stacked_in=("gpt_oss",),
     ),
-    Handling("mxfp4"),
+    Handling("mxfp4", stacked_in=("gpt_oss",)),
 )
 _BY_NAME = {row.name: row for row in _ROWS}
 

@@ -6,7 +6,12 @@ from contextlib import suppress
 
 from repack import wording
 from repack.checkpoint.checkpoint import CONFIG
-from repack.engines.class_loader import split_stacks, turned_stacks, unrecognised_names, untied_head
+from repack.engines.class_loader import (
+    turned_stacks,
+    unloadable_stacks,
+    unrecognised_names,
+    untied_head,
+)
 from repack.engines.features import SKIPS_SHARED_KV_LAYERS, TRANSFORMERS_BACKEND
 from repack.engines.problem import NOT_KNOWN, REFUSED, SUSPICIOUS, WRONG_NUMBERS, Problem
 from repack.engines.readers.tables import registry_of
@@ -57,7 +62,7 @@ def class_problems(model: Model, target: Target) -> Iterator[Problem]:
         yield Problem(NOT_KNOWN, message, code="class-fault")
     yield from _unsortable_qkv(model, architecture)
     yield from untied_head(model, architecture)
-    yield from split_stacks(model)
+    yield from unloadable_stacks(model)
     if _is_current(release):
         yield from turned_stacks(model)
         yield from unrecognised_names(model)

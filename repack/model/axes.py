@@ -104,12 +104,15 @@ class Axes:
         axes = {axis.key: axis for axis in self.of_formula(formula, blueprint.indices)}
         query, kv = axes.get(self.heads_key), axes.get(self.kv_heads_key)
         if query and kv and query.length + kv.length == length:
-            return query, *_halves(kv)
+            return query, *_split(kv, 2)
         first = next(iter(axes.values()))
         if [*axes] == self.delta_keys and sum(axis.length for axis in axes.values()) == length:
             return self._delta_side(first, axes[self.delta_keys[1]], blueprint)
         if first.length != length:
             return (Axis(None, length),)
+        parts = blueprint.spec.placement.parts if blueprint.spec.placement else ()
+        if first.kind == "heads" and len(parts) > 1 and formula in (blueprint.spec.shape or ())[:1]:
+            return _split(first, len(parts))  # as when every head has its own keys and values
         narrowest = min(
             axis.length
             for other in block
@@ -118,13 +121,13 @@ class Axes:
             if axis.key == first.key
         )
         is_gated = self._model_class.padding.get(first.key or "") == "width"
-        return _halves(first) if is_gated and length == 2 * narrowest else (first,)
+        return _split(first, 2) if is_gated and length == 2 * narrowest else (first,)
 
     def _delta_side(self, keys: Axis, values: Axis, blueprint: Blueprint) -> tuple[Axis, ...]:
         """Queries, keys and values lie end to end, or else together for each key head."""
         placement = blueprint.spec.placement
         if placement is None or len(placement.parts) > 1:
-            return *_halves(keys), values
+            return *_split(keys, 2), values
         length = keys.length + values.length
         return (Axis(keys.key, length, length * keys.unit // keys.length),)
 
@@ -142,6 +145,5 @@ class Axes:
         }
 
 
-def _halves(axis: Axis) -> tuple[Axis, Axis]:
-    half = axis._replace(length=axis.length // 2, unit=axis.unit // 2)
-    return half, half
+def _split(axis: Axis, parts: int) -> tuple[Axis, ...]:
+    return (axis._replace(length=axis.length // parts, unit=axis.unit // parts),) * parts

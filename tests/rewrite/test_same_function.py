@@ -13,7 +13,7 @@ from tests.support.architectures import CASES
 from tests.support.editing import copy_checkpoint, edit_json, edit_tensors
 from tests.support.families import FAMILIES, family_config, save_with_transformers, wrapper_config
 from tests.support.files import config_of
-from tests.support.networks import save_network, some_ids
+from tests.support.networks import TEXT, save_network, some_ids
 from tests.support.synthetic import write_checkpoint
 from tools.architectures.vendors import vendor_keys
 
@@ -113,6 +113,14 @@ def test_todays_families_keep_their_logits_with_new_heads(model_type, tmp_path):
     result = repack.fix(tmp_path / "source", tmp_path / "out", tp=2, gpu="h100", dtype="bfloat16")
     assert any("KV heads" in step.text for step in result.steps)
     assert_keeps_logits(network_class, tmp_path / "source", result.out)
+
+
+def test_four_projections_that_are_saved_as_one_each_get_new_heads(tmp_path):
+    sizes = TEXT | {"num_attention_heads": 3, "num_key_value_heads": 3, "hidden_size": 48}
+    network = save_network(tmp_path / "source", "hrm_text", **sizes)
+    result = repack.fix(tmp_path / "source", tmp_path / "out", tp=2, gpu="h100", dtype="bfloat16")
+    assert any("heads" in step.text for step in result.steps)
+    assert_keeps_logits(type(network), tmp_path / "source", result.out)
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_next", "qwen3_5"])
