@@ -101,8 +101,8 @@ def unrecognised_names(model: Model) -> Iterator[Problem]:
     if quantized := [module.name for module in modules if module.declared.weights]:
         yield Problem(
             REFUSED,
-            f"vLLM's class has another name for {quantized[0]}, under which it finds no scheme. "
-            "It builds the module as floats, and stops while loading it.",
+            f"vLLM finds no scheme for {quantized[0]} under its own name for it. It builds the "
+            "module as floats, and stops while loading it.",
             quantized,
             code="misread-config",
             cures=(Relabel(), TO_COMPRESSED_TENSORS),
@@ -112,11 +112,13 @@ def unrecognised_names(model: Model) -> Iterator[Problem]:
 def _is_misread(model: Model, module: Module) -> bool:
     slot, method = module.slot, model.method
     placement = slot.blueprint.spec.placement if slot else None
-    if not (slot and placement) or slot.is_draft or slot.blueprint.module_class != "Linear":
+    if not (slot and placement) or placement.split == "experts":
         return False
-    if placement.split == "experts":
+    if slot.is_draft or slot.blueprint.module_class != "Linear":
         return False
     is_known, is_quantized = slot.blueprint.spec.ignorable, bool(module.declared.weights)
+    if any(name in slot.fused_name for name in handling_of(method).spared_names):
+        return is_quantized
     if method.skips_float_modules and not method.raw.get(method.module_list_key):
         return not is_known and is_quantized != handling_of(method).infers_floats
     if is_known and (is_quantized or (method.module_list_key and slot.blueprint.is_text)):

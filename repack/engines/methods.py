@@ -52,6 +52,9 @@ class Handling:
     quantized_head: Span = features.GPTQ_HEAD
     quantizes_tied_head: bool = False
     fused_experts: Span = ALWAYS
+    spared_names: tuple[str, ...] = ()
+    """A layer with one of these in its name is built as floats, whatever the config says."""
+
     stacked_in: tuple[str, ...] = ()
     """Of the families with their own loader for stacked experts, those where it knows this."""
 
@@ -114,6 +117,7 @@ _ROWS = (
             *("NVFP4", "INT8_PB_WO", "MIXED_PRECISION"),
         ),
         quantizes_tied_head=True,
+        spared_names=("vision_tower", "vision_model", "vit_large_projector"),
         stacked_in=("llama4",),
         has_own_classes=True,
         builds_mxfp8_as_blocks=True,

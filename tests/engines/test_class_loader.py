@@ -2,7 +2,9 @@
 
 import copy
 import random
+from itertools import product
 
+import numpy as np
 import pytest
 
 import repack
@@ -79,6 +81,23 @@ def test_a_fault_of_a_classs_attention_spares_a_model_with_float_attention(tmp_p
     config, blocks = small_config("llama4_text"), SCHEMES["ct-fp8-block"]
     assert codes(write_headers(quantized(config, blocks), tmp_path / "all")) == ["class-fault"]
     assert codes(write_headers(quantized(config, blocks, only="experts"), tmp_path / "some")) == []
+
+
+@pytest.mark.parametrize(("joint", "expected"), [(".", []), ("_", ["class-fault"])])
+def test_a_quantized_stack_loads_only_if_it_is_named_like_a_module(joint, expected, tmp_path):
+    folder = write_checkpoint(tmp_path / "m", small_config("qwen3_moe"), "ct-fp8")
+    with edit_tensors(folder) as tensors:
+        apart = {name: tensors.pop(name) for name in sorted(tensors) if ".experts." in name}
+        for layer, suffix in product(range(4), ("weight", "weight_scale")):
+            block = f"model.layers.{layer}.mlp.experts"
+            gate, up, down = (
+                np.stack([apart[f"{block}.{expert}.{part}_proj.{suffix}"] for expert in range(4)])
+                for part in ("gate", "up", "down")
+            )
+            tensors[f"{block}.gate_up_proj{joint}{suffix}"] = np.concatenate([gate, up], axis=1)
+            tensors[f"{block}.down_proj{joint}{suffix}"] = down
+    assert codes(folder) == expected
+    assert codes(repack.fix(folder, tmp_path / "out", gpu="h100").out) == []
 
 
 def test_tied_layers_need_not_be_stored(tmp_path):
