@@ -2,44 +2,28 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 
 from repack import wording
 from repack.checkpoint.checkpoint import CONFIG
-from repack.engines.class_loader import (
-    turned_stacks,
-    unloadable_stacks,
-    unrecognised_names,
-    untied_head,
-)
+from repack.checkpoint.json_file import Json
+from repack.engines.class_loader import turned_stacks, unloadable_stacks, untied_head
+from repack.engines.class_names import unrecognised_names
+from repack.engines.class_quirks import class_quirks
 from repack.engines.features import SKIPS_SHARED_KV_LAYERS, TRANSFORMERS_BACKEND
 from repack.engines.problem import NOT_KNOWN, REFUSED, SUSPICIOUS, WRONG_NUMBERS, Problem
+from repack.engines.readers.registry import stated_architectures
 from repack.engines.readers.tables import registry_of
 from repack.engines.releases import Release, newest, reads_head_dim
 from repack.engines.splitting import too_few_experts
 from repack.engines.target import Target
-from repack.errors import CheckpointError
 from repack.model.architecture import Architecture
 from repack.model.catalog import RECORDED_CAPABILITIES, Fate
 from repack.model.model import Model
 from repack.model.needs import DropTensors, EditJson
-from repack.model.settings import UntracedError
 
 _CODE = "unsupported-architecture"
 _V3_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 _ROUTED_LIKE_V3 = ("deepseek_v3", "deepseek_v32", "glm_moe_dsa")
-_ASSERTIONS = {
-    "deepseek_v4": ("c.head_dim in (128, 512)", "a head_dim of 128 or 512"),
-    "minimax_m3_vl": (
-        "c.text_config.index_n_heads == c.text_config.num_key_value_heads",
-        "as many indexer heads as KV heads",
-    ),
-    "muse_glimmer": (
-        "c.out_hidden_size == c.vision_config.hidden_size * c.vision_config.merge_size ** 2",
-        "an out_hidden_size that is the width of its tower's merged patches",
-    ),
-}
-"""What vLLM's class insists on and transformers' does not, as a formula and in words."""
 
 
 def class_problems(model: Model, target: Target) -> Iterator[Problem]:
@@ -53,14 +37,12 @@ def class_problems(model: Model, target: Target) -> Iterator[Problem]:
     yield from config_class_problems(architecture, release)
     yield from required_keys(architecture, release)
     yield from _unloaded(model, architecture)
-    yield from _idle_experts(architecture)
-    yield from _assertions(architecture)
     if architecture.model_type == "qwen2_moe" and not release.has(TRANSFORMERS_BACKEND):
         yield from too_few_experts(architecture.experts, target.tp)
     if architecture.size("num_kv_shared_layers") and not release.has(SKIPS_SHARED_KV_LAYERS):
         message = f"{release} builds keys and values for layers that share a cache, and store none."
         yield Problem(NOT_KNOWN, message, code="class-fault")
-    yield from _unsortable_qkv(model, architecture)
+    yield from class_quirks(model, architecture)
     yield from untied_head(model, architecture)
     yield from unloadable_stacks(model)
     if _is_current(release):
@@ -78,8 +60,10 @@ def config_class_problems(architecture: Architecture, release: Release) -> Itera
 
 def was_built(model: Model, target: Target) -> bool:
     """Whether the table saw this release build the model's class."""
-    is_recorded = model.architecture is not None and not model.architecture.model_class.failure
-    return is_recorded and _is_current(target.release)
+    if model.architecture is None or (model_class := model.architecture.model_class).failure:
+        return False
+    is_named = not {*model_class.classes}.isdisjoint(stated_architectures(model.config))
+    return (is_named or not model_class.is_native) and _is_current(target.release)
 
 
 def gpu_refusals(model: Model, capability: int) -> Iterator[Problem]:
@@ -151,7 +135,7 @@ def required_keys(architecture: Architecture, release: Release) -> Iterator[Prob
             ),
             code="routing-settings",
         )
-    if absent := [key for key in required if key not in text.raw and key not in routing]:
+    if absent := [key for key in required if _lacks(text.raw, key) and key not in routing]:
         yield Problem(
             REFUSED,
             f"The config lacks {wording.listing(absent)}, without which {release.title} does "
@@ -161,35 +145,11 @@ def required_keys(architecture: Architecture, release: Release) -> Iterator[Prob
         )
 
 
-def _idle_experts(architecture: Architecture) -> Iterator[Problem]:
-    """transformers gives Gemma 4 experts by a flag, and vLLM whenever they have a count."""
-    text = architecture.text
-    if text.get("enable_moe_block") is False and text.get("num_experts") is not None:
-        message = "num_experts is set without enable_moe_block, so vLLM looks for experts."
-        edit = EditJson(CONFIG, (*text.path.split(".")[:-1], "num_experts"), None)
-        yield Problem(REFUSED, message, needs=(edit,), code="missing-setting")
-
-
-def _assertions(architecture: Architecture) -> Iterator[Problem]:
-    model_type = architecture.model_class.model_type
-    formula, words = _ASSERTIONS.get(model_type, ("True", ""))
-    with suppress(CheckpointError, UntracedError):  # other rules judge values that make no sense
-        if not architecture.settings.evaluate(formula):
-            message = f"vLLM builds {model_type} only with {words}."
-            yield Problem(REFUSED, message, code=_CODE, remedy="Serve it with transformers.")
-
-
-def _unsortable_qkv(model: Model, architecture: Architecture) -> Iterator[Problem]:
-    """BLOOM stores q, k and v head by head, and vLLM sorts every tensor of theirs like the rows."""
-    for kind in model.kinds if architecture.model_type == "bloom" else ():
-        encoding = kind[0].declared
-        if not (encoding.weights and kind[0].name.endswith("query_key_value")):
-            continue
-        spans_heads = architecture.axes.head_dim % encoding.weights.block_rows
-        if spans_heads or encoding.format == "pack-quantized":
-            what = "a scale that spans heads" if spans_heads else "weight_shape"
-            message = f"vLLM sorts these modules' tensors by head, and stops on {what}."
-            yield Problem(REFUSED, message, [module.name for module in kind], code=_CODE)
+def _lacks(settings: Json, path: str) -> bool:
+    """Whether the last key of a dotted path is absent from an object that is there."""
+    outer, _, key = path.rpartition(".")
+    holder = settings.get(outer) if outer else settings
+    return isinstance(holder, dict) and key not in holder
 
 
 def _unloaded(model: Model, architecture: Architecture) -> Iterator[Problem]:

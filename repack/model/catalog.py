@@ -15,6 +15,8 @@ from repack.errors import UnsupportedError
 from repack.model.tables import GeneratedTable
 
 RECORDED_CAPABILITIES = (75, 80, 90, 100, 120)
+TOWER_ALIGNMENT = 64
+TOWER_WIDTHS = ("vision_config.hidden_size", "vision_config.intermediate_size")
 
 Scope = tuple[tuple[str, str], ...]
 """Loops, each a variable and a formula for its count, and conditions, which have no variable."""
@@ -87,6 +89,8 @@ class Placement(Record, frozen=True):
     """The last names of the modules that vLLM asks the quantization config about."""
 
     quantizes: bool = True
+    needs_aligned_tower: bool = False
+    """It does so only if the vision tower's widths are multiples of `TOWER_ALIGNMENT`."""
 
 
 class TensorSpec(Record, frozen=True, cache_hash=True):

@@ -7,7 +7,7 @@ from functools import cached_property
 from repack import limits
 from repack.checkpoint.checkpoint import CONFIG
 from repack.errors import CheckpointError
-from repack.model.catalog import Group, ModelClass, TensorSpec
+from repack.model.catalog import TOWER_ALIGNMENT, TOWER_WIDTHS, Group, ModelClass, TensorSpec
 from repack.model.names import StoredNames
 from repack.model.settings import Settings
 from repack.model.slots import Blueprint, Indices, Slot, spell
@@ -151,6 +151,11 @@ class Inventory:
         forms = ((group, form) for group in self.model_class.groups for form in group.forms)
         return {s: (group, form, n) for group, form in forms for n, s in enumerate(form)}
 
+    @cached_property
+    def _is_aligned(self) -> bool:
+        widths = map(self.settings.get, TOWER_WIDTHS)
+        return not any(type(width) is int and width % TOWER_ALIGNMENT for width in widths)
+
     def is_text(self, spec: TensorSpec) -> bool:
         return spec.name.startswith(self._text_starts)
 
@@ -172,9 +177,8 @@ class Inventory:
         key = spec, shape, *(count(part.heads, indices) for part in parts if part.heads)
         if (blueprint := self._blueprints.get(key)) is None:
             experts = count(spec.experts, indices, limits.MODULES) if spec.experts else 0
-            blueprint = Blueprint(
-                spec, indices, shape, experts, self.is_text(spec), self._aliases(spec)
-            )
+            is_text, aliases = self.is_text(spec), self._aliases(spec)
+            blueprint = Blueprint(spec, indices, shape, experts, is_text, aliases, self._is_aligned)
             self._blueprints[key] = blueprint
         return blueprint
 

@@ -45,6 +45,8 @@ class Blueprint:
     """The patterns of its other names: in other ways of saving, and in a loaded model. Each
     with whether vLLM heeds it in an ignore list."""
 
+    has_aligned_tower: bool = True
+
     @property
     def layer(self) -> int | None:
         """The first of the text model's layers that has it."""
@@ -113,6 +115,8 @@ class Blueprint:
         kind, placement = self.spec.kind, self.spec.placement
         if kind == "Head" or kind == "Embedding":
             return kind
+        if placement and placement.needs_aligned_tower and not self.has_aligned_tower:
+            return "Router"
         is_linear = placement.quantizes if placement else kind != "Router"
         return "Linear" if is_linear else "Router"
 

@@ -1,6 +1,7 @@
 """Small models of many classes, which `make sweep` and `make conformance` put to real vLLM."""
 
 import copy
+import json
 import random
 from itertools import product
 
@@ -94,8 +95,9 @@ def test_a_quantized_stack_loads_only_if_it_is_named_like_a_module(joint, expect
                 np.stack([apart[f"{block}.{expert}.{part}_proj.{suffix}"] for expert in range(4)])
                 for part in ("gate", "up", "down")
             )
-            tensors[f"{block}.gate_up_proj{joint}{suffix}"] = np.concatenate([gate, up], axis=1)
-            tensors[f"{block}.down_proj{joint}{suffix}"] = down
+            tail = (joint + suffix).removesuffix("_weight")
+            tensors[f"{block}.gate_up_proj{tail}"] = np.concatenate([gate, up], axis=1)
+            tensors[f"{block}.down_proj{tail}"] = down
     assert codes(folder) == expected
     assert codes(repack.fix(folder, tmp_path / "out", gpu="h100").out) == []
 
@@ -125,6 +127,42 @@ def test_float_experts_are_ignored_by_the_names_that_vllm_asks_about(model_type,
 def test_a_negative_count_that_transformers_does_not_read_is_not_passed(tmp_path):
     save_network(tmp_path, "nemotron_h", **CASES["nemotron_h"] | {"n_shared_experts": -1})
     assert "unusual-setting" in codes(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "edit", "code"),
+    [
+        ("nemotron_h", lambda c: c.update(n_shared_experts=0), "unusual-setting"),
+        ("kimi_linear", lambda c: c["linear_attn_config"].pop("head_dim"), "missing-setting"),
+        ("qwen3_next", lambda c: c.update(architectures=["QWEN3"]), "unsupported-architecture"),
+        ("deepseek_v4", lambda c: c.update(head_dim=64), "unsupported-architecture"),
+    ],
+)
+def test_a_config_that_only_vllms_class_refuses(model_type, edit, code, tmp_path):
+    file, config = tmp_path / "config.json", copy.deepcopy(small_config(model_type))
+    file.write_text(json.dumps(config))
+    assert code not in codes(file)
+    edit(config)
+    file.write_text(json.dumps(config))
+    assert code in codes(file)
+
+
+@pytest.mark.parametrize(("width", "expected"), [(512, []), (528, ["unquantizable-module"])])
+def test_siglips_mlp_is_quantized_only_at_round_sizes(width, expected, tmp_path):
+    config = copy.deepcopy(small_config("gemma3"))
+    folder = write_headers(quantized(config, SCHEMES["ct-fp8"], also="tower"), tmp_path / "m")
+    with edit_tensors(folder) as tensors:
+        for name in [name for name in tensors if ".mlp.fc" in name]:
+            shape = [width if side == 512 else side for side in tensors[name].shape]
+            tensors[name] = np.zeros(shape, tensors[name].dtype)
+    with edit_json(folder / "config.json") as stated:
+        stated["vision_config"]["intermediate_size"] = width
+    assert codes(folder) == expected
+
+
+def test_kimi_linear_takes_packed_modules_only_beside_packed_experts(tmp_path):
+    config = quantized(small_config("kimi_linear"), SCHEMES["w4a16"], only="MLP")
+    assert codes(write_headers(config, tmp_path / "m")) == ["unsupported-architecture"]
 
 
 def test_a_towers_rope_must_be_numbers_too(tmp_path):

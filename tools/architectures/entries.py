@@ -2,6 +2,8 @@
 
 import json
 import re
+from functools import reduce
+from operator import getitem
 
 from msgspec.structs import replace
 
@@ -10,7 +12,13 @@ from repack.model.inventory import is_loaded, rank
 from tools.architectures.forms import find_groups, other_spellings
 from tools.architectures.formulas import trace_model
 from tools.architectures.padding import find_padding
-from tools.architectures.placement import Observation, find_sharing, place_group, stored
+from tools.architectures.placement import (
+    Observation,
+    find_sharing,
+    place_group,
+    stored,
+    with_tower_alignment,
+)
 from tools.architectures.samples import Sample, first_sample, variants, with_tying
 from tools.architectures.tracer import sub_config_class
 from tools.architectures.vendors import vendor_keys
@@ -90,6 +98,7 @@ def make_entry(engine, cls, sub_types, vendor_names=()):
     )
     padding = find_padding(engine, entry, samples)  # on stacks as transformers holds them
     groups = [_with_orientation(engine, built, group) for group in groups]
+    groups = with_tower_alignment(engine, first, groups)
     return replace(entry, groups=groups, padding=padding)
 
 
@@ -205,12 +214,14 @@ def _required_keys(engine, sample, tensors):
         return {name for name, outcome in outcomes.items() if outcome and isinstance(outcome, list)}
 
     written = json.loads(sample.config.to_json_string())
+    keys = vendor_keys(written.get("text_config") or written)
+    inner = [(key, name) for key, value in keys.items() if type(value) is dict for name in value]
     required = []
-    for key in vendor_keys(written.get("text_config") or written):
+    for *outer, key in [*zip(keys), *inner]:
         without = sample.as_saved()
-        del (without.get("text_config") or without)[key]
+        del reduce(getitem, outer, without.get("text_config") or without)[key]
         if not loaded(without) >= loaded(sample.as_saved()):
-            required.append(key)
+            required.append(".".join([*outer, key]))
     return required
 
 

@@ -6,8 +6,9 @@ from itertools import accumulate, product
 
 from msgspec.structs import replace
 
+from repack.formats.spec import round_up
 from repack.model.axes import COUNT
-from repack.model.catalog import OutputPart, Placement
+from repack.model.catalog import TOWER_ALIGNMENT, TOWER_WIDTHS, OutputPart, Placement
 from repack.model.inventory import rank
 from repack.model.settings import keys_of
 from tools.architectures.samples import EXPERT_COUNT, spell
@@ -156,6 +157,28 @@ def place_group(group, seen, observations):
     ]
     best = min(placed, key=lambda forms: rank(forms[0]), default=group.forms)
     return replace(group, forms=tuple(best))
+
+
+def with_tower_alignment(engine, sample, groups):
+    """The groups, with a mark on the layers that vLLM quantizes only in a tower of round sizes."""
+
+    def quantized_layers(excess):
+        sizes = {TOWER_WIDTHS[1]: round_up(width, TP * TOWER_ALIGNMENT) + excess}
+        layers = engine.ask(sample.changing(sizes).as_saved(), 1, {"nothing": [1]}).get("layers")
+        asked = {name: each for name, each in (layers or {}).items() if each["quantizes"]}
+        return layers and {re.sub(r"\.\d+\.", ".{i}.", e["prefix"] or n) for n, e in asked.items()}
+
+    def marked(spec):
+        if not (spec.placement and spec.placement.layer in aligned - ragged):
+            return spec
+        placement = replace(spec.placement, quantizes=True, needs_aligned_tower=True)
+        return replace(spec, placement=placement)
+
+    if type(width := sample.settings.get(TOWER_WIDTHS[1])) is not int:
+        return groups
+    if not ((aligned := quantized_layers(0)) and (ragged := quantized_layers(16))):
+        return groups
+    return [replace(g, forms=tuple(tuple(map(marked, form)) for form in g.forms)) for g in groups]
 
 
 def _sharing_of_count(engine, sample, key, is_in_qkv):

@@ -16,6 +16,7 @@ from repack.validate.subject import Subject, config_rule
 _OFTEN_NULL = re.compile(
     r"token_id|window|lora_rank|head_dim|key_value_heads|softcap|dropout|shared|chunk_size|limit"
 )
+_SCALED_ROPES = ("linear", "dynamic", "yarn", "longrope", "llama3")
 _DERIVED = ("head_dim", "num_key_value_heads")
 _BIAS_FLAGS = ("attention_bias", "mlp_bias", "qkv_bias")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
@@ -38,8 +39,15 @@ def unusual_setting(subject: Subject) -> Iterator[Problem]:
             if architecture.model_class.has_own_config or not is_filled_in:
                 yield _unusual(path, value)
     text = text_section(model.config)
+    for tower in (each for each in sections(model.config) if each.path not in ((), text.path)):
+        rope = tower.stated.get("rope_parameters")
+        if isinstance(rope, dict) and rope.get("rope_type") in _SCALED_ROPES:
+            yield _unusual(".".join((*tower.path, "rope_parameters")), rope)
     if text.config_class is None:
         return
+    has_shared = any(b.role.startswith("shared_") for b in architecture.inventory.blueprints)
+    if has_shared and text.stated.get("n_shared_experts") == 0:
+        yield _unusual("n_shared_experts", 0)
     defaults, activation = text.config_class.defaults, str(text.stated.get("hidden_act"))
     if defaults.get("hidden_act") == "silu" != activation and _is_common(activation):
         yield _unusual("hidden_act", activation)
