@@ -15,7 +15,7 @@ from repack.engines.splitting import too_few_experts
 from repack.engines.target import Target
 from repack.model.architecture import Architecture
 from repack.model.model import Model
-from repack.model.needs import EditJson
+from repack.model.needs import Densify, EditJson
 
 _FLAGS = {
     "--tp": "--tp-size",
@@ -47,6 +47,7 @@ class Sglang(Engine):
             yield from config_class_problems(architecture, target.release)
             yield from required_keys(architecture, target.release)
             yield from _class_faults(architecture)
+            yield from _unreadable_latents(model)
             if target.expert_parallel and architecture.experts % target.tp:
                 message = f"SGLang cannot share {architecture.experts} experts out evenly."
                 yield Problem(REFUSED, message, code="width-split")
@@ -73,6 +74,16 @@ class Sglang(Engine):
     def spell(self, option: str, values: list[str], target: Target) -> list[str]:
         own_values = {"--expert-parallel": [str(target.tp)], "--kv-cache-dtype": ["fp8_e4m3"]}
         return [_FLAGS.get(option, option), *own_values.get(option, values)]
+
+
+def _unreadable_latents(model: Model) -> Iterator[Problem]:
+    """SGLang decodes `kv_b_proj` after loading, and does not know packed floats."""
+    for kind in (kind for kind in model.kinds if kind[0].slot and kind[0].slot.role == "kv_b"):
+        if kind[0].declared.format.endswith("fp4-pack-quantized"):
+            names = tuple(module.name for module in kind)
+            message = "SGLang stops after loading, as it cannot decode these modules from FP4."
+            cures = (Densify(names),)
+            yield Problem(REFUSED, message, names, code="unquantizable-module", cures=cures)
 
 
 def _class_faults(architecture: Architecture) -> Iterator[Problem]:

@@ -24,8 +24,8 @@ def saved(model_type, tmp_path):
     return save_small(model_classes()[model_type], random.Random(f"501 {model_type}"), tmp_path)
 
 
-def codes(folder, tp=1):
-    findings = repack.check(folder, depth="headers", gpu="h100", tp=tp).findings
+def codes(folder, gpu="h100", **target):
+    findings = repack.check(folder, depth="headers", gpu=gpu, **target).findings
     return [f.code for f in findings if f.verdict != "pass" and f.code not in ABOUT_SIDE_FILES]
 
 
@@ -75,7 +75,7 @@ def test_the_lists_that_vllm_makes_must_reach_the_modules(model_type, scheme, tm
 )
 def test_a_mamba_mixer_with_one_group_splits_only_in_eight_bits(scheme, tp, expected, tmp_path):
     config = quantized(small_config("granitemoehybrid"), SCHEMES[scheme])
-    assert codes(write_headers(config, tmp_path / "m"), tp) == expected
+    assert codes(write_headers(config, tmp_path / "m"), tp=tp) == expected
 
 
 def test_a_fault_of_a_classs_attention_spares_a_model_with_float_attention(tmp_path):
@@ -158,6 +158,13 @@ def test_siglips_mlp_is_quantized_only_at_round_sizes(width, expected, tmp_path)
     with edit_json(folder / "config.json") as stated:
         stated["vision_config"]["intermediate_size"] = width
     assert codes(folder) == expected
+
+
+def test_sglang_cannot_decode_latent_attention_from_fp4(tmp_path):
+    config = quantized(small_config("deepseek_v2") | {"q_lora_rank": None}, SCHEMES["nvfp4"])
+    folder = write_headers(config, tmp_path / "m")
+    assert codes(folder, gpu="b200", engine="sglang") == ["unquantizable-module"]
+    assert codes(folder, gpu="b200") == []
 
 
 def test_kimi_linear_takes_packed_modules_only_beside_packed_experts(tmp_path):

@@ -113,6 +113,9 @@ def with_tied_head(config: Json) -> Json:
 
 @cache
 def _model_classes() -> dict[str, type]:
-    from tools.architectures.__main__ import model_classes
+    import transformers
 
+    from tools.architectures.samples import model_classes
+
+    transformers.logging.set_verbosity_error()  # it remarks on every small config
     return model_classes()
