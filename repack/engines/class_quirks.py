@@ -59,7 +59,8 @@ def _unsortable_qkv(model: Model, architecture: Architecture) -> Iterator[Proble
         encoding = kind[0].declared
         if not (encoding.weights and kind[0].name.endswith("query_key_value")):
             continue
-        spans_heads = architecture.axes.head_dim % encoding.weights.block_rows
+        is_single = encoding.weights.global_scale or encoding.weights.strategy == "tensor"
+        spans_heads = is_single or architecture.axes.head_dim % encoding.weights.block_rows
         if spans_heads or encoding.format == "pack-quantized":
             what = "a scale that spans heads" if spans_heads else "weight_shape"
             message = f"vLLM sorts these modules' tensors by head, and stops on {what}."

@@ -133,7 +133,8 @@ def _is_targeted(model: Model, head: Module) -> bool:
     """vLLM calls every head lm_head, and does not rename all others in a config's targets."""
     if not (model.method.config_groups and head.slot) or head.slot.blueprint.spec.ignorable:
         return True
-    return bool(model.method.encoding_of([head.fused_name], "Head").weights)
+    is_renamed = head.fused_name != head.name  # or else the class gives its head no name at all
+    return is_renamed and bool(model.method.encoding_of([head.fused_name], "Head").weights)
 
 
 def _packed_embedding(

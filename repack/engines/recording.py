@@ -13,7 +13,6 @@ from repack.engines.profiles.profile import (
     LACKING,
     NO_CLASS,
     TIED,
-    UNTRIED,
     Observation,
     Row,
     family_key,
@@ -98,7 +97,7 @@ def _class_faults(
                 "the tower out. repack cannot tell whether this is one."
             )
             yield Problem(NOT_KNOWN, message, code=CLASS_FAULT)
-        elif seen == UNTRIED:
+        elif seen and seen.is_sound:
             message = f"{release} fails on {family} in some schemes, and this one was not tried."
             yield Problem(NOT_KNOWN, message, code=CLASS_FAULT)
         elif seen and (target.tp > 1 or not seen.needs_ranks):

@@ -2,7 +2,7 @@
 
 import re
 from functools import cache, partial
-from itertools import product, starmap
+from itertools import product
 
 import msgspec
 
@@ -20,7 +20,6 @@ from repack.engines.profiles.profile import (
     NO_CLASS,
     OWN_HEAD_SIZE,
     TIED,
-    UNTRIED,
     Observation,
     Row,
     family_key,
@@ -37,7 +36,7 @@ from repack.engines.target import Target
 from repack.formats.methods.modelopt import ALGORITHMS
 from repack.formats.spec import DENSE, Encoding
 from repack.model.model import Model
-from repack.model.slots import Blueprint
+from repack.model.slots import BlockKind
 from tests.support.families import family_config
 from tests.support.synthetic import SCHEMES, integer
 from tools.engines.answers import Answers
@@ -113,6 +112,8 @@ def _observe(answers: Answers, chip: Chip, **case: object) -> Observation | None
     if answer.error:
         first_line = answer.error.strip().partition("\n")[0]
         return Observation(error=first_line[:LONGEST_ERROR].strip())
+    if answer.misfits:
+        return None  # it loads, and only a kernel would show whether it is right
     if answer.unloaded:
         return Observation(unloaded=answer.unloaded[0])
     kernels = answer.kernels.get("experts") or answer.kernels.get("down", ())
@@ -176,7 +177,9 @@ def _family_row(answers: Answers, chip: Chip, model_type: str) -> Row:
         return row
     choices = [*COMMONEST, *usual_schemes()]
     seen = _schemes_seen(answers, chip, config, choices)
-    row |= {key: UNTRIED for key in starmap(family_key, choices) if key not in seen}
+    for choice in choices:
+        if (key := family_key(*choice)) not in seen | row:
+            row[key] = Observation(sound_blocks=_sound_blocks(answers, chip, config, choice, tp=2))
     return row | {key: found for key, found in seen.items() if not found.is_sound}
 
 
@@ -214,15 +217,10 @@ def _schemes_seen(answers: Answers, chip: Chip, config: Json, choices: list[Choi
         if not (tp and (found := observe(config=label()))):
             continue
         if not found.is_sound:
-            blocks = {each.block_kind for each in _quantized_blueprints(model)}
             found = msgspec.structs.replace(
                 found,
                 needs_ranks=_is_sound(observe(config=label(), tp=1)),
-                sound_blocks=tuple(
-                    block
-                    for block in sorted(blocks)
-                    if _is_sound(observe(config=label(only=block)))
-                ),
+                sound_blocks=_sound_blocks(answers, chip, config, choice, tp),
             )
         seen[key] = found
     return seen
@@ -234,8 +232,15 @@ def _key_as_read(model: Model, choice: Choice) -> str:
     return family_key(choice[0], next((each.declared for each in quantized_modules), choice[1]))
 
 
-def _quantized_blueprints(model: Model) -> list[Blueprint]:
-    return [each.slot.blueprint for each, *_ in model.kinds if each.declared.weights]
+def _sound_blocks(
+    answers: Answers, chip: Chip, config: Json, choice: Choice, tp: int
+) -> tuple[BlockKind, ...]:
+    """The kinds of block that the engine takes in this scheme, with the rest as floats."""
+    label = partial(quantized, config, choice, by_every_name=True)
+    modules = (first for first, *_ in read_config(label()).kinds if first.declared.weights)
+    kinds = sorted({module.slot.blueprint.block_kind for module in modules})
+    observe = partial(_observe, answers, chip, tp=tp)
+    return tuple(kind for kind in kinds if _is_sound(observe(config=label(only=kind))))
 
 
 def _is_sound(found: Observation | None) -> bool:

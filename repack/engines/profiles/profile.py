@@ -52,7 +52,6 @@ class Observation(msgspec.Struct, frozen=True, omit_defaults=True):
         return f"starts without an error, and leaves {name} unloaded"
 
 
-UNTRIED = Observation()
 Row = dict[str, Observation]
 
 
@@ -61,7 +60,7 @@ class Profile(GeneratedTable[Row]):
 
     A `family_row` is there if the family's plain model was sound. It has what failed: `TIED`,
     `OWN_HEAD_SIZE`, the three ways of listing modules, `LACKING` with a setting, and the
-    `family_key`s that no rule foresaw. Beside those, a key that could not be tried is `UNTRIED`.
+    `family_key`s that no rule foresaw. Beside those, a key that could not be tried has no fault.
     The row `NO_CLASS` has model types.
     """
 
