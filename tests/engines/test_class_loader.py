@@ -134,6 +134,7 @@ def test_a_negative_count_that_transformers_does_not_read_is_not_passed(tmp_path
     [
         ("nemotron_h", lambda c: c.update(n_shared_experts=0), "unusual-setting"),
         ("kimi_linear", lambda c: c["linear_attn_config"].pop("head_dim"), "missing-setting"),
+        ("gemma4_text", lambda c: c.update(hidden_activation="relu"), "unusual-setting"),
         ("qwen3_next", lambda c: c.update(architectures=["QWEN3"]), "unsupported-architecture"),
         ("deepseek_v4", lambda c: c.update(head_dim=64), "unsupported-architecture"),
     ],

@@ -16,6 +16,7 @@ from repack.validate.subject import Subject, config_rule
 _OFTEN_NULL = re.compile(
     r"token_id|window|lora_rank|head_dim|key_value_heads|softcap|dropout|shared|chunk_size|limit"
 )
+_USUAL_ACTIVATIONS = {"hidden_act": "silu", "hidden_activation": "gelu_pytorch_tanh"}
 _SCALED_ROPES = ("linear", "dynamic", "yarn", "longrope", "llama3")
 _DERIVED = ("head_dim", "num_key_value_heads")
 _BIAS_FLAGS = ("attention_bias", "mlp_bias", "qkv_bias")
@@ -48,9 +49,11 @@ def unusual_setting(subject: Subject) -> Iterator[Problem]:
     has_shared = any(b.role.startswith("shared_") for b in architecture.inventory.blueprints)
     if has_shared and text.stated.get("n_shared_experts") == 0:
         yield _unusual("n_shared_experts", 0)
-    defaults, activation = text.config_class.defaults, str(text.stated.get("hidden_act"))
-    if defaults.get("hidden_act") == "silu" != activation and _is_common(activation):
-        yield _unusual("hidden_act", activation)
+    defaults = text.config_class.defaults
+    for key, usual in _USUAL_ACTIVATIONS.items():
+        activation = str(text.stated.get(key))
+        if defaults.get(key) == usual != activation and _is_common(activation):
+            yield _unusual(key, activation)
     for key in () if architecture.experts else _EXPERT_COUNTS:
         if (
             key in defaults
