@@ -109,6 +109,13 @@ def test_a_norm_is_compared_too(floats, factor, code):
     assert named(*floats) == {code: {f"{LAYER}input_layernorm.weight"}}
 
 
+def test_a_zeroed_bias_shows_only_beside_the_base(floats):
+    bias = f"{LAYER}self_attn.q_proj.bias"
+    multiply(floats[0], {bias: 0})
+    assert named(floats[0]) == {}
+    assert named(*floats) == {"zeroed-module": {bias}}
+
+
 def test_dead_rows_may_round_to_zero_and_an_outlier_may_be_clipped(floats):
     name, is_live = f"{LAYER}mlp.up_proj.weight", np.arange(512)[:, None] % 3 == 0
     multiply(floats[0], {name: is_live, f"{LAYER}mlp.gate_proj.weight": 0})
