@@ -13,6 +13,7 @@ from tests.support.architectures import CASES
 from tests.support.editing import edit_json, edit_quantization, edit_tensors
 from tests.support.networks import save_network
 from tests.support.synthetic import SCHEMES, write_checkpoint
+from tests.support.versions import with_recorded_transformers
 from tools.architectures.samples import model_classes
 from tools.architectures.sweep import ABOUT_SIDE_FILES, save_small
 from tools.engines.checkpoints import quantized, write_headers
@@ -40,6 +41,7 @@ def test_a_stack_the_wrong_way_up_fails_and_is_taken_apart(tmp_path):
     assert codes(floats) == []
 
 
+@with_recorded_transformers
 def test_a_class_may_take_the_tie_from_the_text_config(tmp_path):
     floats, _ = saved("minicpm_ocr", tmp_path)
     assert codes(floats) == ["unsupported-architecture"]
@@ -47,6 +49,7 @@ def test_a_class_may_take_the_tie_from_the_text_config(tmp_path):
     assert repack.load(tmp_path / "out").config["text_config"]["tie_word_embeddings"]
 
 
+@with_recorded_transformers
 def test_an_ignore_list_must_have_names_that_the_class_knows(tmp_path):
     _, folder = saved("glmasr", tmp_path)
     assert codes(folder) == ["misread-config"]
@@ -102,6 +105,7 @@ def test_a_quantized_stack_loads_only_if_it_is_named_like_a_module(joint, expect
     assert codes(repack.fix(folder, tmp_path / "out", gpu="h100").out) == []
 
 
+@with_recorded_transformers
 def test_tied_layers_need_not_be_stored(tmp_path):
     floats, _ = saved("diffusion_gemma", tmp_path)
     assert codes(floats) == []

@@ -5,6 +5,11 @@ from importlib.metadata import version
 import pytest
 from packaging.version import Version
 
+with_recorded_transformers = pytest.mark.skipif(
+    Version(version("transformers")) < Version("5.27"),
+    reason="older releases lack this class, or save it under other names",
+)
+
 
 def from_compressed_tensors(release, *values):
     is_older = Version(version("compressed-tensors")) < Version(release)
