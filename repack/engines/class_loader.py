@@ -53,9 +53,9 @@ def turned_stacks(model: Model) -> list[Problem]:
 
 
 def unloadable_stacks(model: Model) -> Iterator[Problem]:
-    for kind in model.kinds:
+    for kind in (kind for kind in model.kinds if kind[0].is_stacked):
         first, names = kind[0], [module.name for module in kind]
-        if first.is_stacked and first.parts and not first.stack:  # no loader knows `STACK.E`
+        if first.parts and not first.stack:  # no loader knows `STACK.E`
             stack = first.name.rpartition(".")[0]
             message = f"vLLM wants {stack} as one tensor for all experts."
             yield Problem(REFUSED, message, names, code="class-fault")

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 
@@ -195,15 +194,15 @@ def swallowed_modules(model: Model, target: Target) -> Iterator[Problem]:
     for kind in (kind for kind in model.kinds if kind[0].declared.weights):
         parents = accumulate(kind[0].name.split(".")[:-1], lambda path, step: f"{path}.{step}")
         if owner := next((parent for parent in parents if parent in owners), None):
-            problem = Problem(
+            yield Problem(
                 REFUSED,
                 f"The config has no {method.ignore_keys[0]}, so the engine takes all that lies "
                 "beside such a tensor to be floats, and stops while loading the codes.",
                 [module.name for module in kind],
                 code="misread-config",
                 cures=(Relabel(), TO_COMPRESSED_TENSORS),
+                example=f"{owners[owner]} belongs to no linear module",
             )
-            yield replace(problem, example=f"{owners[owner]} belongs to no linear module")
 
 
 def unlisted_parts(model: Model, layers: list[Layer]) -> Iterator[Problem]:

@@ -42,9 +42,10 @@ def conforms(answers: Answers, options: argparse.Namespace) -> bool:
         chips = [c for c in chips_of(platform) if not options.chips or c.name in options.chips]
         if not any(map(release.profile.covers, chips)):
             continue
-        cases = draw(options.seed, options.count, chips, options.cuda_toolkit)
         if options.every_family:
             cases = draw_every_family(options.seed, options.count, chips)
+        else:
+            cases = draw(options.seed, options.count, chips, options.cuda_toolkit)
         trials = [answers.ask(case) for case in cases]
         judged = [judge(trial, answers) for trial in trials]
         tally = Counter(outcome for _, outcome in judged)

@@ -60,7 +60,8 @@ def _differing(entries: list[Json]) -> str:
 def vendor_setting(subject: Subject) -> Iterator[Problem]:
     """A config of Quark's, ModelOpt's or auto-round's lacks what vLLM counts on.
 
-    Those quantizers always write it, so the config has been edited.
+    Those quantizers always write it, so the config has been edited. Under any method, a config
+    that would quantize a tied head is reported here too.
     """
     model, method = subject.model, subject.model.method
     handling = handling_of(method)
