@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+from repack.arrays import Array
 from repack.checkpoint.source import open_checkpoint
-from repack.checkpoint.tensor import Array, Tensor
+from repack.checkpoint.tensor import Tensor
 from repack.checkpoint.writer import Entry, create_shards, write_tensor
 from repack.formats.methods.auto_round import PACKINGS
 from repack.formats.methods.modelopt import ALGORITHMS

@@ -21,7 +21,6 @@ from repack.validate.check import check_forward_pass, check_headers, check_weigh
 from repack.validate.finding import STAGES, Stage
 from repack.validate.fleet import Outcomes
 from repack.validate.probe.options import ProbeOptions
-from repack.validate.probe.run import import_probe
 from repack.validate.subject import Subject
 from repack.workers import Progress, no_progress, start_workers
 
@@ -95,6 +94,8 @@ def check(
     outcomes = Outcomes.of_headers(Subject(model, targets[0], base_model), targets)
     outcomes = outcomes.with_installed_engines()
     if depth != "headers":
+        from repack.validate.probe.run import import_probe
+
         meanwhile = partial(import_probe, device) if depth == "probe" else None
         with start_workers(scheduler, progress, meanwhile) as workers:
             scan = partial(check_weights, workers=workers, checksums=depth == "probe")

@@ -5,6 +5,7 @@ import gc
 import io
 import os
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -72,7 +73,8 @@ def repack(context: click.Context) -> None:
 def main() -> None:
     # Headers become hundreds of thousands of long-lived objects, which are not worth tracing.
     gc.set_threshold(1_000_000)
-    atexit.register(gc.freeze)  # spares a last collection, which takes seconds once torch is loaded
+    endings: list[SystemExit] = []
+    atexit.register(_leave_at_once, endings)  # the first to be registered is the last to run
     handle_signals()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads slow NumPy's import
     os.environ.setdefault("GOMP_SPINCOUNT", "0")  # torch's idle threads starve a busy machine
@@ -82,11 +84,23 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         repack(prog_name="repack")
+    except SystemExit as ending:
+        endings.append(ending)  # its frames hold all that was read
+        raise
     except OSError as error:  # such as a full disk under --help, or no descriptors left
         from repack.report.console import say
 
         say(f"error: {error}")
         os._exit(2)  # a usual exit would try to flush stdout again
+
+
+def _leave_at_once(endings: list[SystemExit]) -> None:
+    """Python would free each object in turn, which takes seconds once torch is loaded."""
+    if endings and isinstance(status := endings[0].code, int):
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            with suppress(OSError):
+                stream.flush()
+        os._exit(status)
 
 
 @repack.command()

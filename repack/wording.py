@@ -11,6 +11,12 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
+def close_matches(typed: str, known: Iterable[str], most: int = 3) -> list[str]:
+    import difflib
+
+    return difflib.get_close_matches(typed[:40], known, most, cutoff=0.5)
+
+
 def listing(items: Iterable[object], last: str = "and", most: int = 6) -> str:
     """`a, b and c`, cut short after `most` items."""
     words = [str(item) for item in items]

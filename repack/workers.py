@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from repack.cluster import Cluster, connect
+if TYPE_CHECKING:
+    from repack.cluster import Cluster
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -28,7 +28,7 @@ def no_progress(label: str, done: int, total: int) -> None:
 @dataclass(frozen=True)
 class Workers:
     progress: Progress = no_progress
-    cluster: Cluster | None = None
+    cluster: "Cluster | None" = None
     meanwhile: Callable[[], object] | None = None
     """What this process can do while it waits for the others. It may be called again."""
 
@@ -43,6 +43,8 @@ class Workers:
 
         On a cluster the task and the items must too, and an item may run twice.
         """
+        from concurrent.futures import ThreadPoolExecutor
+
         batches = list(_batches(items, nbytes))
         run_all = self.cluster.run if self.cluster else _run_here
         results: dict[int, list[Result]] = {}
@@ -71,6 +73,8 @@ def start_workers(
     if scheduler is None:
         yield Workers(progress, meanwhile=meanwhile)
     else:
+        from repack.cluster import connect
+
         with connect(scheduler) as cluster:
             yield Workers(progress, cluster, meanwhile)
 

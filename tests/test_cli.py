@@ -138,6 +138,16 @@ def test_a_hostile_name_cannot_drive_the_terminal(tmp_path):
     assert r"\x1b]0;owned\x07\nPASS" in text
 
 
+def test_headers_import_no_numpy():
+    script = (
+        "import sys, repack\n"
+        "repack.check(sys.argv[1], depth='headers').to_json()\n"
+        "print('numpy' in sys.modules)"
+    )
+    command = [sys.executable, "-c", script, HEALTHY]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "False\n"
+
+
 def test_only_the_probe_imports_torch(tmp_path):
     script = (
         "import sys, repack\n"

@@ -17,7 +17,7 @@ from repack.checkpoint.checkpoint import CONFIG, INDEX, read_checkpoint
 from repack.checkpoint.header import read_header
 from repack.checkpoint.source import open_checkpoint
 from repack.checkpoint.store import MemoryStore
-from repack.checkpoint.tensor import NUMPY_DTYPES
+from repack.checkpoint.tensor import NUMPY_NAMES, numpy_dtype
 from repack.engines.target import parse_target
 from repack.formats.methods.detect import parse_method
 from repack.formats.reading import SUFFIXES
@@ -173,7 +173,7 @@ def mutate_tensor(tensors, chance):
             axis = chance.randrange(len(shape))
             shape[axis] = chance.choice([0, 1, shape[axis] // 2, shape[axis] + 1, 2 * shape[axis]])
         case 5:
-            dtype = chance.choice(list(NUMPY_DTYPES.values()))
+            dtype = chance.choice(list(map(numpy_dtype, NUMPY_NAMES)))
     content = array.tobytes()
     if chance.random() < 0.4 or not content:
         content = chance.choice([b"\0", b"\xff", chance.randbytes(7)])

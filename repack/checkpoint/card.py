@@ -1,6 +1,5 @@
 """A model card's text, and the base that its metadata names."""
 
-import hashlib
 import re
 from contextlib import suppress
 
@@ -25,6 +24,8 @@ def card_text(store: Store) -> str | None:
 
 def card_digest(card: str) -> str:
     """`fix` records it, so that `upload` can tell a card that nobody has brought up to date."""
+    import hashlib
+
     return hashlib.sha256(card.encode()).hexdigest()
 
 

@@ -1,6 +1,7 @@
 """A checkpoint as a set of files: its config, index and tensor headers, and any damage to them."""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Generator
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import PurePosixPath
@@ -144,8 +145,16 @@ def _fetch_headers(checkpoint: Checkpoint, names: list[str]) -> dict[str, bytes]
         except CheckpointError as error:
             return error
 
-    with ThreadPoolExecutor(REMOTE_REQUESTS) as pool:
-        fetched = map(fetch, names) if store.folder else pool.map(fetch, names)
+    def fetch_all() -> Generator[bytes | CheckpointError]:
+        if store.folder or len(names) < 2:
+            yield from map(fetch, names)
+            return
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(REMOTE_REQUESTS) as pool:
+            yield from pool.map(fetch, names)
+
+    with closing(fetch_all()) as fetched:
         for name, header in zip(names, fetched, strict=True):
             if isinstance(header, CheckpointError):
                 checkpoint.unreadable[name] = str(header)
@@ -157,7 +166,6 @@ def _fetch_headers(checkpoint: Checkpoint, names: list[str]) -> dict[str, bytes]
                     f"{name}: the model's headers are over the limit of {limits.TENSORS:,} "
                     f"tensors or {wording.size(limits.INDEX_BYTES)}"
                 )
-                pool.shutdown(cancel_futures=True)
                 return {}
     return headers
 

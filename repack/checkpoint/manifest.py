@@ -22,20 +22,13 @@ QUANTIZATION_CONFIGS = (
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack")
 
 
-def _any_of(*patterns: str) -> re.Pattern[str]:
-    """Shell patterns, whose wildcards stay within one folder."""
-    return re.compile(
-        "|".join(f"(?=[^/]*(/[^/]*){{{p.count('/')}}}$){translate(p)}" for p in patterns)
-    )
-
-
-_TOKENIZER_FILE = _any_of(
+_TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "*vocab.txt", "merges.txt", "normalizer.json", "tekken.json", "*.tiktoken"),
     *("*.model", "tokenizer.model.v[0-9]*"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
-_SETTINGS_FILE = _any_of(
+_SETTINGS_FILES = (
     *(CONFIG, "generation_config.json", "*processor_config.json", "audio_tokenizer_config.json"),
     *(*QUANTIZATION_CONFIGS, "recipe.yaml", RECEIPT),
     *("modules.json", "config_sentence_transformers.json", "sentence_*_config.json"),
@@ -119,17 +112,20 @@ class Manifest:
     @cached_property
     def tokenizer_files(self) -> list[str]:
         """With the chat templates."""
-        return self._matching(_TOKENIZER_FILE)
+        return self._matching(_TOKENIZER_FILES)
 
     @cached_property
     def settings_files(self) -> list[str]:
         """The configs, and the records of how the weights were made."""
-        names = self._matching(_SETTINGS_FILE)
+        names = self._matching(_SETTINGS_FILES)
         if self.consolidated:
             names += [name for name in (MISTRAL_CONFIG, MISTRAL_INDEX) if name in self.names]
         return names
 
-    def _matching(self, pattern: re.Pattern[str]) -> list[str]:
+    def _matching(self, patterns: Iterable[str]) -> list[str]:
+        """Shell patterns, whose wildcards stay within one folder."""
+        each = (f"(?=[^/]*(/[^/]*){{{p.count('/')}}}$){translate(p)}" for p in patterns)
+        pattern = re.compile("|".join(each))
         return sorted(name for name in self.names if pattern.match(name) and not is_hidden(name))
 
 

@@ -1,50 +1,40 @@
 """A tensor on disk, and the dtypes that safetensors knows."""
 
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
-import ml_dtypes
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
+from repack.arrays import Array, ml_dtypes, np
 from repack.errors import CheckpointError, UsageError
 from repack.mapping import map_file
 
-Array = NDArray[Any]
 Shape = tuple[int, ...]
 
-NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
-    name: np.dtype(kind)
-    for name, kind in {
-        "BOOL": np.bool_,
-        "U8": np.uint8,
-        "I8": np.int8,
-        "U16": np.uint16,
-        "I16": np.int16,
-        "U32": np.uint32,
-        "I32": np.int32,
-        "U64": np.uint64,
-        "I64": np.int64,
-        "F16": np.float16,
-        "BF16": ml_dtypes.bfloat16,
-        "F32": np.float32,
-        "F64": np.float64,
-        "C64": np.complex64,
-        "F8_E4M3": ml_dtypes.float8_e4m3fn,
-        "F8_E5M2": ml_dtypes.float8_e5m2,
-        "F8_E8M0": ml_dtypes.float8_e8m0fnu,
-        "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
-        "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
-    }.items()
+NUMPY_NAMES = {
+    "BOOL": "bool",
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
 }
-DTYPE_BITS = {name: 8 * dtype.itemsize for name, dtype in NUMPY_DTYPES.items()} | {
-    "F4": 4,
-    "F6_E2M3": 6,
-    "F6_E3M2": 6,
+DTYPE_BITS = {
+    name: 8 if name == "BOOL" else int(name.partition("_")[0].lstrip("BCFIU"))
+    for name in (*NUMPY_NAMES, "F4", "F6_E2M3", "F6_E3M2")
 }
 FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
+
+
+@cache
+def numpy_dtype(name: str) -> "np.dtype[Any]":
+    return np.dtype(getattr(ml_dtypes, NUMPY_NAMES[name], NUMPY_NAMES[name]))
 
 
 class Values(Protocol):
@@ -76,7 +66,7 @@ class TensorFile:
         return TensorFile, (self.name, self.path)
 
     @cached_property
-    def data(self) -> NDArray[np.uint8]:
+    def data(self) -> Array:
         if self.path is None:
             raise UsageError(f"{self.name}: only its header was fetched")
         try:
@@ -87,7 +77,7 @@ class TensorFile:
     def has(self, offset: int, nbytes: int) -> bool:
         return True
 
-    def read(self, offset: int, nbytes: int) -> NDArray[np.uint8]:
+    def read(self, offset: int, nbytes: int) -> Array:
         stored = self.data[offset : offset + nbytes]
         if len(stored) < nbytes:
             raise CheckpointError(f"{self.path}: it was cut short after its header was read")
@@ -107,11 +97,12 @@ class Tensor(msgspec.Struct, frozen=True, gc=False):
         """False for a matrix of a repo that is read by ranges, which `raw` would download."""
         return self.file.has(self.offset, self.nbytes)
 
-    def raw(self) -> NDArray[np.uint8]:
+    def raw(self) -> Array:
         """The stored bytes, as a read-only view."""
         return self.file.read(self.offset, self.nbytes)
 
     def array(self) -> Array:
         """The values, as a read-only view. Sub-byte dtypes stay flat bytes."""
-        dtype = NUMPY_DTYPES.get(self.dtype)
-        return self.raw() if dtype is None else np.ndarray(self.shape, dtype, self.raw())
+        if self.dtype not in NUMPY_NAMES:
+            return self.raw()
+        return np.ndarray(self.shape, numpy_dtype(self.dtype), self.raw())

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-import numpy as np
 
+from repack.arrays import Array, np
 from repack.checkpoint.checkpoint import Checkpoint
 from repack.checkpoint.header import LENGTH_BYTES, METADATA
 from repack.checkpoint.json_file import dump_json
 from repack.checkpoint.manifest import INDEX, SINGLE_FILE
-from repack.checkpoint.tensor import DTYPE_BITS, Array, Shape
+from repack.checkpoint.tensor import DTYPE_BITS, Shape
 
 DEFAULT_SHARD_BYTES = 5_000_000_000
 

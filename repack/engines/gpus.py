@@ -1,8 +1,6 @@
 """GPUs, by the names that people type."""
 
-import difflib
 import re
-import subprocess
 from dataclasses import dataclass, replace
 from math import isclose
 
@@ -120,7 +118,7 @@ def find_gpu(name: str) -> Gpu:
         raise UsageError("--gpu takes one GPU. For several, repeat --target gpu=NAME.")
     key = _key(_MEMORY.sub("", typed))
     if key not in _BY_KEY:
-        near = [_BY_KEY[match] for match in difflib.get_close_matches(key[:40], _BY_KEY, 4, 0.5)]
+        near = [_BY_KEY[match] for match in wording.close_matches(key, _BY_KEY, 4)]
         hint = f"Did you mean {wording.listing(near, 'or')}? " if near else ""
         raise UsageError(
             f"--gpu: unknown GPU {name!r:.60}. {hint}"
@@ -133,6 +131,8 @@ def find_gpu(name: str) -> Gpu:
 
 
 def _local_gpu() -> Gpu:
+    import subprocess
+
     query = ["nvidia-smi", "--query-gpu=name,compute_cap,memory.total"]
     try:
         reply = subprocess.run(

@@ -4,11 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
-import numpy as np
-
-from repack.checkpoint.tensor import NUMPY_DTYPES, Array
-from repack.formats.bits import pack, unpack
-from repack.formats.coded import frozen
+from repack.arrays import Array, np
+from repack.checkpoint.tensor import numpy_dtype
+from repack.formats.bits import frozen, pack, unpack
 from repack.formats.format import (
     Format,
     Layout,
@@ -104,7 +102,7 @@ class Awq(Format):
         return {
             "qweight": _output_words(weight),
             "qzeros": [pack(zeros, 4)],
-            "scales": [weight.scales.T.astype(NUMPY_DTYPES[spec.dtype], copy=False)],
+            "scales": [weight.scales.T.astype(numpy_dtype(spec.dtype), copy=False)],
         }
 
 

@@ -7,9 +7,8 @@ order. The values are plain floats, or 8-bit codes with the usual scales beside 
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import numpy as np
-
-from repack.checkpoint.tensor import DTYPE_BITS, FLOAT_DTYPES, Array, Shape, Tensor
+from repack.arrays import Array, np
+from repack.checkpoint.tensor import DTYPE_BITS, FLOAT_DTYPES, Shape, Tensor
 from repack.errors import CheckpointError
 from repack.formats.bits import pack
 from repack.formats.eight_bit import EightBit, FloatQuantized, IntQuantized

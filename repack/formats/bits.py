@@ -2,9 +2,7 @@
 
 from functools import lru_cache
 
-import numpy as np
-
-from repack.checkpoint.tensor import Array
+from repack.arrays import Array, np
 from repack.formats.spec import ceil_div, round_up
 
 WORD_BITS = 32
@@ -27,6 +25,13 @@ def compact(matrix: Array) -> Array:
 
 def row_major(matrix: Array) -> Array:
     return np.ascontiguousarray(compact(matrix))
+
+
+def frozen(array: Array) -> Array:
+    """Contiguous and read-only, as Numba compiles anew for each kind of array."""
+    view = np.ascontiguousarray(array).view()
+    view.flags.writeable = False
+    return view
 
 
 def in_rows(words: Array) -> Array:
@@ -91,7 +96,7 @@ def constant_row(code: int, bits: int, count: int) -> Array:
     return pack(np.full((1, count), code, f"u{max(bits // 8, 1)}"), bits)
 
 
-def _lane_mask(ones: int, period: int) -> np.uint64:
+def _lane_mask(ones: int, period: int) -> "np.uint64":
     return np.uint64(sum(((1 << ones) - 1) << shift for shift in range(0, 64, period)))
 
 

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from repack.checkpoint.tensor import FLOAT_DTYPES, Array
+from repack.arrays import Array
+from repack.checkpoint.tensor import FLOAT_DTYPES
 from repack.formats.bits import as_words, unpack
 from repack.formats.format import Format, Layout, Part, Parts, Pieces, matrix_shape
 from repack.formats.spec import DENSE, Encoding, Matrix, WeightSpec

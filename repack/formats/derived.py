@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from math import prod
 
-import numpy as np
-
-from repack.checkpoint.tensor import Array, Shape, Tensor, Values
+from repack.arrays import Array, np
+from repack.checkpoint.tensor import Shape, Tensor, Values
 
 
 class Transposed(Tensor, frozen=True, gc=False):

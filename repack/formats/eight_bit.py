@@ -7,9 +7,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar, Literal
 
-import numpy as np
-
-from repack.checkpoint.tensor import NUMPY_DTYPES, Array, Shape
+from repack.arrays import Array, np
+from repack.checkpoint.tensor import Shape, numpy_dtype
 from repack.errors import CheckpointError
 from repack.formats.bits import pack
 from repack.formats.format import (
@@ -126,7 +125,7 @@ class EightBit(Format):
         midpoint = np.uint8(spec.scheme.midpoint)
         pieces: Pieces = {
             "weight": (strip - midpoint for strip in codes) if cls.type == "int" else codes,
-            cls.scale: [weight.scales.astype(NUMPY_DTYPES[spec.dtype])],
+            cls.scale: [weight.scales.astype(numpy_dtype(spec.dtype))],
         }
         if not spec.scheme.symmetric:
             pieces["weight_zero_point"] = [zero_point_grid(weight) - midpoint]

@@ -7,9 +7,8 @@ from functools import cached_property
 from math import prod
 from typing import ClassVar, NamedTuple
 
-import numpy as np
-
-from repack.checkpoint.tensor import FLOAT_DTYPES, NUMPY_DTYPES, Array, Shape, Tensor, Values
+from repack.arrays import Array, np
+from repack.checkpoint.tensor import FLOAT_DTYPES, Shape, Tensor, Values, numpy_dtype
 from repack.errors import CheckpointError
 from repack.formats.derived import Transposed, reciprocal
 from repack.formats.spec import Encoding, Matrix, Quirk, Scheme, WeightSpec, ceil_div
@@ -123,7 +122,7 @@ class Format(Weight):
         layout = companion_layout(encoding)
         for role, suffix in companion_suffixes(encoding).items():
             values = cls._convert(role, weight.companions[role]).array()
-            pieces[suffix] = [values.astype(NUMPY_DTYPES[layout[suffix].dtype])]
+            pieces[suffix] = [values.astype(numpy_dtype(layout[suffix].dtype))]
         return pieces
 
     @classmethod

@@ -8,9 +8,8 @@ every higher bit of the word and so loses the neighbours.
 from dataclasses import replace
 from functools import cached_property
 
-import numpy as np
-
-from repack.checkpoint.tensor import NUMPY_DTYPES, Array
+from repack.arrays import Array, np
+from repack.checkpoint.tensor import numpy_dtype
 from repack.errors import CheckpointError, UnsupportedError
 from repack.formats.bits import WORD_BITS, pack, unpack, word_count, word_span
 from repack.formats.format import (
@@ -133,7 +132,7 @@ class Gptq(Format):
         pieces: Pieces = {
             "qweight": weight.packed_columns(),
             "qzeros": [pack(zeros, weight.bits)],
-            "scales": [weight.scales.T.astype(NUMPY_DTYPES[spec.dtype], copy=False)],
+            "scales": [weight.scales.T.astype(numpy_dtype(spec.dtype), copy=False)],
         }
         if Quirk.NO_GROUP_INDEX not in spec.encoding.quirks:
             pieces["g_idx"] = [weight.column_groups]

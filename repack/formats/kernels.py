@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from numba import float32, int32, njit, uint8, uint16, uint32, uint64
 
-from repack.checkpoint.tensor import Array
+from repack.arrays import Array
 from repack.formats.coded import BF16, E2M1, E4M3, F16, F32, INTEGER, Coded
 
 SIGN, INFINITY, QUIET_NAN = 0x8000_0000, 0x7F80_0000, 0x7FC0_0000

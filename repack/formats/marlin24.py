@@ -6,9 +6,7 @@ nibble to each block of four. One row of either covers 32 inputs of every output
 
 from functools import cache, cached_property
 
-import numpy as np
-
-from repack.checkpoint.tensor import Array
+from repack.arrays import Array, np
 from repack.errors import CheckpointError
 from repack.formats.bits import RUN, pack, unpack
 from repack.formats.format import Format, Layout, Part, Parts, fit_scales, matrix_shape

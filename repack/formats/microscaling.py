@@ -8,9 +8,8 @@ from dataclasses import replace
 from math import prod
 from typing import ClassVar
 
-import numpy as np
-
-from repack.checkpoint.tensor import NUMPY_DTYPES, Array
+from repack.arrays import Array, np
+from repack.checkpoint.tensor import numpy_dtype
 from repack.formats.bits import as_words
 from repack.formats.format import Format, Layout, Part, Parts, Pieces, matrix_shape
 from repack.formats.spec import MXFP4, MXFP8, NVFP4, Encoding, Matrix, Scheme, WeightSpec, ceil_div
@@ -63,7 +62,7 @@ class Microscaling(Format):
         return as_words(stored.reshape(len(stored), prod(stored.shape[1:]))[:, span])
 
     def read_scales(self) -> Array:
-        return super().read_scales().view(NUMPY_DTYPES[self.scale_dtype])
+        return super().read_scales().view(numpy_dtype(self.scale_dtype))
 
     @classmethod
     def objection(cls, spec: WeightSpec) -> str | None:

@@ -7,9 +7,8 @@ bytes, and before 0.18 fields of 3, 5, 6 or 7 bits stopped short of each word's 
 from dataclasses import replace
 from functools import cached_property
 
-import numpy as np
-
-from repack.checkpoint.tensor import NUMPY_DTYPES, Array
+from repack.arrays import Array, np
+from repack.checkpoint.tensor import numpy_dtype
 from repack.formats.bits import WORD_BITS, pack, unpack, word_count, word_span
 from repack.formats.format import (
     Format,
@@ -115,7 +114,7 @@ class PackQuantized(Format):
     def encode(cls, weight: Weight, spec: WeightSpec) -> Pieces:
         pieces: Pieces = {
             "weight_packed": weight.packed_rows(),
-            "weight_scale": [weight.scales.astype(NUMPY_DTYPES[spec.dtype], copy=False)],
+            "weight_scale": [weight.scales.astype(numpy_dtype(spec.dtype), copy=False)],
             "weight_shape": [np.array(spec.shape, np.int64)],
         }
         if not spec.scheme.symmetric:

@@ -23,7 +23,7 @@ from repack.formats.format import (
 from repack.formats.spec import Encoding, Matrix, Quirk, WeightSpec
 
 for _file in pkgutil.iter_modules(formats.__path__):  # each format registers itself
-    if _file.name != "kernels":  # which is slow to import
+    if _file.name not in ("coded", "kernels"):  # these import NumPy and Numba
         importlib.import_module(f"{formats.__name__}.{_file.name}")
 
 FORMATS = {each.name: each for each in sorted(Format.all.values(), key=attrgetter("precedence"))}

@@ -4,10 +4,8 @@ Loaders round the floats to the scheme's grid as they run. The codes here are th
 the ones that a compressed save would have held.
 """
 
-import ml_dtypes
-import numpy as np
-
-from repack.checkpoint.tensor import NUMPY_DTYPES, Array
+from repack.arrays import Array, ml_dtypes, np
+from repack.checkpoint.tensor import numpy_dtype
 from repack.formats.bits import pack
 from repack.formats.eight_bit import EightBit
 from repack.formats.format import Parts, fit_scales, matrix_shape, scale_dtype
@@ -39,7 +37,7 @@ class Uncompressed(EightBit):
     def words(self, rows: slice, columns: slice) -> Array:
         stored, scheme = self.parts["weight"].array()[rows, columns], self.spec.scheme
         # compressed-tensors works in the tensors' own dtype, and that decides near ties.
-        dtype = stored.dtype if stored.dtype == self.scales.dtype else NUMPY_DTYPES["F32"]
+        dtype = stored.dtype if stored.dtype == self.scales.dtype else numpy_dtype("F32")
         with np.errstate(all="ignore"):
             steps = stored.astype(dtype) / self.spread(self.scales, rows, columns).astype(dtype)
             if scheme.type == "float":

@@ -3,13 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
 
-import numpy as np
-
-from repack.checkpoint.tensor import DTYPE_BITS, NUMPY_DTYPES, Array, Values
+from repack.arrays import Array, np
+from repack.checkpoint.tensor import DTYPE_BITS, Values, numpy_dtype
 from repack.formats.bits import RUN, in_rows, row_major, unpack, word_count
-from repack.formats.coded import E2M1, E4M3, F32, FLOATS, INTEGER, Coded, frozen
 from repack.formats.derived import Reciprocal
 from repack.formats.spec import Quirk, WeightSpec, ceil_div, round_up
 
@@ -19,7 +16,9 @@ BAND_ROWS = 256
 BAND_COLUMNS = 512
 """Reading across the grain takes this many together, so that it uses whole cache lines."""
 
-EVERY_BYTE = np.arange(256, dtype=np.uint8)
+
+def every_byte() -> Array:
+    return np.arange(256, dtype=np.uint8)
 
 
 def strips(length: int, bytes_each: float, multiple: int = 1) -> Iterator[slice]:
@@ -138,8 +137,8 @@ class Weight(ABC):
 
     def multipliers(self, scales: Array) -> Array:
         """The factors that stored scales stand for. No other code knows which scales divide."""
-        if scales.itemsize == 1 and scales.size > len(EVERY_BYTE):  # a table is much faster
-            table = self.multipliers(EVERY_BYTE.view(scales.dtype))
+        if scales.itemsize == 1 and scales.size > 256:  # a table is much faster
+            table = self.multipliers(every_byte().view(scales.dtype))
             return table.take(scales.view(np.uint8))
         factors = scales.astype(np.float32, order="C")
         with np.errstate(all="ignore"):
@@ -184,42 +183,18 @@ class Weight(ABC):
             return self.spread(self.zero_points, rows, columns)
         return self.spec.midpoint
 
-    def coded(self, rows: slice, columns: slice | None = None) -> Coded:
-        """A range, as the kernels take it."""
-        start, stop = (columns.start, columns.stop) if columns else (0, self.spec.shape[1])
-        span, scheme = slice(start - start % RUN, stop), self.spec.encoding.weights
-        extent = int(start - span.start), int(stop - start)
-        if scheme is None and self.spec.dtype not in FLOATS:
-            return Coded(frozen(self.values(rows, span)).view(np.uint8), F32, 32, *extent)
-        data = frozen(in_rows(self.words(rows, span)).view(np.uint8))
-        if scheme is None:
-            return Coded(data, FLOATS[self.spec.dtype], self.bits, *extent)
-
-        number = INTEGER if scheme.type == "int" else {4: E2M1, 8: E4M3}[scheme.bits]
-        height, width = tile = scheme.tile(self.spec.shape)
-        bands = slice(rows.start // height, ceil_div(rows.stop, height))
-        groups = slice(start // width, ceil_div(stop, width))
-        more: dict[str, Any] = {"corner": (int(rows.start % height), int(start % width))}
-        if self.group_index is not None:
-            groups, more["groups"] = slice(None), frozen(self.column_groups[start:stop])
-        if self.zero_points is not None:
-            more["zero_points"] = frozen(self.zero_points[bands, groups])
-        scales = self.scales[bands, groups]
-        divides = Quirk.DIVIDING_SCALES in self.spec.encoding.quirks  # a reciprocal rounds twice
-        factors = frozen(scales.astype(np.float32) if divides else self.multipliers(scales))
-        return Coded(data, number, self.bits, *extent, factors, tile=tile, divides=divides, **more)
-
     def decode(self, rows: slice, columns: slice | None, dtype: str, out: Array) -> Array:
         """Fills `out`, a C-ordered matrix, with a range's values, each rounded once to `dtype`."""
-        from repack.formats import kernels
+        from repack.formats import coded, kernels
 
-        kernels.decode(self.coded(rows, columns), FLOATS[dtype], out.view(np.uint8))
+        codes = coded.coded_range(self, rows, columns)
+        kernels.decode(codes, coded.FLOATS[dtype], out.view(np.uint8))
         return out
 
     def values(self, rows: slice, columns: slice | None = None) -> Array:
         """A range, decoded to float32."""
         if self.spec.encoding.weights is None:
-            return self.codes(rows, columns).view(NUMPY_DTYPES[self.spec.dtype]).astype(np.float32)
+            return self.codes(rows, columns).view(numpy_dtype(self.spec.dtype)).astype(np.float32)
         width = columns.stop - columns.start if columns else self.spec.shape[1]
         out = np.empty((rows.stop - rows.start, width), np.float32)
         return self.decode(rows, columns, "F32", out)

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from repack.checkpoint.tensor import Array
+from repack.arrays import Array
 from repack.formats.spec import ceil_div
 
 PADDING = -1

@@ -5,9 +5,10 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from repack.arrays import Array
 from repack.checkpoint.checkpoint import CONFIG, Checkpoint
 from repack.checkpoint.json_file import Json
-from repack.checkpoint.tensor import Array, Tensor, Values
+from repack.checkpoint.tensor import Tensor, Values
 from repack.errors import CheckpointError, UnsupportedError, UsageError
 from repack.formats.format import Format, Parts
 from repack.formats.methods.detect import describe_origin, find_method, foreign_weights

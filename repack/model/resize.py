@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from repack.checkpoint.tensor import Array
+from repack.arrays import Array
 from repack.formats.spec import ceil_div
 from repack.model.architecture import Architecture, Sizes
 from repack.model.axes import Axis, Heads, Layout

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from math import prod
 
-from repack.checkpoint.tensor import Array, Shape, Values
+from repack.arrays import Array
+from repack.checkpoint.tensor import Shape, Values
 from repack.formats.methods.detect import METHODS
 from repack.formats.weight import Weight
 from repack.model.axis_map import AxisMap, remap_tensor

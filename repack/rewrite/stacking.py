@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from repack.checkpoint.tensor import Array
+from repack.arrays import Array
 from repack.checkpoint.writer import Entry, Place
 from repack.formats.bits import in_rows
 from repack.formats.spec import WeightSpec

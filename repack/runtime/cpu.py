@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from repack.checkpoint.tensor import NUMPY_DTYPES
+from repack.checkpoint.tensor import numpy_dtype
 from repack.formats.weight import Weight
 from repack.model.module import Module
 from repack.runtime.device import Compute
@@ -29,7 +29,7 @@ class CpuDecoder:
             if weight.spec.encoding.weights:
                 yield rows, self._decode(weight, rows, self._allocate(shape, keep))
                 continue
-            stored = as_tensor(weight.codes(rows).view(NUMPY_DTYPES[weight.spec.dtype]))
+            stored = as_tensor(weight.codes(rows).view(numpy_dtype(weight.spec.dtype)))
             is_ready = stored.dtype == self._compute.dtype
             yield rows, stored if is_ready else self._allocate(shape, keep).copy_(stored)
 

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from ml_dtypes import float4_e2m1fn
 
-from repack.checkpoint.tensor import NUMPY_DTYPES, Array
+from repack.arrays import Array
+from repack.checkpoint.tensor import numpy_dtype
 from repack.formats.awq import NIBBLE_OF_OUTPUT
 from repack.formats.spec import Quirk, WeightSpec, ceil_div
-from repack.formats.weight import EVERY_BYTE, Weight
+from repack.formats.weight import Weight, every_byte
 from repack.model.module import Module
 from repack.runtime.device import Compute
 from repack.runtime.strips import Strip, open_weight, row_ranges, torch_dtype
@@ -49,7 +50,7 @@ def send_rows(weight: Weight, rows: slice, send: Callable[[Array], torch.Tensor]
     scales = weight.scales[tiles]
     grids = {"scales": send(scales.view(f"i{scales.itemsize}"))}
     if scales.itemsize == 1:
-        grids["factors"] = send(weight.multipliers(EVERY_BYTE.view(scales.dtype)))
+        grids["factors"] = send(weight.multipliers(every_byte().view(scales.dtype)))
     if weight.zero_points is not None:
         grids["zeros"] = send(weight.zero_points[tiles])
     if weight.group_index is not None:
@@ -61,7 +62,7 @@ def decode_rows(packed: PackedRows, rows: slice, dtype: torch.dtype) -> torch.Te
     """`Weight.values` of some of the rows that were sent, rounded once to `dtype`."""
     spec, grids = packed.spec, packed.grids
     if not grids:
-        values = _as_bytes(packed.words[rows]).view(torch_dtype(NUMPY_DTYPES[spec.dtype]))
+        values = _as_bytes(packed.words[rows]).view(torch_dtype(numpy_dtype(spec.dtype)))
         return values[:, : spec.shape[1]].to(dtype)
 
     codes, (height, size) = _codes(packed, rows), spec.scheme.tile(spec.shape)
@@ -90,7 +91,7 @@ def decode_rows(packed: PackedRows, rows: slice, dtype: torch.dtype) -> torch.Te
     if "factors" in grids:
         scales = grids["factors"][scales.int()]  # a negative byte counts from the end, rightly
     else:
-        scales = scales.view(torch_dtype(NUMPY_DTYPES[spec.dtype])).float()
+        scales = scales.view(torch_dtype(numpy_dtype(spec.dtype))).float()
     divides = Quirk.DIVIDING_SCALES in spec.encoding.quirks and "factors" not in grids
     apply = torch.div if divides else torch.mul
     return apply(values, scales, out=values.new_empty(values.shape, dtype=dtype)).flatten(1)
@@ -126,7 +127,7 @@ def _unpack(data: torch.Tensor, bits: int, count: int) -> torch.Tensor:
 
 @cache
 def _fp4_numbers(device: torch.device) -> torch.Tensor:
-    return torch.tensor(EVERY_BYTE[:16].view(float4_e2m1fn).astype(np.float32), device=device)
+    return torch.tensor(every_byte()[:16].view(float4_e2m1fn).astype(np.float32), device=device)
 
 
 class GpuDecoder:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from repack.checkpoint.tensor import Array
+from repack.arrays import Array
 from repack.formats.spec import ceil_div
 from repack.runtime.runtime import Runtime
 from repack.workers import Progress, no_progress

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from repack.checkpoint.tensor import Array, Shape
+from repack.arrays import Array
+from repack.checkpoint.tensor import Shape
 from repack.errors import CheckpointError, RepackError
 from repack.model.module import Module
 from repack.runtime.device import Compute

@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from repack.checkpoint.tensor import Array
+from repack.arrays import Array
 from repack.formats.spec import ceil_div, round_up
 from repack.formats.weight import Weight
 from repack.model.module import Module

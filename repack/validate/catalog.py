@@ -1,6 +1,5 @@
 """Every rule there is. Importing this module loads the files in `rules/`."""
 
-import difflib
 import importlib
 import pkgutil
 
@@ -22,6 +21,6 @@ def find_rule(code: str) -> Rule:
     """The rule that the user typed. Raises UsageError."""
     if rule := RULES.get(code.lower().replace("_", "-")):
         return rule
-    near = wording.listing(difflib.get_close_matches(code.lower(), RULES, cutoff=0.5), "or")
+    near = wording.listing(wording.close_matches(code.lower(), RULES), "or")
     hint = f"Did you mean {near}?" if near else "`repack explain` lists them."
     raise UsageError(f"No rule has the code {code!r:.200}. {hint}")

@@ -11,10 +11,9 @@ from repack.errors import CheckpointError, UnsupportedError
 from repack.validate.finding import STAGES, Finding, Stage
 from repack.validate.probe.options import ProbeOptions
 from repack.validate.probe.result import ProbeResult
-from repack.validate.probe.run import run_probe
 from repack.validate.rule import judge
 from repack.validate.rules.memory import memory_problems
-from repack.validate.scan.run import ModuleStatistics, scan_weights
+from repack.validate.scan.results import ModuleStatistics
 from repack.validate.subject import Subject, config_rule, header_rule
 from repack.workers import Progress, Workers
 
@@ -84,6 +83,8 @@ def _predicted_findings(subject: Subject) -> list[Finding]:
 def check_weights(
     subject: Subject, outcome: Outcome, workers: Workers, *, checksums: bool = False
 ) -> Outcome:
+    from repack.validate.scan.run import scan_weights
+
     if gap := _why_no_values(subject):
         return outcome.extended("weights", [], gap)
     if folder := subject.model.checkpoint.store.folder:
@@ -99,6 +100,8 @@ def check_forward_pass(
     progress: Progress,
     announce: Callable[[str], None],
 ) -> Outcome:
+    from repack.validate.probe.run import run_probe
+
     damaged = any(not module.reading.decodable for module in subject.model.modules.values())
     if gap := _why_no_values(subject) or ("some weights cannot be decoded" if damaged else None):
         return outcome.extended("probe", [], gap)

@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-import numpy as np
-
+from repack.arrays import np
 from repack.checkpoint.tensor import Values
 from repack.engines.problem import EVERY_READER, SPECULATIVE_DECODING, Reader
 from repack.errors import CheckpointError

@@ -1,9 +1,8 @@
 """Whether a tensor that a quantized model has lost is safe to take back from its base."""
 
-import numpy as np
-
 from repack import wording
-from repack.checkpoint.tensor import FLOAT_DTYPES, Array
+from repack.arrays import Array, np
+from repack.checkpoint.tensor import FLOAT_DTYPES
 from repack.errors import CheckpointError
 from repack.model.model import Model
 from repack.model.needs import CopyTensors, Need

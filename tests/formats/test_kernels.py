@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from repack.checkpoint.tensor import NUMPY_DTYPES
+from repack.checkpoint.tensor import numpy_dtype
 from repack.formats import kernels
 from repack.formats.bits import pack
 from repack.formats.coded import E2M1, E4M3, F32, FLOATS, Coded, frozen
@@ -15,7 +15,7 @@ def coded_floats(values, number=F32):
 
 
 def decoded(coded, dtype):
-    out = np.empty((1, coded.width), NUMPY_DTYPES[dtype])
+    out = np.empty((1, coded.width), numpy_dtype(dtype))
     kernels.decode(coded, FLOATS[dtype], out.view(np.uint8))
     return out[0]
 
@@ -47,14 +47,14 @@ def test_rounding_at_and_beside_every_tie(dtype):
     ties = np.arange(1 << 20, dtype=np.uint32) << 12
     values = np.concatenate([ties - 1, ties, ties + 1]).view(np.float32)
     with np.errstate(all="ignore"):
-        assert_same_bits(decoded(coded_floats(values), dtype), values.astype(NUMPY_DTYPES[dtype]))
+        assert_same_bits(decoded(coded_floats(values), dtype), values.astype(numpy_dtype(dtype)))
 
 
 @pytest.mark.parametrize("dtype", ["F16", "BF16"])
 @pytest.mark.parametrize("position", [0, 517, 1000])
 def test_one_value_that_is_not_the_nearest_is_seen(dtype, position):
     values = np.random.default_rng(0).normal(0, 0.02, 1001).astype(np.float32)
-    rounded = values.astype(NUMPY_DTYPES[dtype])
+    rounded = values.astype(numpy_dtype(dtype))
     errors = values.astype(np.float64) - rounded.astype(np.float64)
     *sums, is_rounding = kernels.measure(coded_floats(values), coded_floats(rounded, FLOATS[dtype]))
     assert is_rounding

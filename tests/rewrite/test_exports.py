@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import repack
-from repack.checkpoint.tensor import NUMPY_DTYPES
+from repack.checkpoint.tensor import numpy_dtype
 from repack.formats.methods.modelopt import ALGORITHMS
 from tests.support.families import family_config
 from tests.support.files import config_of, producers_hashes, weight_hash
@@ -71,7 +71,7 @@ def test_each_converts_to_floats(name, tmp_path):
         tmp_path / "out", output_loading_info=True
     )
     assert not any(loading.values())
-    dtype = NUMPY_DTYPES[repack.load(tmp_path / "out").dtype]
+    dtype = numpy_dtype(repack.load(tmp_path / "out").dtype)
     for module, weight in producers_weights(name):
         loaded = network.get_submodule(module).weight.detach().float()
         np.testing.assert_array_equal(loaded, weight.astype(dtype).astype(np.float32))

@@ -9,11 +9,11 @@ import numpy as np
 
 from repack.checkpoint.header import read_header
 from repack.checkpoint.store import FolderStore
-from repack.checkpoint.tensor import NUMPY_DTYPES
+from repack.checkpoint.tensor import NUMPY_NAMES, numpy_dtype
 from tests.support.paths import CHECKPOINTS, EXPORTS
 
-BF16 = NUMPY_DTYPES["BF16"]
-DTYPE_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
+BF16 = numpy_dtype("BF16")
+DTYPE_NAMES = {numpy_dtype(name): name for name in NUMPY_NAMES}
 
 
 def copy_checkpoint(name, folder):

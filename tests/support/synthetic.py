@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from repack.checkpoint.json_file import dump_json
-from repack.checkpoint.tensor import NUMPY_DTYPES
+from repack.checkpoint.tensor import numpy_dtype
 from repack.checkpoint.writer import Entry, create_shards, write_tensor
 from repack.engines.layers import NOT_LINEAR
 from repack.formats.bits import pack, word_count
@@ -115,7 +115,7 @@ class RandomWeight(Weight):
         largest = scheme.midpoint or {4: 6, 8: 240}[scheme.bits]
         size = 100 if scheme.global_scale else 0.05 / largest
         values = (self.random(1).random(self.spec.grid, np.float32) + 0.5) * size
-        return values.astype(NUMPY_DTYPES[self.spec.dtype])
+        return values.astype(numpy_dtype(self.spec.dtype))
 
     @cached_property
     def zero_points(self):
@@ -166,7 +166,7 @@ def write_checkpoint(folder, config, scheme="w4a16", shard_bytes=5_000_000_000):
             write_tensor(places[f"{name}.{suffix}"], tensor)
     for name, shape in shapes.items():
         noise = np.random.default_rng(zlib.crc32(name.encode())).normal(0, 0.05, shape)
-        write_tensor(places[name], [(noise + name.endswith("weight")).astype(NUMPY_DTYPES["BF16"])])
+        write_tensor(places[name], [(noise + name.endswith("weight")).astype(numpy_dtype("BF16"))])
 
     if encoding.weights:
         config = config | {"quantization_config": METHODS[method].describe(linears, None)}

@@ -8,7 +8,8 @@ from math import prod
 
 import numpy as np
 
-from repack.checkpoint.tensor import NUMPY_DTYPES, Array, Values
+from repack.arrays import Array
+from repack.checkpoint.tensor import NUMPY_NAMES, Values
 from repack.errors import UnsupportedError
 from repack.formats.weight import Weight, strips
 from repack.model.model import Model
@@ -199,7 +200,7 @@ def _compare_tensors(
     pieces = [(first[strip], second[strip]) for strip in strips(len(first), 8)]
     if a.dtype == b.dtype and all(x.tobytes() == y.tobytes() for x, y in pieces):
         return None
-    if not {a.dtype, b.dtype} <= NUMPY_DTYPES.keys() - {"C64"}:
+    if not {a.dtype, b.dtype} <= NUMPY_NAMES.keys() - {"C64"}:
         return Difference("bytes differ")
     tally = ErrorTally()
     for x, y in pieces:

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from repack.checkpoint.tensor import Array
+from repack.arrays import Array
 from repack.formats.bits import RUN, WORD_BITS, compact, constant_row, in_rows
 from repack.formats.format import zero_point_grid
 from repack.formats.weight import Weight

@@ -6,7 +6,8 @@ from math import isfinite, sqrt
 
 import numpy as np
 
-from repack.checkpoint.tensor import Array
+from repack.arrays import Array
+from repack.formats.coded import coded_range
 from repack.formats.weight import Weight
 from repack.rewrite.proof.exact import has_plain_padding, is_padded_with_zeros
 from repack.rewrite.proof.pairing import Pairing
@@ -66,11 +67,12 @@ def measure(a: Weight, b: Weight, rows: Pairing, columns: Pairing) -> Difference
     guide = a if a.column_major else b
     for (row_span, down), (span, across) in product(rows.spans, columns.spans):
         for band in guide.bands(row_span, 1):
-            there = b.coded(
+            there = coded_range(
+                b,
                 slice(band.start + down, band.stop + down),
                 slice(span.start + across, span.stop + across),
             )
-            *errors, is_nearest = kernels.measure(a.coded(band, span), there)
+            *errors, is_nearest = kernels.measure(coded_range(a, band, span), there)
             tally.count(*errors)
             is_rounding &= is_nearest
     return tally.difference(is_rounding=is_rounding)

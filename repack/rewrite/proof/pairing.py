@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from repack.checkpoint.tensor import Array
+from repack.arrays import Array
 from repack.formats.weight import Weight
 
 Range = tuple[slice, slice]

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from repack.checkpoint.tensor import Array
+from repack.arrays import Array
 from repack.formats.bits import pack, unpack, word_span
 from repack.formats.weight import Weight
 from repack.rewrite.proof.pairing import Pairing

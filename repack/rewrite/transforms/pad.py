@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from repack.checkpoint.tensor import Array
+from repack.arrays import Array
 from repack.formats.bits import RUN, WORD_BITS, constant_row, pack, word_count, word_span
 from repack.formats.weight import Weight
 from repack.model.axis_map import PADDING, AxisMap, remap, tile_map

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from repack.checkpoint.tensor import Array
+from repack.arrays import Array
 from repack.formats.spec import Scheme
 from repack.formats.weight import Weight
 from repack.rewrite.transforms.view import View

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from functools import cached_property
 
-from repack.checkpoint.tensor import NUMPY_DTYPES, Array
+from repack.arrays import Array
+from repack.checkpoint.tensor import numpy_dtype
 from repack.formats.reading import FORMATS
 from repack.formats.spec import Encoding, Quirk
 from repack.formats.weight import Weight
@@ -21,4 +22,4 @@ class Relabelled(View):
     @cached_property
     def scales(self) -> Array:
         scales = self.source.factors if self._inverts else self.source.scales
-        return scales.astype(NUMPY_DTYPES[self.spec.dtype], copy=False)
+        return scales.astype(numpy_dtype(self.spec.dtype), copy=False)

@@ -6,7 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from repack.checkpoint.tensor import NUMPY_DTYPES, Array
+from repack.arrays import Array
+from repack.checkpoint.tensor import numpy_dtype
 from repack.formats.bits import as_words, pack
 from repack.formats.coded import FLOATS
 from repack.formats.spec import DENSE, Scheme, WeightSpec
@@ -27,9 +28,9 @@ class Densified(Weight):
     def words(self, rows: slice, columns: slice) -> Array:
         dtype = self.spec.dtype
         if dtype not in FLOATS:
-            return as_words(self.source.values(rows, columns).astype(NUMPY_DTYPES[dtype]))
+            return as_words(self.source.values(rows, columns).astype(numpy_dtype(dtype)))
         shape = rows.stop - rows.start, columns.stop - columns.start
-        out = np.empty(shape, NUMPY_DTYPES[dtype])
+        out = np.empty(shape, numpy_dtype(dtype))
         return as_words(self.source.decode(rows, columns, dtype, out))
 
 
@@ -53,7 +54,7 @@ class Requantized(Weight):
         from repack.formats import kernels
 
         (height, width), size = self.spec.shape, self.spec.scheme.group_size
-        dtype = NUMPY_DTYPES[self.spec.dtype]
+        dtype = numpy_dtype(self.spec.dtype)
         codes, scales = np.empty((height, width), np.uint8), np.empty(self.spec.grid, dtype)
         for band in self.source.bands(slice(0, height), 4):
             values, peaks = self.source.values(band), np.empty(scales[band].shape, np.float32)

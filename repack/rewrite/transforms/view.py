@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from functools import cached_property
 
-from repack.checkpoint.tensor import Array, Values
+from repack.arrays import Array
+from repack.checkpoint.tensor import Values
 from repack.formats.spec import WeightSpec
 from repack.formats.weight import Weight
 

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from repack.checkpoint.tensor import Array
+from repack.arrays import Array
 from repack.formats.bits import pack
 from repack.formats.weight import Weight
 from repack.rewrite.transforms.view import View

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from repack.checkpoint.tensor import Array
+from repack.arrays import Array
 from repack.runtime.scoring import Predictions, Window
 from repack.runtime.tokenizer import Tokenizer
 from repack.validate.probe.result import Divergence, Guesses, Score

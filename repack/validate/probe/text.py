@@ -2,7 +2,6 @@
 
 import os
 import zlib
-from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,7 +48,7 @@ TEMPERATURE = 0.7
 
 
 def read_passage(name: str) -> str:
-    return (resources.files(__package__) / "passages" / f"{name}.txt").read_text("utf-8").strip()
+    return (Path(__file__).parent / "passages" / f"{name}.txt").read_text("utf-8").strip()
 
 
 def read_user_text(path: str | os.PathLike[str]) -> str:

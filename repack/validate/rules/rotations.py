@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
+from repack.arrays import np
 from repack.engines.problem import OTHER_LOADERS, REFUSED, TRANSFORMERS, WRONG_NUMBERS, Problem
 from repack.model.rotations import find_rotations
 from repack.validate.modules import comparable_kinds

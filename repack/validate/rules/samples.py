@@ -3,8 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-import numpy as np
-
+from repack.arrays import np
 from repack.engines.problem import SUSPICIOUS, Problem
 from repack.model.module import Module
 from repack.validate.rules.values import REQUANTIZE

@@ -9,8 +9,7 @@ from repack.engines.problem import ENGINE, SUSPICIOUS, WRONG_NUMBERS, Problem
 from repack.model.model import Model
 from repack.model.needs import Densify
 from repack.validate.scan import damage
-from repack.validate.scan.results import ScanResults, value_rule
-from repack.validate.scan.scales import ACTIVATION_SCALE_RANGE
+from repack.validate.scan.results import ACTIVATION_SCALE_RANGE, ScanResults, value_rule
 
 REQUANTIZE = "Quantize the model again, or take these modules from a good copy."
 RECALIBRATE = "Calibrate again, with data that reaches every module and expert."

@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import numpy as np
-
+from repack.arrays import np
 from repack.engines.problem import ENGINE, SUSPICIOUS, WRONG_NUMBERS, Problem
 from repack.errors import CheckpointError
 from repack.model.model import Model

@@ -7,8 +7,9 @@ from functools import lru_cache
 
 import numpy as np
 
+from repack.arrays import Array
 from repack.checkpoint.ranges import ByteSpan
-from repack.checkpoint.tensor import Array, Tensor
+from repack.checkpoint.tensor import Tensor
 from repack.formats.derived import Rows, Transposed, as_stored
 from repack.formats.format import Format
 from repack.formats.spec import Quirk, ceil_div

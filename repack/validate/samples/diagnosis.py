@@ -8,8 +8,8 @@ from statistics import median
 
 import numpy as np
 
+from repack.arrays import Array
 from repack.checkpoint.receipts import has_lossy_step
-from repack.checkpoint.tensor import Array
 from repack.engines.problem import SUSPICIOUS, WRONG_NUMBERS, Problem, merge
 from repack.model.model import Model
 from repack.validate.modules import readers_of

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from repack.checkpoint.tensor import Array
+from repack.arrays import Array
 from repack.errors import CheckpointError
 from repack.validate.samples.match import ModuleMatch, match_module
 from repack.validate.samples.pairs import Pair, VectorPair

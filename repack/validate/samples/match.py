@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from repack.checkpoint.tensor import Array
+from repack.arrays import Array
 from repack.validate.samples.pairs import Pair
 from repack.validate.samples.sample import FEWEST_ROWS, WHOLE_GAIN, Sample
 

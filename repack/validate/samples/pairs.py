@@ -7,7 +7,8 @@ from typing import TypeGuard
 
 import numpy as np
 
-from repack.checkpoint.tensor import FLOAT_DTYPES, Array, Shape, Tensor, Values
+from repack.arrays import Array
+from repack.checkpoint.tensor import FLOAT_DTYPES, Shape, Tensor, Values
 from repack.errors import CheckpointError, UnsupportedError
 from repack.formats.spec import Encoding
 from repack.model.architecture import Sizes

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from repack.checkpoint.tensor import Array
+from repack.arrays import Array
 from repack.validate.samples.pairs import Pair
 from repack.validate.samples.sample import TINY, Sample
 from repack.validate.samples.sampling import Sampling, read_sample

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from repack.checkpoint.tensor import Array
+from repack.arrays import Array
 
 COLUMN_BLOCKS = 16
 MEDIAN_COLUMNS = 256

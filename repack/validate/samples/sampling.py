@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from repack.checkpoint.tensor import Array
+from repack.arrays import Array
 from repack.formats.weight import Weight
 from repack.validate.samples.bands import Bands, is_stored_by_columns, runs
 from repack.validate.samples.pairs import Pair

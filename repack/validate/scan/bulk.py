@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from repack.checkpoint.tensor import DTYPE_BITS, Array, Tensor
+from repack.arrays import Array
+from repack.checkpoint.tensor import DTYPE_BITS, Tensor
 from repack.engines.problem import Problem
 from repack.formats.derived import as_stored
 from repack.formats.spec import round_up

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from repack.checkpoint.tensor import NUMPY_DTYPES, Array, Shape
+from repack.arrays import Array
+from repack.checkpoint.tensor import Shape, numpy_dtype
 from repack.formats.weight import strips
 
 
@@ -62,7 +63,7 @@ FLOAT_BITS = {
 
 @lru_cache(maxsize=4096)  # the extremes of thousands of experts' scales repeat
 def _value(dtype: str, unsigned: str, bits: int) -> float:
-    return float(np.array(bits, unsigned).view(NUMPY_DTYPES[dtype]))
+    return float(np.array(bits, unsigned).view(numpy_dtype(dtype)))
 
 
 def blocks(data: Array) -> Iterator[Array]:

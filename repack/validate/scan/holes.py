@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from repack import wording
-from repack.checkpoint.tensor import Array, Tensor
+from repack.arrays import Array
+from repack.checkpoint.tensor import Tensor
 from repack.engines.problem import Problem
 from repack.errors import CheckpointError
 from repack.formats.bitmask import Bitmask

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from repack.checkpoint.tensor import Array
+from repack.arrays import Array
 from repack.engines.problem import Problem
 from repack.formats.bitmask import Bitmask, Bitmask24
 from repack.formats.format import Format

@@ -8,6 +8,14 @@ from repack.model.model import Model
 from repack.validate.rule import RuleSet
 from repack.validate.subject import Subject
 
+ACTIVATION_SCALE_RANGE = (1e-9, 1e9)
+
+
+class ModuleStatistics(NamedTuple):
+    scale_max: float | None = None
+    sparsity: float | None = None
+    """The share of weights that are zero, for a module that is declared sparse."""
+
 
 class Scales(NamedTuple):
     """A module's weight scales, with any global scale applied."""

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
-from repack.checkpoint.tensor import Array, Tensor, Values
+from repack.arrays import Array
+from repack.checkpoint.tensor import Tensor, Values
 from repack.engines.problem import Problem, merge
 from repack.errors import CheckpointError
 from repack.formats.bitmask import SparseVector
@@ -25,18 +26,12 @@ from repack.validate.scan import damage, holes, integers, scales, sparsity
 from repack.validate.scan.bulk import Chunk, ChunkResult, chunks, scan_chunk
 from repack.validate.scan.checksums import verify_checksums
 from repack.validate.scan.positions import check_positions
-from repack.validate.scan.results import Scales, ScanResults, value_rule
+from repack.validate.scan.results import ModuleStatistics, Scales, ScanResults, value_rule
 from repack.validate.subject import Subject
 from repack.workers import Workers
 
 _FIRST_BYTES = 64
 _BYTES_OF_ZERO = 4  # packed zeros repeat this many different bytes at most
-
-
-class ModuleStatistics(NamedTuple):
-    scale_max: float | None = None
-    sparsity: float | None = None
-    """The share of weights that are zero, for a module that is declared sparse."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from math import inf, isfinite, isinf, prod
 
 import numpy as np
 
-from repack.checkpoint.tensor import Array, Tensor, Values
+from repack.arrays import Array
+from repack.checkpoint.tensor import Tensor, Values
 from repack.engines.problem import Problem
 from repack.formats.derived import as_stored
 from repack.formats.format import Format, companion_suffixes
@@ -14,7 +15,7 @@ from repack.formats.weight import strips
 from repack.validate.scan import damage
 from repack.validate.scan.bulk import LARGEST_WEIGHT
 from repack.validate.scan.floats import FLOAT_BITS, blocks, quote
-from repack.validate.scan.results import Scales
+from repack.validate.scan.results import ACTIVATION_SCALE_RANGE, Scales
 from repack.validate.scan.sparsity import live_codes
 
 UNREMARKABLE_WEIGHT = 16.0
@@ -29,7 +30,6 @@ LARGER_THROUGHOUT = 10
 
 MANY_SCALES = 64
 PLAUSIBLE_PEAKS = (1e-6, 1e3)
-ACTIVATION_SCALE_RANGE = (1e-9, 1e9)
 _INPUT_SCALES = ("input_scale", "input_global_scale")
 _UNDERFLOWING_DTYPES = ("F16", "F8_E4M3", "F8_E8M0")
 

@@ -5,11 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
-from repack.checkpoint.tensor import Array
+from repack.arrays import Array
 from repack.engines.problem import Problem
 from repack.errors import CheckpointError
 from repack.formats.bitmask import Bitmask
-from repack.formats.coded import frozen
+from repack.formats.bits import frozen
 from repack.formats.format import Format
 from repack.formats.marlin24 import Marlin24
 from repack.formats.weight import strips
