@@ -150,6 +150,7 @@ FP8_SKIPS_BLOCK_CHECK = Span(first=(0, 14, 0))
 # Kernels
 MACHETE = Span(first=(0, 6, 2))
 EXLLAMA_FALLBACK = Span(first=(0, 6, 4), last=(0, 35, 0))
+EXLLAMA_CHANNELS = Span(last=(0, 20, 99))
 INT8_TRITON_FALLBACK = Span(first=(0, 9, 0))
 MACHETE_GROUPS_OF_64 = Span(first=(0, 9, 1))
 MXFP8_MARLIN = Span(first=(0, 20, 0))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from repack import wording
 from repack.checkpoint.checkpoint import CONFIG
 from repack.engines.chips import Chip
 from repack.engines.kernels.sharded_layer import TO_COMPRESSED_TENSORS, TO_DENSE
@@ -10,6 +11,7 @@ from repack.engines.module_lists import unmatched_names
 from repack.engines.oracle.layer_notes import TOWERS
 from repack.engines.problem import NOT_KNOWN, REFUSED, WRONG_NUMBERS, Consequence, Problem
 from repack.engines.profiles.profile import (
+    FEW_KV_HEADS,
     LACKING,
     NO_CLASS,
     TIED,
@@ -22,7 +24,7 @@ from repack.engines.releases import TITLES, Release, newest, recorded_releases
 from repack.engines.target import Target
 from repack.model.architecture import Architecture
 from repack.model.model import Model
-from repack.model.needs import Convert, EditJson
+from repack.model.needs import Align, Convert, EditJson
 
 CLASS_FAULT = "class-fault"
 _OTHER_FORMATS = TO_COMPRESSED_TENSORS, Convert("gptq"), Convert("awq"), TO_DENSE
@@ -71,6 +73,13 @@ def _class_faults(
     lacks_head = model.checkpoint.tensors and model.naming.head not in model.modules
     if TIED in row and architecture.tied and lacks_head:
         yield Problem(*fault(row[TIED], TIED), code=CLASS_FAULT)
+    if FEW_KV_HEADS in row and (kv_heads := architecture.axes.heads().kv_heads) < target.tp:
+        message = (
+            f"For {family}, {release} does not copy KV heads to the ranks. It cuts "
+            f"{wording.count(kv_heads, 'head')} into {target.tp} parts, and cannot run those."
+        )
+        cures = (Align(architecture.axes.kv_heads_key, target.tp),)
+        yield Problem(REFUSED, message, code="head-split", cures=cures)
     for key in (name.removeprefix(LACKING) for name in row if name.startswith(LACKING)):
         tower, _, name = key.rpartition(".")
         holder = model.config.get(tower) or {} if tower else architecture.text.raw

@@ -1,6 +1,7 @@
 """Puts small models to a release of an engine, and writes its answers as its profile."""
 
 import re
+from contextlib import suppress
 from functools import cache, partial
 from itertools import product
 
@@ -13,6 +14,7 @@ from repack.engines.gpus import Gpu
 from repack.engines.layers import fuse
 from repack.engines.predict import predict
 from repack.engines.profiles.profile import (
+    FEW_KV_HEADS,
     IGNORED_PARTS,
     LACKING,
     NAMED_PARTS,
@@ -33,6 +35,7 @@ from repack.engines.profiles.profile import (
 from repack.engines.recording import CLASS_FAULT
 from repack.engines.releases import VLLM, Release, newest, recorded_releases
 from repack.engines.target import Target
+from repack.errors import RepackError
 from repack.formats.methods.modelopt import ALGORITHMS
 from repack.formats.spec import DENSE, Encoding
 from repack.model.model import Model
@@ -169,6 +172,7 @@ def _family_row(answers: Answers, chip: Chip, model_type: str) -> Row:
     if not read_config(config).architecture.has_latent_attention:
         # A loader that expects smaller heads takes a slice of the stored ones in silence.
         tried[OWN_HEAD_SIZE] = observe(config=small_config(model_type, hidden=1024))
+        tried[FEW_KV_HEADS] = _with_one_kv_head(answers, chip, model_type)
     for key, lacking in without_each_vendor_key(config).items():
         tried[LACKING + key] = observe(config=lacking)
     row = {key: found for key, found in tried.items() if found and not found.is_sound}
@@ -181,6 +185,17 @@ def _family_row(answers: Answers, chip: Chip, model_type: str) -> Row:
         if (key := family_key(*choice)) not in seen | row:
             row[key] = Observation(sound_blocks=_sound_blocks(answers, chip, config, choice, tp=2))
     return row | {key: found for key, found in seen.items() if not found.is_sound}
+
+
+def _with_one_kv_head(answers: Answers, chip: Chip, model_type: str) -> Observation | None:
+    """A class that cuts the head in two, where it should copy it, then cuts a block of scales."""
+    with suppress(RepackError):  # the class has no such setting
+        one, two = (quantized(small_config(model_type, 4, n), SCHEMES["fp8-block"]) for n in (1, 2))
+        if _is_expected_to_run(read_config(one), answers.release, chip, 2):
+            found = _observe(answers, chip, config=one, tp=2)
+            if found and found.error and _is_sound(_observe(answers, chip, config=two, tp=2)):
+                return found
+    return None
 
 
 def _list_faults(answers: Answers, chip: Chip, config: Json) -> Row:

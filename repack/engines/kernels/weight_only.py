@@ -65,7 +65,9 @@ def _takes_allspark(layer: ShardedLayer) -> bool:
 def _takes_exllama(layer: ShardedLayer) -> bool:
     reorders_shards = layer.scheme.act_order and layer.splits_inputs
     is_offered = layer.has(features.EXLLAMA_FALLBACK) and layer.dtype == "float16"
-    return is_offered and layer.scheme.symmetric and not reorders_shards
+    has_groups = layer.scheme.group_size > 0 or layer.has(features.EXLLAMA_CHANNELS)
+    is_its_type = layer.scheme.symmetric and layer.scheme.bits in (4, 8)
+    return is_offered and is_its_type and has_groups and not reorders_shards
 
 
 def _suits_machete(layer: ShardedLayer) -> bool:

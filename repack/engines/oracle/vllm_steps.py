@@ -17,7 +17,7 @@ from vllm.model_executor.models import interfaces
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from repack.engines.oracle.layer_notes import LayerNotes, first_attribute, is_gpt_oss_layer
+from repack.engines.oracle.layer_notes import TOWERS, LayerNotes, first_attribute, is_gpt_oss_layer
 from repack.engines.oracle.tensors import Redirect, header_tensors
 from repack.engines.oracle.vllm_host import pretend_rank
 
@@ -51,6 +51,7 @@ def run(request: dict[str, Any], found: dict[str, Any]) -> None:
             model = construct(config, rank, redirect.device)
             found["stage"] = None
             found |= describe(model)
+            found["untiled"] = _cut_heads(model, model_config.get_head_size())
             if not has_weights:
                 return
             found["stage"] = "load"
@@ -123,6 +124,17 @@ def describe(model: Any) -> dict[str, Any]:
     return notes.to_dict()
 
 
+def _cut_heads(model: Any, head_size: int) -> dict[str, str]:
+    """Where the Transformers backend fails to fuse q, k and v, it cuts keys like any output."""
+    return {
+        name: f"each rank gets {rows} of a KV head's {head_size} outputs"
+        for name, layer in model.named_modules()
+        if name.endswith("self_attn.k_proj") and isinstance(layer, ColumnParallelLinear)
+        if (rows := layer.output_size_per_partition) < head_size <= layer.output_size
+        and not TOWERS.search(name)
+    }
+
+
 def _unloaded(model: Any, redirect: Redirect, rank: int) -> list[str]:
     """vLLM checks this only for unquantized models."""
     layers = dict(model.named_modules())
@@ -135,6 +147,7 @@ def _unloaded(model: Any, redirect: Redirect, rank: int) -> list[str]:
         and not (is_begun and name.startswith(padded))
         and not (rank and is_gpt_oss_layer(layers[name.rpartition(".")[0]]))
         and not (name.endswith("input_scale") and name.startswith(weight_only))
+        and not (name.endswith("_scale") and _has_unit_scales(layers[name.rpartition(".")[0]]))
         and not (name.endswith(".weight") and _has_spare_weight(layers[name.rpartition(".")[0]]))
     ]
 
@@ -158,6 +171,11 @@ def _is_padded(layer: Any) -> bool:
 def _has_spare_weight(layer: Any) -> bool:
     """A bitmask's is filled after loading, and Humming's is a placeholder."""
     return hasattr(layer, "bitmask") or layer.weight.dim() == 0
+
+
+def _has_unit_scales(layer: Any) -> bool:
+    """The 2:4 kernel always takes scales, so for floats vLLM makes them itself."""
+    return getattr(getattr(layer, "scheme", None), "quantized", None) is False
 
 
 def _drops_input_scales(layer: Any) -> bool:
