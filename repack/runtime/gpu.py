@@ -45,7 +45,7 @@ def send_rows(weight: Weight, rows: slice, send: Callable[[Array], torch.Tensor]
     words = send(read(rows, columns).view(np.int32))
     if spec.encoding.weights is None:
         return PackedRows(spec, words)
-    height = spec.scheme.tile(spec.shape)[0]
+    height = spec.tile[0]
     tiles = slice(rows.start // height, ceil_div(rows.stop, height))
     scales = weight.scales[tiles]
     grids = {"scales": send(scales.view(f"i{scales.itemsize}"))}
@@ -65,7 +65,7 @@ def decode_rows(packed: PackedRows, rows: slice, dtype: torch.dtype) -> torch.Te
         values = _as_bytes(packed.words[rows]).view(torch_dtype(numpy_dtype(spec.dtype)))
         return values[:, : spec.shape[1]].to(dtype)
 
-    codes, (height, size) = _codes(packed, rows), spec.scheme.tile(spec.shape)
+    codes, (height, size) = _codes(packed, rows), spec.tile
     is_even = "groups" not in grids and spec.shape[1] % size == 0
     codes = torch.unflatten(codes, 1, (-1, size)) if is_even else codes
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from math import prod
 from typing import Any
@@ -18,6 +18,7 @@ from repack.runtime.cpu import CpuDecoder
 from repack.runtime.device import Compute, choose_dtype, describe_compute
 from repack.runtime.gpu import GpuDecoder
 from repack.runtime.library import build_skeleton, calling_library, quiet_library, read_config
+from repack.runtime.padding import PaddedBatch
 from repack.runtime.sources import DecodeContext, Unusable
 from repack.runtime.streamed import Streamed
 
@@ -83,16 +84,18 @@ class Runtime:
         with calling_library(f"transformers cannot run {self.model.label}"), sdpa_kernel(ATTENTION):
             yield
 
-    def hidden_states(self, ids: torch.Tensor) -> torch.Tensor:
-        """What the head would be given. All of `ids` go through one layer, then the next."""
+    def hidden_states(self, batch: PaddedBatch) -> torch.Tensor:
+        """What the head would be given. All of the batch goes through one layer, then the next."""
 
         def stop(module: object, inputs: object, output: object) -> None:
             self._decoder_output = output
             raise _DecoderFinishedError
 
-        with self.running():
+        self._context.batch = batch
+        with self.running(), ExitStack() as stack:
+            stack.callback(setattr, self._context, "batch", None)
             with self._decoder.register_forward_hook(stop), suppress(_DecoderFinishedError):
-                self.network(input_ids=ids.to(self.compute.device), use_cache=False)
+                self.network(input_ids=batch.ids, use_cache=False)
             hidden: torch.Tensor = self._decoder_output[0]
         return hidden
 

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import cycle, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 
 from repack.arrays import Array
 from repack.formats.spec import ceil_div
+from repack.runtime.padding import PaddedBatch
 from repack.runtime.runtime import Runtime
 from repack.workers import Progress, no_progress
 
@@ -70,16 +70,15 @@ class Scorer:
 
     def _score_batch(self, batch: list[Row], placed: list[tuple[int, Window]]) -> list[Predictions]:
         width, device = len(batch[0]), self.runtime.compute.device
-        # No token sees what follows it, so padding needs no mask. Real text keeps peaks real.
-        ids = torch.tensor([list(islice(cycle(row), width)) for row in batch])
+        padded = PaddedBatch(batch, device)
         spans = (place * width + torch.arange(w.start - 1, len(w.ids) - 1) for place, w in placed)
         positions = torch.cat(list(spans)).to(device)
         targets = torch.tensor([token for _, w in placed for token in w.scored], device=device)
 
-        hidden, states = self._forward(self.runtime, ids, positions)
+        hidden, states = self._forward(self.runtime, padded, positions)
         blocks = [self._log_probabilities(self.runtime, hidden)]
         if self.base:
-            hidden, base_states = self._forward(self.base, ids, positions)
+            hidden, base_states = self._forward(self.base, padded, positions)
             blocks.append(self._log_probabilities(self.base, hidden))
             self.divergence = self.divergence or _relative_errors(states, base_states)
 
@@ -96,21 +95,21 @@ class Scorer:
         ]
 
     def _forward(
-        self, runtime: Runtime, ids: torch.Tensor, positions: torch.Tensor
+        self, runtime: Runtime, batch: PaddedBatch, positions: torch.Tensor
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """The last hidden states at `positions`, and a sample of each layer's."""
         states = []
         sampled = positions[:: ceil_div(len(positions), COMPARED_POSITIONS)]
 
         def on_layer(name: str, hidden: torch.Tensor) -> None:
-            if self.base and not self.divergence and hidden.shape[:2] == ids.shape:
+            if self.base and not self.divergence and hidden.shape[:2] == batch.ids.shape:
                 states.append(hidden.flatten(0, 1)[sampled].flatten(1))
-            self._done += ids.numel()
+            self._done += batch.ids.numel()
             self.progress(self.label, min(self._done, self._total), self._total)
 
         runtime.on_layer = on_layer
         try:
-            return runtime.hidden_states(ids).flatten(0, 1)[positions], states
+            return runtime.hidden_states(batch).flatten(0, 1)[positions], states
         finally:
             runtime.on_layer = None
 

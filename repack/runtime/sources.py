@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from repack.checkpoint.tensor import Shape
 from repack.errors import CheckpointError, RepackError
 from repack.model.module import Module
 from repack.runtime.device import Compute
+from repack.runtime.padding import PaddedBatch
 from repack.runtime.peaks import Peaks
 from repack.runtime.rotating import Rotations, rotate
 from repack.runtime.rounding import Rounding, make_rounding
@@ -29,6 +30,7 @@ class DecodeContext:
     unrounded: frozenset[str] = frozenset()
     """The modules whose activations are left as they are."""
 
+    batch: PaddedBatch | None = None
     peaks: Peaks = field(default_factory=Peaks)
     keeps_weights: bool = False
     kept: dict[str, list[Strip]] = field(default_factory=dict)
@@ -61,6 +63,10 @@ class Matrix(ParameterSource):
         return self._rounding(inputs) if self._rounding else inputs
 
     def product(self, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        multiply, batch = partial(self._product, bias=bias), self._context.batch
+        return batch.on_real_tokens(multiply, inputs) if batch else multiply(inputs)
+
+    def _product(self, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         peaks, name = self._context.peaks, self.module.name
         inputs = rotate(inputs, self._rotations.inputs)
         peaks.see(name, inputs, is_input=True)

@@ -7,6 +7,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import repack
+from repack.runtime.padding import PaddedBatch
 from repack.runtime.runtime import open_runtime
 from tests.support.paths import CHECKPOINTS
 
@@ -64,4 +65,6 @@ def some_ids(rows=2, length=24):
 
 def streamed_logits(folder, ids, device=CPU):
     with open_runtime(repack.load(folder), device, "float32") as runtime:
-        return torch.stack([runtime.logits(row) for row in runtime.hidden_states(ids)]).cpu()
+        rows = ids.tolist()
+        batch = PaddedBatch([rows[-1][:5], *rows], device)  # the short row must disturb no other
+        return torch.stack([runtime.logits(row) for row in runtime.hidden_states(batch)[1:]]).cpu()
