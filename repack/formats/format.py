@@ -152,7 +152,7 @@ class Format(Weight):
                 f"{self.module}: {suffix} puts input {stray[0]} in group {index[stray[0]]}, "
                 f"and the groups are 0 to {groups - 1}"
             )
-        in_order = np.arange(len(index)) // self.spec.scheme.tile(self.spec.shape)[1]
+        in_order = np.arange(len(index)) // self.spec.tile[1]
         return None if np.array_equal(index, in_order) else index
 
     def drop_midpoints(self, zero_points: Array) -> Array | None:

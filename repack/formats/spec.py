@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import cached_property
 from typing import Literal
 
 Matrix = tuple[int, int]
@@ -146,6 +147,10 @@ class WeightSpec:
     def midpoint(self) -> int:
         return self.scheme.midpoint if self.encoding.weights else 0
 
-    @property
+    @cached_property
+    def tile(self) -> Matrix:
+        return self.scheme.tile(self.shape)
+
+    @cached_property
     def grid(self) -> Matrix:
         return self.scheme.grid(self.shape)

@@ -135,16 +135,24 @@ class Weight(ABC):
         """What the codes are multiplied by, in float32 and shaped `spec.grid`."""
         return self.multipliers(self.scales)
 
+    @property
+    def has_plain_scales(self) -> bool:
+        """Whether the stored scales are the factors themselves."""
+        divides = Quirk.DIVIDING_SCALES in self.spec.encoding.quirks
+        return not (divides or self.spec.scheme.global_scale)
+
     def multipliers(self, scales: Array) -> Array:
         """The factors that stored scales stand for. No other code knows which scales divide."""
         if scales.itemsize == 1 and scales.size > 256:  # a table is much faster
             table = self.multipliers(every_byte().view(scales.dtype))
             return table.take(scales.view(np.uint8))
         factors = scales.astype(np.float32, order="C")
+        if self.has_plain_scales:
+            return factors
         with np.errstate(all="ignore"):
             if Quirk.DIVIDING_SCALES in self.spec.encoding.quirks:
                 np.reciprocal(factors, out=factors)
-            elif self.spec.scheme.global_scale:
+            else:
                 divisor = self.companions["weight_global_scale"]
                 if isinstance(divisor, Reciprocal):
                     factors *= divisor.source.array().astype(np.float32).item()
@@ -162,7 +170,7 @@ class Weight(ABC):
 
     def spread(self, grid: Array, rows: slice, columns: slice | None = None) -> Array:
         """Scales or zero points, repeated so that they broadcast against a range of codes."""
-        tile_rows, tile_columns = self.spec.scheme.tile(self.spec.shape)
+        tile_rows, tile_columns = self.spec.tile
         grid = grid[rows if tile_rows == 1 else np.arange(rows.start, rows.stop) // tile_rows]
         if grid.shape[1] == 1:
             return grid

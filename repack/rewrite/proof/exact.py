@@ -35,7 +35,7 @@ def has_plain_padding(b: Weight, rows: Pairing, columns: Pairing) -> bool:
         return True
     bits = b.scales.view(f"i{b.scales.itemsize}")
     live_rows, live_groups = (np.zeros(length, bool) for length in bits.shape)
-    live_rows[rows.b // b.spec.scheme.tile(b.spec.shape)[0]] = True
+    live_rows[rows.b // b.spec.tile[0]] = True
     live_groups[b.column_groups[columns.b]] = True
     largest = bits.max()
     return bool((bits[~live_rows] == largest).all() and (bits[:, ~live_groups] == largest).all())
@@ -57,7 +57,7 @@ def is_zero(weight: Weight, rows: slice, columns: slice) -> bool:
     """Whether every code in a range is the one for zero, under a finite scale."""
     zeros, midpoint = weight.zero_points, weight.spec.midpoint
     if weight.spec.encoding.weights:
-        tile_rows = weight.spec.scheme.tile(weight.spec.shape)[0]
+        tile_rows = weight.spec.tile[0]
         tiles = slice(rows.start // tile_rows, (rows.stop - 1) // tile_rows + 1)
         groups = np.unique(weight.column_groups[columns])
         if not np.isfinite(weight.scales[tiles, groups].astype(np.float32)).all():
@@ -113,7 +113,7 @@ def _is_whole_words(columns: slice, bits: int) -> bool:
 
 def _same_grids(a: Weight, b: Weight, rows: Pairing, columns: Pairing) -> bool:
     """Whether scales and zero points agree, wherever a tile of one meets a tile of the other."""
-    tile_a, tile_b = (w.spec.scheme.tile(w.spec.shape) for w in (a, b))
+    tile_a, tile_b = (w.spec.tile for w in (a, b))
     row_tiles = _meeting_tiles(rows, tile_a[0], tile_b[0])
     if a.group_index is None and b.group_index is None:
         groups = _meeting_tiles(columns, tile_a[1], tile_b[1])
@@ -134,6 +134,8 @@ def _same_grids(a: Weight, b: Weight, rows: Pairing, columns: Pairing) -> bool:
 
 def _read_scales_alike(a: Weight, b: Weight) -> bool:
     """Whether equal stored scales mean the same, but for the one rounding of a reciprocal."""
+    if a.has_plain_scales and b.has_plain_scales:
+        return True
     if np.array_equal(a.multipliers(_TRIAL_SCALES), b.multipliers(_TRIAL_SCALES)):
         return True
     first, second = (w.companions.get("weight_global_scale") for w in (a, b))

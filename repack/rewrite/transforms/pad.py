@@ -85,7 +85,7 @@ class Padded(View):
             return is_aligned
         padded_groups = self.column_groups[self.columns.sources() == PADDING]
         shares_groups = (self.column_tiles.sources()[padded_groups] != PADDING).any()
-        return not shares_groups and self.spec.scheme.tile(self.spec.shape)[0] == 1
+        return not shares_groups and self.spec.tile[0] == 1
 
     def _pieces(self, rows: slice, columns: slice) -> list[tuple[slice, slice, slice, slice]]:
         """The copied parts of a range: rows and columns within it, then those in the source."""

@@ -1,6 +1,5 @@
 """Floats judged by their bits. With the sign cleared, bits order as magnitudes do, NaN last."""
 
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from repack.arrays import Array
 from repack.checkpoint.tensor import Shape, numpy_dtype
-from repack.formats.weight import strips
+from repack.formats.weight import STRIP_BYTES
 
 
 class FloatBits(NamedTuple):
@@ -66,9 +65,9 @@ def _value(dtype: str, unsigned: str, bits: int) -> float:
     return float(np.array(bits, unsigned).view(numpy_dtype(dtype)))
 
 
-def blocks(data: Array) -> Iterator[Array]:
+def blocks(data: Array) -> list[Array]:
     """Flat bytes, in pieces that stay in a core's cache."""
-    return (data[strip] for strip in strips(len(data), 1))
+    return [data[start : start + STRIP_BYTES] for start in range(0, len(data), STRIP_BYTES)]
 
 
 def quote(name: str, shape: Shape, position: int, value: float) -> str:

@@ -106,7 +106,7 @@ def check_group_index(module: Module, weight: Format) -> Iterator[Problem]:
         if declared and declared.act_order:
             yield damage.UNUSED_ORDER.at(module.name, f"{name} is in natural order")
         return
-    in_order = np.arange(len(index)) // weight.spec.scheme.tile(weight.spec.shape)[1]
+    in_order = np.arange(len(index)) // weight.spec.tile[1]
     wanted = np.bincount(in_order)
     sizes = np.bincount(index, minlength=len(wanted))
     if (uneven := np.flatnonzero(sizes != wanted)).size:

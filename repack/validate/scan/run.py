@@ -134,9 +134,7 @@ def _scan_module(module: Module) -> _ModuleResult:
     if check:
         problems += integers.check_group_index(module, weight)
         problems += integers.check_zero_points(weight)
-        for tensor in scales.input_scales(weight):
-            kind = damage.BAD_ACTIVATION_SCALE
-            problems += scales.check_activation_scale(module.name, tensor.name, tensor, kind)
+        problems += check.check_inputs()
     # What stops a module from decoding is reported above, or by a header rule.
     with suppress(CheckpointError):
         problems += check.run() if check else ()

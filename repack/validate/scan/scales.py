@@ -1,6 +1,7 @@
 """Every scale of every kind: of weights, of activations and of the KV cache."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from math import inf, isfinite, isinf, prod
 
 import numpy as np
@@ -34,19 +35,12 @@ _INPUT_SCALES = ("input_scale", "input_global_scale")
 _UNDERFLOWING_DTYPES = ("F16", "F8_E4M3", "F8_E8M0")
 
 
-def input_scales(weight: Format) -> list[Tensor]:
-    suffixes = dict.fromkeys(weight.companion_names.get(role, role) for role in _INPUT_SCALES)
-    return [weight.parts[suffix] for suffix in suffixes if suffix in weight.parts]
-
-
 def check_activation_scale(owner: str, name: str, tensor: Values, kind: Problem) -> list[Problem]:
     """A calibrated scale of inputs or of the KV cache, which engines divide by."""
     least, most = ACTIVATION_SCALE_RANGE
     if tensor.dtype not in FLOAT_BITS:
         return []
-    with np.errstate(invalid="ignore"):  # casting a signalling NaN raises a flag
-        values = tensor.array().reshape(-1).astype(np.float64).tolist()
-    for position, value in enumerate(values):
+    for position, value in enumerate(_numbers(tensor)):
         if not least <= value <= most:
             kind = damage.ODD_ACTIVATION_SCALE if 0 < value < inf else kind
             return [kind.at(owner, quote(name, tensor.shape, position, value))]
@@ -77,6 +71,8 @@ class ScaleCheck:
         self._scheme = weight.spec.scheme
         self._tensor = as_stored(tensor)
         self._bits = FLOAT_BITS[weight.spec.dtype]
+        suffixes = _input_suffixes(type(weight))
+        self._input_scales = [weight.parts[each] for each in suffixes if each in weight.parts]
         self.scales: Scales | None = None
 
     def run(self) -> Iterator[Problem]:
@@ -111,10 +107,14 @@ class ScaleCheck:
             self.scales = self.scales._replace(peak=float(peaks.max()))
             yield from self._check_large(peaks)
 
+    def check_inputs(self) -> Iterator[Problem]:
+        for tensor in self._input_scales:
+            kind = damage.BAD_ACTIVATION_SCALE
+            yield from check_activation_scale(self._weight.module, tensor.name, tensor, kind)
+
     def _input_scale(self) -> float | None:
-        stored = [t.array() for t in input_scales(self._weight) if t.shape in ((), (1,))]
-        with np.errstate(invalid="ignore"):
-            return float(stored[0].reshape(-1)[0]) if stored else None
+        single = (tensor for tensor in self._input_scales if tensor.shape in ((), (1,)))
+        return next((_numbers(tensor)[0] for tensor in single), None)
 
     def _check_global_scale(self) -> Problem | None:
         weight = self._weight
@@ -224,6 +224,16 @@ class ScaleCheck:
         value = bits.value(tensor.raw().view(bits.unsigned)[position])
         detail = quote(tensor.name, tensor.shape, position, value)
         return kind.at(self._weight.module, detail, instances)
+
+
+@cache
+def _input_suffixes(format: type[Format]) -> list[str]:
+    return list(dict.fromkeys(format.companion_names.get(role, role) for role in _INPUT_SCALES))
+
+
+def _numbers(tensor: Values) -> list[float]:
+    with np.errstate(invalid="ignore"):  # casting a signalling NaN raises a flag
+        return list(tensor.array().reshape(-1).astype(np.float64).tolist())
 
 
 def _largest_code(scheme: Scheme) -> float:
