@@ -69,7 +69,7 @@ def _is_built_quantized(model: Model, name: str, slot: Slot, placement: Placemen
     method, is_known = model.method, slot.blueprint.spec.ignorable
     heeded = dict.fromkeys(model.naming.spellings(name), is_known)
     heeded |= {asked: True, slot.fused_name: True} | slot.other_names(name) | {name: is_known}
-    if slot.indices and "{i}" not in placement.layer:  # vLLM numbers its layers in another way
+    if slot.indices and _is_renumbered(model, placement):
         heeded |= {asked: False, slot.fused_name: False}
 
     patterns = (e for each in method.ignore_lists.values() for e in each if e not in heeded)
@@ -77,3 +77,11 @@ def _is_built_quantized(model: Model, name: str, slot: Slot, placement: Placemen
         return False
     names = [each for each in heeded if heeded[each]]
     return bool(method.encoding_of(names or [""], "Linear").weights)
+
+
+def _is_renumbered(model: Model, placement: Placement) -> bool:
+    """Whether vLLM numbers some of these layers otherwise. Others may then agree only at 0."""
+    blueprints = model.architecture.inventory.blueprints if model.architecture else ()
+    layers = (each.spec.placement.layer for each in blueprints if each.spec.placement)
+    stem = placement.layer.partition("{i}")[0]
+    return any(layer.startswith(stem) and "{i}" not in layer for layer in layers)

@@ -114,14 +114,14 @@ def fuse(model: Model, target: Target) -> list[Layer]:
 
     is_factored = model.architecture is not None and model.architecture.size("q_lora_rank") > 0
     joins_latent = is_factored and target.release.has(features.FUSED_LATENT_INPUTS)
-    fused: dict[tuple[str, str | Reading], list[list[Module]]] = defaultdict(list)
+    fused: dict[tuple[str, Hashable], list[list[Module]]] = defaultdict(list)
     for (slot, reading), modules in kinds.items():
         if slot is None:
             fused[UNPLACED, reading].append(modules)
         elif slot.blueprint.fused_role == "qkv_a" and not joins_latent:
             fused[slot.role, modules[0].name].append(modules)
         elif not slot.is_draft:
-            fused[slot.blueprint.fused_role, slot.fused_name].append(modules)
+            fused[slot.blueprint.fused_role, (slot.fused_name, slot.indices)].append(modules)
 
     at_load = quantizes_at_load(model, target)
     layers: dict[Hashable, Layer] = {}
