@@ -119,9 +119,9 @@ def _head_size(architecture: Architecture, release: Release) -> Iterator[Problem
 def required_keys(architecture: Architecture, release: Release) -> Iterator[Problem]:
     """Vendors' configs have keys that transformers does without, and drops when it saves."""
     text, required = architecture.text, architecture.model_class.required_keys
-    routing = (
-        _V3_ROUTING if architecture.model_type in _ROUTED_LIKE_V3 and architecture.experts else {}
-    )
+    is_like_v3 = architecture.model_type in _ROUTED_LIKE_V3
+    keys = _V3_ROUTING.keys() if is_like_v3 else {"topk_method"}.intersection(required)
+    routing = {key: _V3_ROUTING[key] for key in keys if architecture.experts}
     # transformers always routes these one way. vLLM does so only if the config says it.
     if wrong := {key: value for key, value in routing.items() if text.raw.get(key) != value}:
         lacking = wording.listing(f"{key}: {value}" for key, value in wrong.items())

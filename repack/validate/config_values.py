@@ -1,6 +1,6 @@
 """config.json, as the config class of its model type judges it."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from repack import wording
 from repack.checkpoint.checkpoint import CONFIG
@@ -16,6 +16,7 @@ from repack.validate.shapes import misfit_problems
 
 _DTYPE_NICKNAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _ACTIVATION_KEYS = ("hidden_act", "hidden_activation", "activation_function")
+_INDEXER_TYPES = ("full", "shared")
 _SIZE = Shape(Accepted(("null", "a whole number")))
 _COMMON = {
     "architectures": Accepted(("null", "a list"), items=("text",)),
@@ -38,7 +39,7 @@ def setting_problems(config: Json, release: Release) -> Iterator[Problem]:
             yield from _parts(section)
             yield from _activations(section, may_be_own=has_own_class)
             yield from _layer_types(section, is_strict=is_strict)
-            yield from _mlp_layer_types(section) if is_strict else ()
+            yield from _other_layer_types(section) if is_strict else ()
 
 
 def _edit(place: Place, value: object) -> tuple[EditJson, ...]:
@@ -148,10 +149,16 @@ def _layer_types(section: Section, *, is_strict: bool) -> Iterator[Problem]:
         )
 
 
-def _mlp_layer_types(section: Section) -> Iterator[Problem]:
-    """DeepSeek V4's class has names of its own."""
-    stated, known = section.stated.get("mlp_layer_types"), KNOWN_NAMES["5"].mlp_layer_types
-    if isinstance(stated, list) and section.model_type != "deepseek_v4":
-        for name in [name for name in stated if str(name) not in known][:1]:
+def _other_layer_types(section: Section) -> Iterator[Problem]:
+    assert section.config_class
+    lists: dict[str, Collection[str]] = {}
+    if section.model_type != "deepseek_v4":  # whose class has names of its own
+        lists["mlp_layer_types"] = KNOWN_NAMES["5"].mlp_layer_types
+    if "indexer_types" in section.config_class.defaults:
+        lists["indexer_types"] = _INDEXER_TYPES
+    for key, known in lists.items():
+        stated = section.stated.get(key)
+        names = stated if isinstance(stated, list) else ()
+        for name in [name for name in names if str(name) not in known][:1]:
             fault = f"has {name!r:.40}, and takes only {wording.listing(sorted(known))}"
-            yield _refusal(section, "mlp_layer_types", fault)
+            yield _refusal(section, key, fault)

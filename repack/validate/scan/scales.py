@@ -38,7 +38,7 @@ _UNDERFLOWING_DTYPES = ("F16", "F8_E4M3", "F8_E8M0")
 def check_activation_scale(owner: str, name: str, tensor: Values, kind: Problem) -> list[Problem]:
     """A calibrated scale of inputs or of the KV cache, which engines divide by."""
     least, most = ACTIVATION_SCALE_RANGE
-    if tensor.dtype not in FLOAT_BITS:
+    if tensor.dtype not in FLOAT_BITS and not tensor.dtype.startswith(("I", "U")):
         return []
     for position, value in enumerate(_numbers(tensor)):
         if not least <= value <= most:

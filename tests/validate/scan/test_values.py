@@ -91,6 +91,13 @@ def test_one_bad_value_at_the_very_end_is_found(source, tensor, value, code, sev
     sole_fault(folder, code, severity, tensor.rpartition(".")[0])
 
 
+def test_a_kv_scale_that_was_cast_to_an_integer_is_zero(copy):
+    folder = copy("ct-fp8-kv-cache")
+    with edit_tensors(folder) as tensors:
+        tensors[f"{ATTN}.v_scale"] = tensors[f"{ATTN}.v_scale"].astype("int32")
+    sole_fault(folder, "kv-scale", "error", ATTN)
+
+
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_random_weights_of_every_scheme_are_clean(scheme, tmp_path):
     assert scan(write_checkpoint(tmp_path / "m", llama(), scheme)).findings == []
