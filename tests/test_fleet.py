@@ -7,7 +7,7 @@ import pytest
 import repack
 from repack.errors import UsageError
 from repack.report.document import split_remedy
-from repack.validate import check as stages
+from repack.validate.scan import run as scanning
 from tests.support.command import run, run_json
 from tests.support.editing import copy_checkpoint, edit_tensors
 from tests.support.geometries import QWEN2_72B, QWEN3_30B, check_plan, gptq, packed, plan
@@ -49,8 +49,8 @@ def test_the_values_are_scanned_once_and_count_on_every_target(tmp_path, monkeyp
     folder = copy_checkpoint(HEALTHY.name, tmp_path / "model")
     with edit_tensors(folder) as tensors:
         tensors["model.layers.0.mlp.up_proj.weight_scale"][0, 0] = float("nan")
-    scans, scan = [], stages.scan_weights
-    monkeypatch.setattr(stages, "scan_weights", lambda *a, **k: scans.append(a) or scan(*a, **k))
+    scans, scan = [], scanning.scan_weights
+    monkeypatch.setattr(scanning, "scan_weights", lambda *a, **k: scans.append(a) or scan(*a, **k))
     report = checked(folder, "--target", "gpu=l4", "--target", "gpu=h100")
     assert len(scans) == len(report["findings"]) == 1
     assert [each["codes"] for each in report["targets"]] == [["non-finite-scale"]] * 2

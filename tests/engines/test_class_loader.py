@@ -140,6 +140,8 @@ def test_a_negative_count_that_transformers_does_not_read_is_not_passed(tmp_path
         ("kimi_linear", lambda c: c["linear_attn_config"].pop("head_dim"), "missing-setting"),
         ("gemma4_text", lambda c: c.update(hidden_activation="relu"), "unusual-setting"),
         ("qwen3_next", lambda c: c.update(architectures=["QWEN3"]), "unsupported-architecture"),
+        ("deepseek_v4", lambda c: c.update(topk_method="noaux"), "routing-settings"),
+        ("glm_moe_dsa", lambda c: c.update(indexer_types=["ful"] * 4), "invalid-config"),
         ("deepseek_v4", lambda c: c.update(head_dim=64), "unsupported-architecture"),
     ],
 )
@@ -182,3 +184,20 @@ def test_a_towers_rope_must_be_numbers_too(tmp_path):
     with edit_json(tmp_path / "config.json") as config:
         config["vision_config"]["rope_parameters"]["rope_theta"] = "10000.0"
     assert "invalid-config" in codes(tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["dots1", "mistral4"])
+def test_the_dense_layers_of_a_mixture_must_divide_too(model_type, tmp_path):
+    config = small_config(model_type, kv_heads=4) | {
+        "first_k_dense_replace": 1,
+        "n_shared_experts": 1,
+    }
+    assert codes(write_headers(config, tmp_path / "even"), tp=4) == []
+    ragged = write_headers(config | {"intermediate_size": 322}, tmp_path / "ragged")
+    assert codes(ragged, tp=4) == ["width-split"]
+
+
+@with_recorded_transformers
+def test_layers_that_vllm_numbers_otherwise_are_not_fused_with_each_other(tmp_path):
+    config = quantized(small_config("cosmos3_edge"), SCHEMES["w4a16"], by_every_name=True)
+    assert codes(write_headers(config, tmp_path / "m")) == []

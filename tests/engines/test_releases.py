@@ -13,6 +13,7 @@ from tests.support.geometries import LLAMA_8B, QWEN2_72B, awq, check_plan, gptq,
 from tests.support.paths import CHECKPOINTS, EXPORTS
 from tests.support.synthetic import SCHEMES, llama, write_checkpoint
 from tools.engines.checkpoints import quantized, without_fused_targets, write_headers
+from tools.engines.families import small_config
 from tools.engines.producers import write_export
 
 HEALTHY = CHECKPOINTS / "ct-w4a16-g128-sym"
@@ -206,3 +207,20 @@ def test_an_override_cannot_take_a_marlin_config_to_exllama(tmp_path):
     overridden = gptq() | {"dynamic": {"+:.*down_proj": {"group_size": 16}}}
     report = check_plan(tmp_path, plan(LLAMA_8B, overridden), **target)
     assert errors(report) == {"unsupported-scheme"}
+
+
+def test_a_class_that_cuts_its_kv_head_gets_copies_of_it(tmp_path):
+    config = small_config("starcoder2", kv_heads=1)
+    source = write_checkpoint(tmp_path / "source", config, "dense")
+    target = {"engine": "vllm==0.30.0", "gpu": "h100", "tp": 2}
+    assert errors(check(source, **target)) == {"head-split"}
+    assert errors(check(source, **target | {"engine": "vllm==0.31.0"})) == set()
+    assert repack.fix(source, tmp_path / "out", **target).exact
+    assert repack.load(tmp_path / "out").config["num_key_value_heads"] == 2
+
+
+@pytest.mark.parametrize(("release", "runs"), [("0.17.1", True), ("0.21.0", False)])
+def test_exllama_came_to_need_groups(release, runs, tmp_path):
+    ragged = plan(LLAMA_8B | {"intermediate_size": 14368}, packed(group=0))
+    report = check_plan(tmp_path, ragged, engine=f"vllm=={release}", gpu="a100", dtype="float16")
+    assert (not errors(report)) == runs

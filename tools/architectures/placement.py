@@ -224,7 +224,9 @@ def find_sharing(engine, samples, groups):
         used = {key for n in sample.present for f in sample.tensors[n].shape for key in keys_of(f)}
         for key in sample.keys:
             value = sample.settings.get(key)
-            if key in sharing or type(value) is not int:
+            # A formula may name a width that this sample does not use, so every sample is tried.
+            is_open = key not in sharing or (key in widths and sharing[key] == "any")
+            if not is_open or type(value) is not int:
                 continue
             is_attention = re.search(r"(^|\.)(num_attention_heads|num_heads|n_heads?)$", key)
             is_text = key.rpartition(".")[0] in ("", "text_config")
