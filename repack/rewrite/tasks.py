@@ -1,9 +1,11 @@
 """Turns modules and tensors into writes that can run in any order, on any worker."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import chain
+from itertools import chain, islice
+from operator import itemgetter
 from pathlib import Path
 
 from repack.checkpoint.tensor import Values
@@ -36,6 +38,9 @@ class Task:
         return encoded | {name: Entry(t.dtype, t.shape) for name, t in self.copies.items()}
 
 
+PlacedTask = tuple[Task, Mapping[str, Place]]
+
+
 def encoding_task(job: ModuleJob, spec: WeightSpec, copies: Mapping[str, Values]) -> Task:
     """Writes the job's module, which comes out as `spec`, and `copies` beside it."""
     module, destinations = job.module, {}
@@ -54,14 +59,22 @@ def task_bytes(tasks: Sequence[Task]) -> int:
 
 def write_tasks(tasks: Sequence[Task], folder: Path, shard_bytes: int, workers: Workers) -> None:
     places = create_shards(folder, _groups(tasks), shard_bytes)
-    work = [(task, _places(task, places)) for task in tasks]
-    # A file takes one writer at a time, so neighbouring tasks should be in different files.
-    work.sort(key=lambda item: max((place.offset for place in item[1].values()), default=0))
+    work = _across_files([(task, _places(task, places)) for task in tasks])
     if any(task.uses_kernels for task in tasks):
         from repack.formats import kernels
 
         kernels.warm_up()
     workers.run("Writing", _write, work, lambda item: sum(p.nbytes for p in item[1].values()))
+
+
+def _across_files(work: Sequence[PlacedTask]) -> list[PlacedTask]:
+    """A file takes one writer at a time, so all files are begun together and ended together."""
+    by_file: dict[Path, list[PlacedTask]] = defaultdict(list)
+    for task, places in work:
+        for first in islice(places.values(), 1):
+            by_file[first.path].append((task, places))
+    shares = ((n / len(items), item) for items in by_file.values() for n, item in enumerate(items))
+    return [item for _, item in sorted(shares, key=itemgetter(0))]
 
 
 def _groups(tasks: Sequence[Task]) -> Iterator[dict[str, Entry]]:
@@ -94,7 +107,7 @@ def _layout(spec: WeightSpec) -> list[tuple[str, Entry]]:
     return [(suffix, Entry(p.dtype, p.shape or ())) for suffix, p in full_layout(spec).items()]
 
 
-def _write(item: tuple[Task, Mapping[str, Place]]) -> None:
+def _write(item: PlacedTask) -> None:
     task, places = item
     for name, tensor in task.copies.items():
         write_tensor(places[name], [tensor.array()])
