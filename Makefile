@@ -38,6 +38,7 @@ docs: $(VENV)/.installed
 bench: $(VENV)/.installed-dev $(VLLM_VENV)/.installed
 	$(BIN)/python -m benchmarks.speed --vllm $(VLLM_VENV)/bin/python $(ARGS)
 	$(BIN)/python -m benchmarks.probe
+	$(BIN)/python -m benchmarks.floors
 	$(BIN)/python -m benchmarks.webhook
 
 conformance: $(VENV)/.installed-dev $(VLLM_VENV)/.installed

@@ -26,13 +26,26 @@ def row(job: Job, source: Path, out: Path, cores: list[int]) -> str:
     runs = []
     for allowed in (cores, cores[:2], cores):  # the first compiles, and warms the memory
         shutil.rmtree(out, ignore_errors=True)
-        pinned = "taskset", "-c", ",".join(map(str, allowed))
         command = job.through("CLI", source, out)
-        runs.append(run_process(*pinned, *command, watches_memory=not runs))
+        runs.append(run_process(*pinned(allowed), *command, watches_memory=not runs))
     size = wording.size(sum(path.stat().st_size for path in source.iterdir()))
     few, many = (run.seconds for run in runs[1:])
-    times = f"{few:.2f} s | {many:.2f} s | {few / many:.1f}x"
-    return f"| {job} | {size} | {times} | {wording.size(runs[0].anonymous)} |"
+    times = f"{few:.2f} s | {many:.2f} s | {few / many:.1f}x | {wording.size(runs[0].anonymous)}"
+    return f"| {job} | {size} | {times} | {plain_gain(source, cores)} |"
+
+
+def plain_gain(source: Path, cores: list[int]) -> str:
+    """What the machine gives `cat`, with a process for each core."""
+    script = 'ls "$0"/*.safetensors | xargs -P "$1" -n 1 cat > /dev/null'
+    commands = (
+        (*pinned(each), "sh", "-c", script, source, len(each)) for each in (cores[:2], cores)
+    )
+    few, many = (run_process(*command, watches_memory=False).seconds for command in commands)
+    return f"{many:.2f} s, {few / many:.1f}x"
+
+
+def pinned(cores: list[int]) -> tuple[str, ...]:
+    return "taskset", "-c", ",".join(map(str, cores))
 
 
 def main() -> None:
@@ -42,8 +55,8 @@ def main() -> None:
     arguments = parser.parse_args()
     compile_repack()
     cores = sorted(os.sched_getaffinity(0))
-    print(f"| Job | Size | 2 cores | {len(cores)} cores | Gain | Memory |")
-    print("|---|---|---|---|---|---|")
+    print(f"| Job | Size | 2 cores | {len(cores)} cores | Gain | Memory | `cat` |")
+    print("|---|---|---|---|---|---|---|")
     for job in (job for job in JOBS if any(word in str(job) for word in arguments.only)):
         with tempfile.TemporaryDirectory() as scratch:
             _, source = job.source.write(Path(scratch), arguments.share)
