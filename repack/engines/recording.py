@@ -17,6 +17,7 @@ from repack.engines.profiles.profile import (
     TIED,
     Observation,
     Row,
+    extent_key,
     family_key,
     is_family_key,
 )
@@ -25,8 +26,10 @@ from repack.engines.target import Target
 from repack.model.architecture import Architecture
 from repack.model.model import Model
 from repack.model.needs import Align, Convert, EditJson
+from repack.model.slots import TOWER
 
 CLASS_FAULT = "class-fault"
+OPTIONAL_ROLES = ("head", TOWER)
 _OTHER_FORMATS = TO_COMPRESSED_TENSORS, Convert("gptq"), Convert("awq"), TO_DENSE
 
 
@@ -47,6 +50,7 @@ def profile_problems(model: Model, layers: list[Layer], target: Target) -> Itera
         row = release.family_row(family, platform)
         if row is not None:
             yield from _class_faults(model, architecture, layers, row, target)
+            yield from _doubtful_extents(model, layers, row, target)
             yield from unmatched_names(model, layers, row, target)
         elif lack := profile.get(NO_CLASS, {}).get(family):
             is_unsure = target.trust_remote_code and "auto_map" in model.config
@@ -112,6 +116,23 @@ def _class_faults(
         elif seen and (target.tp > 1 or not seen.needs_ranks):
             what = f"{layer.encoding.format} weights under {model.method.name}"
             yield Problem(*fault(seen, what), layer.names, code=CLASS_FAULT, cures=_OTHER_FORMATS)
+
+
+def _doubtful_extents(
+    model: Model, layers: list[Layer], row: Row, target: Target
+) -> Iterator[Problem]:
+    """One config was tried for each, and another may name its modules in a way that works."""
+    method, quantized = model.method.name, {each.role for each in layers if each.encoding.weights}
+    floats = (each for each in layers if each.is_quantizable and not each.encoding.weights)
+    kinds = sorted({blueprint.block_kind for layer in floats for blueprint in layer.blueprints})
+    keys = [
+        extent_key(method),
+        *(extent_key(method, floats=kind) for kind in kinds),
+        *(extent_key(method, also=role) for role in OPTIONAL_ROLES if role in quantized),
+    ]
+    for key in [key for key in keys if quantized and key in row][:1]:
+        message = f"For this family with {key}, {target.release} may fail: it {row[key].outcome}."
+        yield Problem(NOT_KNOWN, message, code=CLASS_FAULT)
 
 
 def _is_of_text_model(observation: Observation) -> bool:

@@ -32,6 +32,7 @@ def quantized(
     first_layer: Encoding | None = None,
     *,
     only: BlockKind | None = None,
+    without: BlockKind | None = None,
     also: str | None = None,
     by_every_name: bool = False,
 ) -> Json:
@@ -48,7 +49,8 @@ def quantized(
         if slot.role == also and slot.blueprint.spec.kind in ("Linear", "Head"):
             return encoding
         is_linear = slot.blueprint.module_class == "Linear" and slot.role not in _FLOATS
-        if not is_linear or only not in (None, slot.blueprint.block_kind):
+        kind = slot.blueprint.block_kind
+        if not is_linear or only not in (None, kind) or kind == without:
             return DENSE
         return first_layer if first_layer and slot.layer == 0 else encoding
 

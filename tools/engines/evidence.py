@@ -13,8 +13,11 @@ from repack.engines.kernels.names import METHOD_NAMES, short_name
 from repack.engines.oracle.client import Answer
 from repack.engines.problem import WRONG_NUMBERS
 from repack.engines.releases import Release
+from repack.report.check import Report
+from repack.validate.finding import Finding
 from tests.support.paths import ROOT
 from tools.engines.answers import Trial
+from tools.engines.case import Case
 
 FOLDER = ROOT / "fixtures" / "engines"
 NO_ANSWER = "no answer"
@@ -39,15 +42,22 @@ class Comparison(NamedTuple):
     kernels_agree: bool = True
 
 
+def check(case: Case, release: Release, scratch: Path) -> Report:
+    folder = case.write(scratch)
+    source = folder if case.has_tensors else folder / CONFIG
+    return repack.check(source, depth="headers", **case.target_options(release))
+
+
+def objections(report: Report) -> list[Finding]:
+    return [f for f in report.findings if f.verdict != "pass" and f.code not in _SIDE_FILES]
+
+
 def compare(trial: Trial, release: Release, scratch: Path) -> Comparison:
     case, answer = trial.case, trial.answer
     if answer.fell_short:
         return Comparison(NO_ANSWER, answer.fault)
-    folder = case.write(scratch)
-    source = folder if case.has_tensors else folder / CONFIG
-    report = repack.check(source, depth="headers", **case.target_options(release))
-    fault = answer.fault
-    findings = [f for f in report.findings if f.verdict != "pass" and f.code not in _SIDE_FILES]
+    report = check(case, release, scratch)
+    fault, findings = answer.fault, objections(report)
     errors = [finding for finding in findings if finding.severity == "error"]
     if findings and not errors:
         return Comparison("incomplete", f"{findings[0].message} The engine: {fault or 'runs'}")

@@ -45,6 +45,7 @@ from tests.support.synthetic import SCHEMES, integer
 from tools.engines.answers import Answers
 from tools.engines.case import Case
 from tools.engines.checkpoints import quantized, read_config, without_fused_targets
+from tools.engines.extents import failing_extents
 from tools.engines.families import (
     MODEL_TYPES,
     every_model_type,
@@ -52,6 +53,7 @@ from tools.engines.families import (
     with_tied_head,
     without_each_vendor_key,
 )
+from tools.engines.observation import observe
 from tools.engines.producers import EXPORTS
 from tools.engines.schemes import Choice, usual_schemes, variants
 from tools.readers.tables import write_table
@@ -66,7 +68,6 @@ ROUND_SIZES = {
 }
 """Every kernel's tiles and every group size divide these, so that only the scheme is on trial."""
 
-LONGEST_ERROR = 160
 FAMILY_CHIPS = ("sm_90", "gfx942")
 VENDOR_EXPORTS = ("gpt_oss-mxfp4", "deepseek_v4-fp8-fp4", "ministral3-fp8-static")
 _HAS_NO_CLASS = re.compile("has model type `.* but Transformers|has no SGlang implementation")
@@ -90,12 +91,11 @@ def record_profile(answers: Answers, chips: list[Chip]) -> None:
         _add_vendor_formats(rows, answers, chip)
     _write(release, rows)
     for chip in (chip for chip in chips if chip.name in FAMILY_CHIPS):
-        is_default = release == newest() and chip.platform == "CUDA"
-        made = every_model_type() if is_default else MODEL_TYPES
+        made = every_model_type() if release == newest(release.engine) else MODEL_TYPES
         for model_type in sorted({*made, *(each.model_type for each in EXPORTS.values())}):
             if family_row(model_type, chip.platform) in rows:
                 continue
-            plain = model_type in made and _observe(answers, chip, config=small_config(model_type))
+            plain = model_type in made and observe(answers, chip, config=small_config(model_type))
             if plain and plain.is_sound:
                 rows[family_row(model_type, chip.platform)] = _family_row(answers, chip, model_type)
             elif model_type not in MODEL_TYPES and _is_sound(
@@ -105,22 +105,11 @@ def record_profile(answers: Answers, chips: list[Chip]) -> None:
             elif plain and _HAS_NO_CLASS.search(plain.error):
                 rows.setdefault(NO_CLASS, {})[model_type] = plain
     _write(release, rows)
-
-
-def _observe(answers: Answers, chip: Chip, **case: object) -> Observation | None:
-    answer = answers.ask(Case(chip=chip.name, **case)).answer
-    # A key that a library forbids is a fault of that config, and rules of their own judge it.
-    if answer.fell_short or "Extra inputs" in (answer.error or ""):
-        return None
-    if answer.error:
-        first_line = answer.error.strip().partition("\n")[0]
-        return Observation(error=first_line[:LONGEST_ERROR].strip())
-    if answer.misfits:
-        return None  # it loads, and only a kernel would show whether it is right
-    if answer.unloaded:
-        return Observation(unloaded=answer.unloaded[0])
-    kernels = answer.kernels.get("experts") or answer.kernels.get("down", ())
-    return Observation(kernel="+".join(kernels))
+    for chip in (chip for chip in chips if chip.name in FAMILY_CHIPS):
+        for model_type in every_model_type():
+            if (name := family_row(model_type, chip.platform)) in rows:
+                rows[name] |= failing_extents(answers, chip, model_type)
+    _write(release, rows)
 
 
 def _scheme_rows(answers: Answers, chip: Chip) -> dict[str, Row]:
@@ -136,7 +125,7 @@ def _scheme_rows(answers: Answers, chip: Chip) -> dict[str, Row]:
                 if is_routed and not (key in linear and linear[key].is_sound):
                     found = None  # its attention would be refused first
                 else:
-                    found = _observe(answers, chip, config=config, dtype=dtype)
+                    found = observe(answers, chip, config=config, dtype=dtype)
                 if found:
                     row[key] = found
                 is_news = found and found.is_sound and found != in_bfloat16.get(key)
@@ -162,19 +151,19 @@ def _add_vendor_formats(rows: dict[str, Row], answers: Answers, chip: Chip) -> N
 def _producers_model(answers: Answers, chip: Chip, model_type: str) -> Observation | None:
     """For a family that only its producer can write."""
     names = (name for name, export in EXPORTS.items() if export.model_type == model_type)
-    return next((_observe(answers, chip, export=name) for name in names), None)
+    return next((observe(answers, chip, export=name) for name in names), None)
 
 
 def _family_row(answers: Answers, chip: Chip, model_type: str) -> Row:
     """What fails for the family. If one of the commonest schemes does, all kinds are tried."""
-    config, observe = small_config(model_type), partial(_observe, answers, chip)
-    tried = {TIED: observe(config=with_tied_head(config))}
+    config, ask = small_config(model_type), partial(observe, answers, chip)
+    tried = {TIED: ask(config=with_tied_head(config))}
     if not read_config(config).architecture.has_latent_attention:
         # A loader that expects smaller heads takes a slice of the stored ones in silence.
-        tried[OWN_HEAD_SIZE] = observe(config=small_config(model_type, hidden=1024))
+        tried[OWN_HEAD_SIZE] = ask(config=small_config(model_type, hidden=1024))
         tried[FEW_KV_HEADS] = _with_one_kv_head(answers, chip, model_type)
     for key, lacking in without_each_vendor_key(config).items():
-        tried[LACKING + key] = observe(config=lacking)
+        tried[LACKING + key] = ask(config=lacking)
     row = {key: found for key, found in tried.items() if found and not found.is_sound}
     row |= _list_faults(answers, chip, config)
     if all(each.is_sound for each in _schemes_seen(answers, chip, config, COMMONEST).values()):
@@ -192,8 +181,8 @@ def _with_one_kv_head(answers: Answers, chip: Chip, model_type: str) -> Observat
     with suppress(RepackError):  # the class has no such setting
         one, two = (quantized(small_config(model_type, 4, n), SCHEMES["fp8-block"]) for n in (1, 2))
         if _is_expected_to_run(read_config(one), answers.release, chip, 2):
-            found = _observe(answers, chip, config=one, tp=2)
-            if found and found.error and _is_sound(_observe(answers, chip, config=two, tp=2)):
+            found = observe(answers, chip, config=one, tp=2)
+            if found and found.error and _is_sound(observe(answers, chip, config=two, tp=2)):
                 return found
     return None
 
@@ -203,7 +192,7 @@ def _list_faults(answers: Answers, chip: Chip, config: Json) -> Row:
 
     def failure(labelled: Json) -> Observation | None:
         is_fair = _is_expected_to_run(read_config(labelled), answers.release, chip, 1)
-        found = _observe(answers, chip, config=labelled) if is_fair else None
+        found = observe(answers, chip, config=labelled) if is_fair else None
         return None if found is None or found.is_sound else found
 
     choice = SCHEMES["w4a16"]
@@ -228,13 +217,13 @@ def _schemes_seen(answers: Answers, chip: Chip, config: Json, choices: list[Choi
         if (key := _key_as_read(model, choice)) in seen:
             continue
         sizes = (tp for tp in (2, 1) if _is_expected_to_run(model, answers.release, chip, tp))
-        observe = partial(_observe, answers, chip, tp=(tp := next(sizes, 0)))
-        if not (tp and (found := observe(config=label()))):
+        ask = partial(observe, answers, chip, tp=(tp := next(sizes, 0)))
+        if not (tp and (found := ask(config=label()))):
             continue
         if not found.is_sound:
             found = msgspec.structs.replace(
                 found,
-                needs_ranks=_is_sound(observe(config=label(), tp=1)),
+                needs_ranks=_is_sound(ask(config=label(), tp=1)),
                 sound_blocks=_sound_blocks(answers, chip, config, choice, tp),
             )
         seen[key] = found
@@ -254,8 +243,8 @@ def _sound_blocks(
     label = partial(quantized, config, choice, by_every_name=True)
     modules = (first for first, *_ in read_config(label()).kinds if first.declared.weights)
     kinds = sorted({module.slot.blueprint.block_kind for module in modules})
-    observe = partial(_observe, answers, chip, tp=tp)
-    return tuple(kind for kind in kinds if _is_sound(observe(config=label(only=kind))))
+    ask = partial(observe, answers, chip, tp=tp)
+    return tuple(kind for kind in kinds if _is_sound(ask(config=label(only=kind))))
 
 
 def _is_sound(found: Observation | None) -> bool:

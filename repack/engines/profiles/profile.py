@@ -22,6 +22,7 @@ NAMED_TARGETS = "targets that name each module"
 NAMED_PARTS = "targets that name the parts of a fused layer, and not the layer"
 IGNORED_PARTS = "modules that are ignored by name"
 NO_CLASS = "model types that it has no class for"
+_PLURALS = {"mixer": "attention or mixers", "MLP": "MLPs"}
 _TELLING_QUIRKS = frozenset({Quirk.V2_ZEROS})
 """The quirks that a config states, so that an engine can tell them apart."""
 
@@ -61,8 +62,8 @@ class Profile(GeneratedTable[Row]):
 
     A `family_row` is there if the family's plain model was sound. It has what failed: `TIED`,
     `OWN_HEAD_SIZE`, `FEW_KV_HEADS`, the three ways of listing modules, `LACKING` with a setting,
-    and the `family_key`s that no rule foresaw. Beside those, a key that could not be tried has no
-    fault. The row `NO_CLASS` has model types.
+    and the `family_key`s and `extent_key`s that no rule foresaw. Beside those, a `family_key` that
+    could not be tried has no fault. The row `NO_CLASS` has model types.
     """
 
     def of_scheme(
@@ -99,6 +100,12 @@ def family_key(method: str, encoding: Encoding) -> str:
     scales = {"block": " in blocks", "tensor": " per tensor"}.get(strategy or "", "")
     static = ", static" if inputs and not inputs.dynamic else ""
     return f"{method}; {encoding.format}{scales}{static}"
+
+
+def extent_key(method: str, floats: BlockKind | None = None, also: str | None = None) -> str:
+    """A method that spares one kind of block, or that takes in the head or a tower."""
+    spared = f" that leaves {_PLURALS.get(floats, floats)} as floats" if floats else ""
+    return f"a config of {method}{spared}{f' that quantizes the {also}' if also else ''}"
 
 
 def is_family_key(key: str) -> bool:

@@ -1,0 +1,60 @@
+"""Finds the ways of quantizing a part of a family that `check` passes, and that a release fails."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import product
+from typing import get_args
+
+from repack.checkpoint.json_file import Json
+from repack.engines.chips import Chip
+from repack.engines.profiles.profile import Row, extent_key
+from repack.engines.recording import OPTIONAL_ROLES
+from repack.errors import RepackError
+from repack.formats.methods.modelopt import ALGORITHMS
+from repack.formats.spec import FP8_PER_CHANNEL, FP8_PER_TOKEN, Encoding
+from repack.model.slots import BlockKind
+from tests.support.synthetic import SCHEMES, integer
+from tools.engines.answers import Answers
+from tools.engines.case import Case
+from tools.engines.checkpoints import quantized
+from tools.engines.evidence import check, objections
+from tools.engines.families import small_config
+from tools.engines.observation import observe
+from tools.engines.schemes import Choice
+
+ONE_OF_EACH_METHOD = [
+    *map(SCHEMES.get, ("w4a16", "gptq", "awq", "fp8")),
+    ("modelopt", ALGORITHMS["FP8"]),
+    ("quark", Encoding("quark-fp8", FP8_PER_CHANNEL, FP8_PER_TOKEN)),
+    ("auto-round", Encoding("gptq", integer())),
+]
+
+
+def failing_extents(answers: Answers, chip: Chip, model_type: str) -> Row:
+    row: Row = {}
+    for choice in ONE_OF_EACH_METHOD:
+        for key, config in _extents(small_config(model_type), choice):
+            case = Case(config=config, chip=chip.name)
+            if key in row or objections(check(case, answers.release, answers.scratch)):
+                continue
+            if (found := observe(answers, chip, config=config)) and not found.is_sound:
+                row[key] = found
+                if key == extent_key(choice[0]):
+                    break  # it holds for every config of this method
+    return row
+
+
+def _extents(config: Json, choice: Choice) -> Iterator[tuple[str, Json]]:
+    """Each different config, with modules named as producers do, and then as `fix` does."""
+    extents = [
+        (None, None),
+        *product(get_args(BlockKind), [None]),
+        *product([None], OPTIONAL_ROLES),
+    ]
+    seen = []
+    for (floats, also), by_every_name in product(extents, (False, True)):
+        with suppress(RepackError):  # the method cannot say that
+            made = quantized(config, choice, without=floats, also=also, by_every_name=by_every_name)
+            if made not in seen:
+                seen.append(made)
+                yield extent_key(choice[0], floats, also), made
