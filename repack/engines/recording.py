@@ -14,6 +14,7 @@ from repack.engines.profiles.profile import (
     FEW_KV_HEADS,
     LACKING,
     NO_CLASS,
+    RANKS,
     TIED,
     Observation,
     Row,
@@ -77,6 +78,8 @@ def _class_faults(
     lacks_head = model.checkpoint.tensors and model.naming.head not in model.modules
     if TIED in row and architecture.tied and lacks_head:
         yield Problem(*fault(row[TIED], TIED), code=CLASS_FAULT)
+    if RANKS in row and target.tp > 1 and not any(layer.encoding.weights for layer in layers):
+        yield Problem(*fault(row[RANKS], f"floats on {RANKS}"), code=CLASS_FAULT)
     if FEW_KV_HEADS in row and (kv_heads := architecture.axes.heads().kv_heads) < target.tp:
         message = (
             f"For {family}, {release} does not copy KV heads to the ranks. It cuts "

@@ -224,3 +224,29 @@ def test_exllama_came_to_need_groups(release, runs, tmp_path):
     ragged = plan(LLAMA_8B | {"intermediate_size": 14368}, packed(group=0))
     report = check_plan(tmp_path, ragged, engine=f"vllm=={release}", gpu="a100", dtype="float16")
     assert (not errors(report)) == runs
+
+
+@pytest.mark.parametrize(
+    ("engine", "model_type", "scheme", "extent"),
+    [
+        ("sglang", "nemotron_h", "w4a16", {"without": "experts"}),
+        ("vllm", "minimax_m2", "fp8", {"without": "experts"}),
+        ("vllm==0.26.0", "llama", "awq", {"also": "head"}),
+    ],
+)
+def test_an_extent_that_failed_for_the_family_is_in_doubt(
+    engine, model_type, scheme, extent, tmp_path
+):
+    def doubts(name, **extent):
+        config = quantized(small_config(model_type), SCHEMES[scheme], **extent)
+        report = check(write_headers(config, tmp_path / name), engine=engine, gpu="h100")
+        return [f.verdict for f in report.findings if f.code == "class-fault"]
+
+    assert doubts("usual") == []
+    assert doubts("unusual", **extent) == ["incomplete"]
+
+
+def test_a_class_may_load_floats_on_one_rank_only(tmp_path):
+    source = write_headers(small_config("smollm3"), tmp_path / "source")
+    assert errors(check(source, engine="vllm==0.21.0", gpu="h100")) == set()
+    assert errors(check(source, engine="vllm==0.21.0", gpu="h100", tp=2)) == {"class-fault"}

@@ -21,6 +21,7 @@ from repack.engines.profiles.profile import (
     NAMED_TARGETS,
     NO_CLASS,
     OWN_HEAD_SIZE,
+    RANKS,
     TIED,
     Observation,
     Row,
@@ -33,7 +34,7 @@ from repack.engines.profiles.profile import (
     scheme_row,
 )
 from repack.engines.recording import CLASS_FAULT
-from repack.engines.releases import VLLM, Release, newest, recorded_releases
+from repack.engines.releases import VLLM, Release, recorded_releases
 from repack.engines.target import Target
 from repack.errors import RepackError
 from repack.formats.methods.modelopt import ALGORITHMS
@@ -91,7 +92,7 @@ def record_profile(answers: Answers, chips: list[Chip]) -> None:
         _add_vendor_formats(rows, answers, chip)
     _write(release, rows)
     for chip in (chip for chip in chips if chip.name in FAMILY_CHIPS):
-        made = every_model_type() if release == newest(release.engine) else MODEL_TYPES
+        made = every_model_type()
         for model_type in sorted({*made, *(each.model_type for each in EXPORTS.values())}):
             if family_row(model_type, chip.platform) in rows:
                 continue
@@ -158,6 +159,8 @@ def _family_row(answers: Answers, chip: Chip, model_type: str) -> Row:
     """What fails for the family. If one of the commonest schemes does, all kinds are tried."""
     config, ask = small_config(model_type), partial(observe, answers, chip)
     tried = {TIED: ask(config=with_tied_head(config))}
+    if _is_expected_to_run(read_config(config), answers.release, chip, 2):
+        tried[RANKS] = ask(config=config, tp=2)
     if not read_config(config).architecture.has_latent_attention:
         # A loader that expects smaller heads takes a slice of the stored ones in silence.
         tried[OWN_HEAD_SIZE] = ask(config=small_config(model_type, hidden=1024))

@@ -17,6 +17,7 @@ USUAL_GROUP = 128
 TIED = "tied embeddings"
 LACKING = "a config that lacks "
 OWN_HEAD_SIZE = "a head size of its own"
+RANKS = "more than one rank"
 FEW_KV_HEADS = "fewer KV heads than ranks"
 NAMED_TARGETS = "targets that name each module"
 NAMED_PARTS = "targets that name the parts of a fused layer, and not the layer"
@@ -61,9 +62,9 @@ class Profile(GeneratedTable[Row]):
     """A `scheme_row` has `scheme_key`s, and all that was tried.
 
     A `family_row` is there if the family's plain model was sound. It has what failed: `TIED`,
-    `OWN_HEAD_SIZE`, `FEW_KV_HEADS`, the three ways of listing modules, `LACKING` with a setting,
-    and the `family_key`s and `extent_key`s that no rule foresaw. Beside those, a `family_key` that
-    could not be tried has no fault. The row `NO_CLASS` has model types.
+    `OWN_HEAD_SIZE`, `RANKS`, `FEW_KV_HEADS`, the three ways of listing modules, `LACKING` with a
+    setting, and the `family_key`s and `extent_key`s that no rule foresaw. Beside those, a
+    `family_key` that could not be tried has no fault. The row `NO_CLASS` has model types.
     """
 
     def of_scheme(
