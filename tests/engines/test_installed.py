@@ -155,6 +155,20 @@ def test_the_child_reaches_neither_the_network_nor_another_model(tmp_path):
     assert subprocess.check_output(command, text=True, cwd=ROOT).split() == ["True", "True"]
 
 
+def test_a_parameter_meant_for_the_gpu_is_not_taken_for_an_empty_one():
+    import torch
+
+    from repack.engines.oracle.tensors import Redirect
+
+    def _init_parameters(module):  # the name that both engines give it
+        return [name for name, each in module.named_parameters() if each.device.type == "meta"]
+
+    with Redirect("meta"):
+        layer = torch.nn.Linear(4, 4, device="cuda")
+        layer.weight.weight_loader = print
+        assert _init_parameters(layer) == ["bias"]
+
+
 @pytest.mark.skipif(not os.access(REAL_VLLM, os.X_OK), reason="`make conformance` installs vLLM")
 def test_real_vllm_judges_an_architecture_that_repack_does_not_know(tmp_path):
     from tests.support.families import save_with_transformers

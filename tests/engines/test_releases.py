@@ -246,7 +246,11 @@ def test_an_extent_that_failed_for_the_family_is_in_doubt(
     assert doubts("unusual", **extent) == ["incomplete"]
 
 
-def test_a_class_may_load_floats_on_one_rank_only(tmp_path):
-    source = write_headers(small_config("smollm3"), tmp_path / "source")
-    assert errors(check(source, engine="vllm==0.21.0", gpu="h100")) == set()
-    assert errors(check(source, engine="vllm==0.21.0", gpu="h100", tp=2)) == {"class-fault"}
+@pytest.mark.parametrize("engine", ["vllm==0.21.0", "sglang"])
+@pytest.mark.parametrize(("model_type", "codes"), [("smollm3", set()), ("bitnet", {"class-fault"})])
+def test_the_transformers_backend_splits_a_class_that_has_a_plan(
+    engine, model_type, codes, tmp_path
+):
+    source = write_headers(small_config(model_type), tmp_path / "source")
+    assert errors(check(source, engine=engine, gpu="h100")) == set()
+    assert errors(check(source, engine=engine, gpu="h100", tp=2)) == codes

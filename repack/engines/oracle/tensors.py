@@ -17,6 +17,7 @@ from safetensors.torch import _TYPES
 _DTYPES = {"F8_E8M0": torch.float8_e8m0fnu, **_TYPES}
 _WRITES = frozenset(("copy_", "fill_", "zero_", "__setitem__"))
 _READS = frozenset(("item", "tolist", "cpu", "unique", "allclose", "equal", "__ne__", "ne"))
+_DEVICE_OF = torch.Tensor.device.__get__
 
 
 class Redirect(torch.overrides.TorchFunctionMode):
@@ -37,6 +38,8 @@ class Redirect(torch.overrides.TorchFunctionMode):
             return self._swap(func(*args, **kwargs))
         if name == "cuda":
             return args[0].to(self.device)
+        if func == _DEVICE_OF and _is_taken_for_empty(args[0]):
+            return torch.device("cpu")
         if name == "__bool__" and args[0].is_meta and self._guessers is not None:
             self._guessers.add(sys._getframe(1).f_code)
             return False
@@ -89,6 +92,11 @@ def header_tensors(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
         for name, entry in sorted(header.items()):
             tensor = torch.empty(entry["shape"], dtype=_DTYPES[entry["dtype"]], device="meta")
             yield name, _with_values(tensor) if tensor.numel() <= 2 else tensor
+
+
+def _is_taken_for_empty(parameter: torch.Tensor) -> bool:
+    """The Transformers backend makes each meta parameter anew, which would drop its loader."""
+    return hasattr(parameter, "weight_loader") and _is_called_by("_init_parameters")
 
 
 def _is_called_by(function: str) -> bool:
