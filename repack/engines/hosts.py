@@ -7,6 +7,7 @@ from repack.engines.chips import Chip, Feature
 from repack.engines.kernels.sharded_layer import FP8_CAPABILITY, HOPPER
 from repack.engines.layers import quantizes_at_load
 from repack.engines.problem import REFUSED, SUSPICIOUS, Problem
+from repack.engines.releases import Release
 from repack.engines.target import Target
 from repack.model.architecture import Architecture
 from repack.model.model import Model
@@ -14,6 +15,7 @@ from repack.model.needs import DropKvScheme
 
 TURING = 75
 _FLASHINFER_HEAD_SIZES = (64, 128, 256, 512)
+_LATENT_SIZE = 576
 _SMALL_SHARED_MEMORY = (86, 89)
 _UNSTABLE_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
 HALVES = {"F16": "float16", "BF16": "bfloat16"}
@@ -100,6 +102,8 @@ def gpu_problems(
         )
 
     architecture = model.architecture
+    if architecture and architecture.has_latent_attention and release.has(features.ONE_LATENT_SIZE):
+        yield from _latent_size(architecture, release)
     has_fp8_cache = model.method.kv_scheme or target.kv_cache_dtype == "fp8"
     if architecture and has_fp8_cache and release.has(features.FP8_CACHE_NEEDS_HARDWARE):
         yield from _fp8_cache(architecture, capability)
@@ -116,6 +120,17 @@ def gpu_problems(
             'tokens stop with "Unsupported max_frags_z: 0". Install FlashInfer 0.1.1 or later.'
         )
         yield Problem(SUSPICIOUS, message, code="flashinfer-head-size")
+
+
+def _latent_size(architecture: Architecture, release: Release) -> Iterator[Problem]:
+    size = architecture.size("kv_lora_rank") + architecture.size("qk_rope_head_dim")
+    if size != _LATENT_SIZE and architecture.model_type != "minicpm3":  # it expands its latents
+        message = (
+            f"In {release}, latent attention needs kv_lora_rank and qk_rope_head_dim to add up to "
+            f'{_LATENT_SIZE}, not {size}: "No valid attention backend found".'
+        )
+        remedy = "Serve it with vLLM 0.21.0 or later."
+        yield Problem(REFUSED, message, code="no-attention-backend", remedy=remedy)
 
 
 def _fp8_cache(architecture: Architecture, capability: int) -> Iterator[Problem]:

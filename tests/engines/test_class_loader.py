@@ -52,7 +52,7 @@ def test_a_class_may_take_the_tie_from_the_text_config(tmp_path):
 @with_recorded_transformers
 def test_an_ignore_list_must_have_names_that_the_class_knows(tmp_path):
     _, folder = saved("glmasr", tmp_path)
-    assert codes(folder) == ["misread-config"]
+    assert codes(folder) == ["misread-config", "class-fault"]  # its projector is in doubt
     repack.fix(folder, tmp_path / "out", gpu="h100")
     ignored = repack.load(tmp_path / "out").method.raw["ignore"]
     assert "audio_tower.layers.0.mlp.fc1" in ignored

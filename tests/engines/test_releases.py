@@ -104,6 +104,18 @@ def test_smaller_groups_are_no_cure_for_sglang(tmp_path):
     assert repack.load(tmp_path / "out").config["intermediate_size"] == 512
 
 
+def test_sglang_loads_no_scales_for_awq_channels_that_it_cuts(tmp_path):
+    channels, target = plan(LLAMA_8B, awq(group_size=-1)), {"gpu": "a100", "engine": "sglang"}
+    assert errors(check_plan(tmp_path, channels, **target)) == set()
+    assert errors(check_plan(tmp_path, channels, tp=2, **target)) == {"group-split"}
+
+
+@pytest.mark.parametrize(("release", "runs"), [("0.17.1", False), ("0.21.0", True)])
+def test_older_releases_take_one_size_of_latent(release, runs, tmp_path):
+    write_export("kimi_linear-ct-w4a16", source := tmp_path / "source")
+    assert (not errors(check(source, engine=f"vllm=={release}", gpu="h100"))) == runs
+
+
 def test_sglang_runs_act_order(tmp_path):
     config = plan(LLAMA_8B, gptq(desc_act=True))
     assert check_plan(tmp_path, config, gpu="h100", engine="sglang").verdict == "pass"

@@ -1,7 +1,12 @@
 """Linear layers in AWQ's format."""
 
 from repack.engines import features
-from repack.engines.kernels.sharded_layer import MARLIN_GROUPS, TO_COMPRESSED_TENSORS, ShardedLayer
+from repack.engines.kernels.sharded_layer import (
+    MARLIN_GROUPS,
+    TO_COMPRESSED_TENSORS,
+    Reaction,
+    ShardedLayer,
+)
 from repack.engines.kernels.weight_only import (
     MARLIN_TILE,
     MISALIGNED,
@@ -34,16 +39,19 @@ def awq(layer: ShardedLayer) -> str | None:
 
 
 def require_clean_cuts(layer: ShardedLayer) -> bool:
-    misaligned = layer.stops_with(MISALIGNED)
     if layer.shard:
         layer.require_whole_words(*layer.shard.outputs, noun="outputs")
-    if not layer.scheme.group_size and layer.splits_inputs:
-        message = (
-            f"AWQ cannot cut inputs that form one group (group_size -1). {misaligned.sentence}"
-        )
-        layer.refuse("group-split", message, *layer.usable_groups(), TO_COMPRESSED_TENSORS)
-        return False
-    return layer.require_whole_groups(misaligned)
+    misaligned = layer.stops_with(MISALIGNED)
+    return require_uncut_channels(layer, misaligned) and layer.require_whole_groups(misaligned)
+
+
+def require_uncut_channels(layer: ShardedLayer, outcome: Reaction) -> bool:
+    if layer.scheme.group_size or not layer.splits_inputs:
+        return True
+    message = f"AWQ cannot cut inputs that form one group (group_size -1). {outcome.sentence}"
+    cures = *layer.usable_groups(), TO_COMPRESSED_TENSORS
+    layer.report(outcome.consequence, "group-split", message, *cures)
+    return False
 
 
 def accepts_awq(layer: ShardedLayer) -> bool:

@@ -16,6 +16,7 @@ from repack.engines.problem import WRONG_NUMBERS
 from repack.engines.profiles.profile import NAMED_PARTS
 
 _NO_TILE = 'Marlin has no tile for that, and SGLang stops with "No Marlin thread config".'
+_NO_SCALES = Reaction("SGLang loads no scales for them, and raises no error.", WRONG_NUMBERS)
 _CUT_GROUPS = Reaction(
     "SGLang does not check this for experts: it applies the wrong scales, or fails while loading.",
     WRONG_NUMBERS,
@@ -105,6 +106,7 @@ def _linear(layer: ShardedLayer, kernel: str) -> str:
 
 def _awq(layer: ShardedLayer, kernel: str) -> str:
     if kernel == "Marlin" and layer.fits(**MARLIN_TILE):
+        awq.require_uncut_channels(layer, _NO_SCALES)
         layer.require_whole_groups(layer.stops_with(MISALIGNED))
         return kernel
     if not layer.scheme.group_size:
