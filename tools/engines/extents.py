@@ -22,17 +22,17 @@ from tools.engines.families import small_config
 from tools.engines.observation import observe
 from tools.engines.schemes import Choice
 
-ONE_OF_EACH_METHOD = [
+EACH_METHOD = [
     *map(SCHEMES.get, ("w4a16", "gptq", "awq", "fp8")),
     ("modelopt", ALGORITHMS["FP8"]),
     ("quark", Encoding("quark-fp8", FP8_PER_CHANNEL, FP8_PER_TOKEN)),
-    ("auto-round", Encoding("gptq", integer())),
+    *(("auto-round", Encoding(packing, integer())) for packing in ("gptq", "awq")),
 ]
 
 
 def failing_extents(answers: Answers, chip: Chip, model_type: str) -> Row:
     row: Row = {}
-    for choice in ONE_OF_EACH_METHOD:
+    for choice in EACH_METHOD:
         for key, config in _extents(small_config(model_type), choice):
             case = Case(config=config, chip=chip.name)
             if key in row or objections(check(case, answers.release, answers.scratch)):
