@@ -96,11 +96,12 @@ def record_profile(answers: Answers, chips: list[Chip]) -> None:
         for model_type in sorted({*made, *(each.model_type for each in EXPORTS.values())}):
             if family_row(model_type, chip.platform) in rows:
                 continue
-            plain = model_type in made and observe(answers, chip, config=small_config(model_type))
+            config = small_config(model_type) if model_type in made else None
+            plain = config and observe(answers, chip, config=config)
             if plain and plain.is_sound:
                 rows[family_row(model_type, chip.platform)] = _family_row(answers, chip, model_type)
             elif model_type not in MODEL_TYPES and _is_sound(
-                plain := _producers_model(answers, chip, model_type)
+                plain := _producers_model(answers, chip, model_type) or plain
             ):
                 rows[family_row(model_type, chip.platform)] = {}
             elif plain and _HAS_NO_CLASS.search(plain.error):
