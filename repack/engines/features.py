@@ -133,6 +133,7 @@ QUARK_MXFP4 = Span(first=(0, 9, 0))
 QUARK_MXFP4_KERNELS = Span(first=(0, 27, 0))
 GPT_OSS_MXFP4 = Span(first=(0, 10, 1))
 DEEPSEEK_V4_FORMATS = Span(first=(0, 20, 0))
+DEEPSEEK_V4_PADS_BLOCKS = Span(first=(0, 22, 0))
 MISTRAL_FP8_NAMES = Span(first=(0, 20, 0))
 
 # Sparsity

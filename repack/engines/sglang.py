@@ -7,7 +7,7 @@ from repack.engines.chips import GENERATIONS, Chip, Feature, cuda_chip
 from repack.engines.engine import Engine, Host
 from repack.engines.hosts import HALVES, TURING
 from repack.engines.kernels import sglang
-from repack.engines.kernels.sharded_layer import ShardedLayer
+from repack.engines.kernels.sharded_layer import TO_COMPRESSED_TENSORS, ShardedLayer
 from repack.engines.model_class import config_class_problems, gpu_refusals, required_keys
 from repack.engines.problem import NOT_KNOWN, REFUSED, WRONG_NUMBERS, Problem
 from repack.engines.releases import Release
@@ -15,7 +15,7 @@ from repack.engines.splitting import too_few_experts
 from repack.engines.target import Target
 from repack.model.architecture import Architecture
 from repack.model.model import Model
-from repack.model.needs import Densify, EditJson
+from repack.model.needs import Convert, Densify, EditJson
 
 _FLAGS = {
     "--tp": "--tp-size",
@@ -77,13 +77,20 @@ class Sglang(Engine):
 
 
 def _unreadable_latents(model: Model) -> Iterator[Problem]:
-    """SGLang decodes `kv_b_proj` after loading, and does not know packed floats."""
+    """SGLang decodes `kv_b_proj` after loading, with code of its own for a few formats."""
     for kind in (kind for kind in model.kinds if kind[0].slot and kind[0].slot.role == "kv_b"):
-        if kind[0].declared.format.endswith("fp4-pack-quantized"):
-            names = tuple(module.name for module in kind)
-            message = "SGLang stops after loading, as it cannot decode these modules from FP4."
-            cures = (Densify(names),)
-            yield Problem(REFUSED, message, names, code="unquantizable-module", cures=cures)
+        format, scheme = kind[0].declared.format, kind[0].declared.weights
+        is_plain = scheme is None or (scheme.symmetric and not scheme.act_order)
+        if format.endswith("fp4-pack-quantized") or (format == "pack-quantized" and not is_plain):
+            code, outcome = "unquantizable-module", f"stops, as it cannot do that for {scheme}"
+        elif format == "gptq":
+            code, outcome = "kernel-limit", "reads GPTQ as AWQ, into a matrix of the wrong shape"
+        else:
+            continue
+        names = tuple(module.name for module in kind)
+        message = f"SGLang decodes these modules after loading, and {outcome}."
+        cures = TO_COMPRESSED_TENSORS, Convert("awq"), Densify(names)
+        yield Problem(REFUSED, message, names, code=code, cures=cures)
 
 
 def _class_faults(architecture: Architecture) -> Iterator[Problem]:

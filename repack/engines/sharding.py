@@ -78,7 +78,7 @@ def shard_of(layer: Layer, architecture: Architecture, target: Target) -> Shard 
     """None if vLLM's layer is not known, or does not share out evenly."""
     blueprints = layer.cut_blueprints
     shards = [cut_matrix(blueprint, architecture, target) for blueprint in blueprints]
-    if block := _padded_block(layer, architecture):
+    if block := _padded_block(layer, architecture, target):
         shards = [
             Shard(_in_blocks(s.inputs, block), (_in_blocks(s.outputs[0], block),)) for s in shards
         ]
@@ -91,14 +91,16 @@ def shard_of(layer: Layer, architecture: Architecture, target: Target) -> Shard 
     return Shard(shards[0].inputs, tuple(cut for shard in shards for cut in shard.outputs))
 
 
-def _padded_block(layer: Layer, architecture: Architecture) -> int:
-    """DeepSeek V4's class pads its shared experts to whole FP8 blocks on each rank."""
-    is_padded = architecture.model_type == "deepseek_v4" and layer.role.startswith("shared_")
-    return (
-        layer.encoding.weights.block_rows
-        if is_padded and layer.encoding.format == "deepseek-fp8" and layer.encoding.weights
-        else 0
+def _padded_block(layer: Layer, architecture: Architecture, target: Target) -> int:
+    """On NVIDIA, DeepSeek V4's class pads its shared experts to whole FP8 blocks on each rank."""
+    is_padded = (
+        architecture.model_type == "deepseek_v4"
+        and layer.role.startswith("shared_")
+        and layer.encoding.format == "deepseek-fp8"
+        and target.release.has(features.DEEPSEEK_V4_PADS_BLOCKS)
+        and (target.gpu is None or target.gpu.chip.platform == "CUDA")
     )
+    return layer.encoding.weights.block_rows if is_padded and layer.encoding.weights else 0
 
 
 def _in_blocks(cut: Cut, block: int) -> Cut:

@@ -266,3 +266,21 @@ def test_the_transformers_backend_splits_a_class_that_has_a_plan(
     source = write_headers(small_config(model_type), tmp_path / "source")
     assert errors(check(source, engine=engine, gpu="h100")) == set()
     assert errors(check(source, engine=engine, gpu="h100", tp=2)) == codes
+
+
+@pytest.mark.parametrize(("gpu", "codes"), [("sm_90", set()), ("gfx950", {"block-split"})])
+def test_deepseek_v4_pads_its_shared_expert_on_nvidia_alone(gpu, codes, tmp_path):
+    write_export("deepseek_v4-fp8-fp4", tmp_path / "source")
+    assert errors(check(tmp_path / "source", gpu=gpu, tp=4)) == codes
+
+
+@pytest.mark.parametrize(
+    ("scheme", "code", "cure"),
+    [("w4a16-asym", "unquantizable-module", "awq"), ("gptq", "kernel-limit", "compressed-tensors")],
+)
+def test_sglang_decodes_latents_from_few_formats(scheme, code, cure, tmp_path):
+    source = write_checkpoint(tmp_path / "source", small_config("deepseek_v3"), scheme)
+    target = {"engine": "sglang", "gpu": "h100"}
+    assert code in errors(check(source, **target))
+    assert repack.fix(source, tmp_path / "out", **target).exact
+    assert repack.load(tmp_path / "out").config["quantization_config"]["quant_method"] == cure
