@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from repack.engines import features
 from repack.engines.chips import Chip, Feature
-from repack.engines.kernels.sharded_layer import FP8_CAPABILITY, HOPPER
+from repack.engines.kernels.sharded_layer import DATACENTER_BLACKWELL, FP8_CAPABILITY, HOPPER
 from repack.engines.layers import quantizes_at_load
 from repack.engines.problem import REFUSED, SUSPICIOUS, Problem
 from repack.engines.releases import Release
@@ -16,6 +16,7 @@ from repack.model.needs import DropKvScheme
 TURING = 75
 _FLASHINFER_HEAD_SIZES = (64, 128, 256, 512)
 _LATENT_SIZE = 576
+_SPARSE_HEAD_SIZES = (128, 192)
 _SMALL_SHARED_MEMORY = (86, 89)
 _UNSTABLE_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
 HALVES = {"F16": "float16", "BF16": "bfloat16"}
@@ -104,6 +105,8 @@ def gpu_problems(
     architecture = model.architecture
     if architecture and architecture.has_latent_attention and release.has(features.ONE_LATENT_SIZE):
         yield from _latent_size(architecture, release)
+    if architecture and chooses_fp8_cache(architecture, target, capability):
+        yield from _sparse_head_size(architecture)
     has_fp8_cache = model.method.kv_scheme or target.kv_cache_dtype == "fp8"
     if architecture and has_fp8_cache and release.has(features.FP8_CACHE_NEEDS_HARDWARE):
         yield from _fp8_cache(architecture, capability)
@@ -131,6 +134,25 @@ def _latent_size(architecture: Architecture, release: Release) -> Iterator[Probl
         )
         remedy = "Serve it with vLLM 0.21.0 or later."
         yield Problem(REFUSED, message, code="no-attention-backend", remedy=remedy)
+
+
+def chooses_fp8_cache(architecture: Architecture, target: Target, capability: int) -> bool:
+    """Whether vLLM takes FP8 for a `--kv-cache-dtype` of auto, whatever the checkpoint says."""
+    return (
+        architecture.model_type == "glm_moe_dsa"
+        and capability in DATACENTER_BLACKWELL
+        and target.kv_cache_dtype == "auto"
+        and target.release.has(features.GLM_CHOOSES_FP8_CACHE)
+    )
+
+
+def _sparse_head_size(architecture: Architecture) -> Iterator[Problem]:
+    if (size := architecture.size("qk_nope_head_dim")) not in _SPARSE_HEAD_SIZES:
+        message = (
+            "On this GPU vLLM gives the model an FP8 cache, whose sparse attention needs a "
+            f'qk_nope_head_dim of 128 or 192, not {size}: "No valid attention backend found".'
+        )
+        yield Problem(REFUSED, message, code="no-attention-backend")
 
 
 def _fp8_cache(architecture: Architecture, capability: int) -> Iterator[Problem]:

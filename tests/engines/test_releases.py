@@ -284,3 +284,18 @@ def test_sglang_decodes_latents_from_few_formats(scheme, code, cure, tmp_path):
     assert code in errors(check(source, **target))
     assert repack.fix(source, tmp_path / "out", **target).exact
     assert repack.load(tmp_path / "out").config["quantization_config"]["quant_method"] == cure
+
+
+@pytest.mark.parametrize(("gpu", "codes"), [("sm_90", set()), ("sm_100", {"no-attention-backend"})])
+def test_the_fp8_cache_that_glm_5_gets_on_blackwell_limits_its_heads(gpu, codes, tmp_path):
+    write_export("glm_moe_dsa-fp8-block", tmp_path / "source")
+    assert errors(check(tmp_path / "source", gpu=gpu)) == codes
+
+
+def test_memory_counts_on_that_fp8_cache(tmp_path):
+    def token_bytes(**target):
+        report = check_plan(tmp_path, small_config("glm_moe_dsa"), **target)
+        return report.to_dict()["memory"]["kv_bytes_per_token"]
+
+    assert token_bytes(gpu="b200") == token_bytes(gpu="h100", kv_cache_dtype="fp8")
+    assert token_bytes(gpu="b200") < token_bytes(gpu="h100")

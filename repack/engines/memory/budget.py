@@ -4,6 +4,7 @@ from bisect import bisect_right
 from dataclasses import dataclass, replace
 
 from repack.checkpoint.json_file import Json
+from repack.engines.hosts import chooses_fp8_cache
 from repack.engines.memory.context import default_length, longest_allowed
 from repack.engines.memory.layers import Widths
 from repack.engines.memory.overhead import Batch, default_batch, overhead_bytes, usable_bytes
@@ -114,6 +115,8 @@ def plan_memory(
         return None
     width = float_bytes(dtype)
     is_fp8 = target.kv_cache_dtype == "fp8" or model.method.kv_scheme is not None
+    if architecture and gpu.chip.platform == "CUDA":
+        is_fp8 |= chooses_fp8_cache(architecture, target, gpu.chip.capability)
     widths, pool = Widths(width, 1 if is_fp8 else width), None
     if architecture and architecture.generates and not architecture.model_class.failure:
         pool = plan_pool(architecture, target, widths)
