@@ -1,6 +1,6 @@
 """How tensor parallelism cuts each layer into shards."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import gcd
 from typing import NamedTuple
 
@@ -137,8 +137,17 @@ def cut_matrix(blueprint: Blueprint, architecture: Architecture, target: Target)
             padded = round_up(padded, VOCABULARY_STEP * tp)
         return Shard(inputs, (Cut(Axis(next(iter(keys_of(rows)), None), padded), padded, tp),))
     if split == "outputs" and spec.placement and spec.placement.parts:
-        return Shard(inputs, tuple(map(cut_part, spec.placement.parts)))
+        parts: Sequence[OutputPart] = spec.placement.parts
+        if blueprint.role == "gate_up" and not target.release.has(features.TRANSFORMERS_BACKEND):
+            parts = _as_gate_and_up(parts)
+        return Shard(inputs, tuple(map(cut_part, parts)))
     return Shard(inputs, (cut(rows, tp if split == "outputs" else 1),))
+
+
+def _as_gate_and_up(parts: Sequence[OutputPart]) -> Sequence[OutputPart]:
+    """An engine's own class holds two parts where transformers' class has one matrix."""
+    half = parts[0].size.removeprefix("2 * ")
+    return parts if half == parts[0].size else [OutputPart(half)] * 2
 
 
 def counts_of(blueprint: Blueprint, architecture: Architecture) -> Iterator[Count]:

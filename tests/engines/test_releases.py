@@ -299,3 +299,10 @@ def test_memory_counts_on_that_fp8_cache(tmp_path):
 
     assert token_bytes(gpu="b200") == token_bytes(gpu="h100", kv_cache_dtype="fp8")
     assert token_bytes(gpu="b200") < token_bytes(gpu="h100")
+
+
+@pytest.mark.parametrize(("engine", "codes"), [("vllm", set()), ("vllm==0.34.0", {"block-split"})])
+def test_a_stored_gate_up_is_two_parts_to_the_engines_own_class(engine, codes, tmp_path):
+    config = small_config("phi3") | {"intermediate_size": 800}
+    source = write_checkpoint(tmp_path / "source", config, "fp8-block")
+    assert errors(check(source, engine=engine, gpu="a100")) == codes
