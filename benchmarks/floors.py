@@ -17,17 +17,20 @@ for path in pathlib.Path(sys.argv[1]).glob("*.safetensors"):
         msgspec.json.decode(file.read(int.from_bytes(file.read(8), "little")))
 msgspec.json.decode(pathlib.Path(sys.argv[1], "model.safetensors.index.json").read_bytes())
 """
-START_NUMBA = "from repack.formats import kernels; kernels.warm_up()"
-START_TORCH = """
+AS_THE_CLI = """
 import os, sys
 from repack.cli import NEEDLESS_PACKAGES
 sys.modules.update(dict.fromkeys(NEEDLESS_PACKAGES))
+{}
+os._exit(0)
+"""
+START_NUMBA = AS_THE_CLI.format("from repack.formats import kernels; kernels.warm_up()")
+START_TORCH = AS_THE_CLI.format("""
 import torch
 from transformers import LlamaForCausalLM
 ones = torch.ones(8, 8, device="cuda" if torch.cuda.is_available() else "cpu")
 (ones @ ones).sum().item()
-os._exit(0)
-"""
+""")
 
 
 def show(work: str, *arguments: object) -> None:
