@@ -306,3 +306,11 @@ def test_a_stored_gate_up_is_two_parts_to_the_engines_own_class(engine, codes, t
     config = small_config("phi3") | {"intermediate_size": 800}
     source = write_checkpoint(tmp_path / "source", config, "fp8-block")
     assert errors(check(source, engine=engine, gpu="a100")) == codes
+
+
+@pytest.mark.parametrize(("width", "codes"), [(128, set()), (96, {"kernel-shape"})])
+def test_conch_takes_inputs_by_the_64(width, codes, tmp_path):
+    quantization = packed(8, group=0)
+    quantization["config_groups"]["group_0"]["weights"]["symmetric"] = False
+    config = plan(LLAMA_8B, quantization, intermediate_size=width)
+    assert errors(check_plan(tmp_path, config, gpu="gfx942")) == codes

@@ -43,7 +43,7 @@ def _check_packed(layer: ShardedLayer, kernel: str) -> None:
         layer.require_whole_groups(layer.wrong_scales if kernel == "RDNA" else refusal)
     if kernel != "AWQ" and not layer.is_refused:
         per_word = 32 // layer.scheme.bits
-        inputs = 32 if kernel == "Conch" else per_word
+        inputs = 64 if kernel == "Conch" else per_word
         layer.require_tile("kernel-shape", refusal.sentence, inputs=inputs, outputs=per_word)
 
 
