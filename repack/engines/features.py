@@ -57,6 +57,9 @@ HEAD_DIM_KEY = {
 }
 """Where a model class reads `head_dim`. Otherwise it divides the hidden size by the heads."""
 
+RECORDED_LAYER_NAMES = VLLM_ONLY
+"""The table of architectures has this engine's names for its layers."""
+
 FUSED_ON_DISK = VLLM_ONLY
 """A stored `gate_up_proj` is loaded for a class that has `gate_proj` and `up_proj`."""
 

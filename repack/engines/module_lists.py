@@ -33,8 +33,8 @@ class _Reader:
         self._spellings = model.naming.spellings
         self._applies_overrides = target.release.has(features.GPTQ_OVERRIDES)
 
-    def built_as(self, layer: Layer, module: Module) -> Encoding:
-        fused = self._spellings(module.fused_name)
+    def built_as(self, layer: Layer, module: Module, fused_name: str) -> Encoding:
+        fused = self._spellings(fused_name)
         is_whole = layer.role == "experts" and handling_of(self._method).lists_experts_whole
         names = fused if is_whole else self._spellings(module.listed_names[0])
         listed = self._lists.encoding_of(names, "Linear")
@@ -77,18 +77,30 @@ def misread_lists(model: Model, layers: list[Layer], target: Target) -> Iterator
 
 
 def _misread(reader: _Reader, layer: Layer, target: Target) -> Iterator[Problem]:
-    readings = [(fused, reader.built_as(layer, fused[0])) for fused in layer.members]
+    readings = (
+        (fused, reader.built_as(layer, fused[0], fused[0].fused_name)) for fused in layer.members
+    )
     misread = [(fused, built) for fused, built in readings if not are_alike(built, layer.encoding)]
-    if misread:
-        (example, *_), built = misread[0]
+    if not misread:
+        return
+    (example, *_), built = misread[0]
+    names = tuple(module.name for fused, _ in misread for module in fused)
+    if target.release.has(features.RECORDED_LAYER_NAMES) or not are_alike(
+        reader.built_as(layer, example, _fused_as_stored(example)), layer.encoding
+    ):
         message = (
             f"By the config, {target.release} builds {example.fused_name} as {built}, "
             f"but its modules are {layer.encoding}. It fails while loading them, or skips them."
         )
-        names = tuple(module.name for fused, _ in misread for module in fused)
         yield Problem(
             REFUSED, message, names, code="misread-config", cures=(Relabel(), TO_COMPRESSED_TENSORS)
         )
+    else:
+        message = (
+            f"The config is right if {target.release} calls this layer {_fused_as_stored(example)},"
+            f" and wrong if it calls it {example.fused_name}."
+        )
+        yield Problem(NOT_KNOWN, message, names, (Relabel(),), code="misread-config")
 
 
 def untargeted_layers(model: Model, layers: list[Layer], target: Target) -> Iterator[Problem]:

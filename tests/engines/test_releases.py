@@ -314,3 +314,10 @@ def test_conch_takes_inputs_by_the_64(width, codes, tmp_path):
     quantization["config_groups"]["group_0"]["weights"]["symmetric"] = False
     config = plan(LLAMA_8B, quantization, intermediate_size=width)
     assert errors(check_plan(tmp_path, config, gpu="gfx942")) == codes
+
+
+@pytest.mark.parametrize(("engine", "verdicts"), [("vllm", set()), ("sglang", {"incomplete"})])
+def test_vllms_name_for_a_layer_does_not_bind_sglang(engine, verdicts, tmp_path):
+    config = quantized(small_config("gptj"), SCHEMES["gptq"], without="MLP", by_every_name=False)
+    report = check(write_headers(config, tmp_path / "source"), engine=engine, gpu="a100")
+    assert {f.verdict for f in report.findings if f.code == "misread-config"} == verdicts
