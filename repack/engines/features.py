@@ -85,6 +85,7 @@ ACT_ORDER = Span(last=(0, 29, 0))
 PLAIN_GPTQ = Span(last=(0, 21, 0))
 GPTQ_V2 = Span(first=(0, 11, 1))
 GPTQ_OVERRIDES = Span(first=(0, 7, 3), in_sglang=True)
+GPTQ_OVERRIDES_MATCH_PARTS = SGLANG_ONLY
 GPTQ_MARLIN_LAYOUT = Span(last=(0, 10, 1))
 GPTQ_HEAD = Span(first=(0, 5, 1), in_sglang=True)
 AWQ_MARLIN = Span(first=(0, 5, 3))

@@ -32,6 +32,7 @@ class _Reader:
         self._method = model.method
         self._spellings = model.naming.spellings
         self._applies_overrides = target.release.has(features.GPTQ_OVERRIDES)
+        self._overrides_parts = target.release.has(features.GPTQ_OVERRIDES_MATCH_PARTS)
 
     def built_as(self, layer: Layer, module: Module, fused_name: str) -> Encoding:
         fused = self._spellings(fused_name)
@@ -40,6 +41,9 @@ class _Reader:
         listed = self._lists.encoding_of(names, "Linear")
         if listed == DENSE or not (self._applies_overrides and self._method.raw.get(_OVERRIDES)):
             return listed
+        if self._overrides_parts and layer.role != "experts":
+            part = f"{fused_name.rpartition('.')[0]}.{module.name.rpartition('.')[2]}"
+            fused = [*self._spellings(part), *fused]
         return self._overrides.encoding_of(fused, "Linear")
 
     @cached_property

@@ -321,3 +321,10 @@ def test_vllms_name_for_a_layer_does_not_bind_sglang(engine, verdicts, tmp_path)
     config = quantized(small_config("gptj"), SCHEMES["gptq"], without="MLP", by_every_name=False)
     report = check(write_headers(config, tmp_path / "source"), engine=engine, gpu="a100")
     assert {f.verdict for f in report.findings if f.code == "misread-config"} == verdicts
+
+
+def test_sglang_matches_overrides_against_the_parts_of_a_fused_layer(tmp_path):
+    config = quantized(small_config("llama"), SCHEMES["gptq"], without="mixer")
+    config["quantization_config"]["dynamic"] = {r"-:.*\.(q|k|v|o)_proj$": {}}
+    source = write_headers(config, tmp_path / "source")
+    assert errors(check(source, engine="sglang", gpu="a100")) == set()
