@@ -39,6 +39,7 @@ EXPERT_PARALLEL_NEEDS_EXPERTS = Span(first=(0, 8, 0))
 PADS_VOCABULARY_TO_TP = SGLANG_ONLY
 FUSED_LATENT_INPUTS = Span(first=(0, 10, 0), in_sglang=True)
 ONE_LATENT_SIZE = Span(first=(0, 11, 0), last=(0, 17, 99))
+KIMI_LINEAR_PADS_EXPERTS = Span(first=(0, 29, 0))
 GLM_CHOOSES_FP8_CACHE = Span(first=(0, 32, 0))
 QUANTIZED_LINEAR_ROUTER = Span(first=(0, 11, 0))
 TRANSFORMERS_BACKEND = Span(first=(0, 35, 0))

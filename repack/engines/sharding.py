@@ -19,6 +19,7 @@ ANY_MODULE = "A module"
 """It stands in a message until the layer is known."""
 
 VOCABULARY_STEP = 64
+KIMI_EXPERT_WIDTH = 256
 
 
 class Cut(NamedTuple):
@@ -101,6 +102,12 @@ def _padded_block(layer: Layer, architecture: Architecture, target: Target) -> i
         and (target.gpu is None or target.gpu.chip.platform == "CUDA")
     )
     return layer.encoding.weights.block_rows if is_padded and layer.encoding.weights else 0
+
+
+def least_expert_width(model_type: str, target: Target) -> int:
+    """What the model's class pads each rank's part of an expert to."""
+    pads = model_type == "kimi_linear" and target.release.has(features.KIMI_LINEAR_PADS_EXPERTS)
+    return KIMI_EXPERT_WIDTH if pads and target.tp > 1 and not target.expert_parallel else 0
 
 
 def _in_blocks(cut: Cut, block: int) -> Cut:

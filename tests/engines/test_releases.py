@@ -328,3 +328,9 @@ def test_sglang_matches_overrides_against_the_parts_of_a_fused_layer(tmp_path):
     config["quantization_config"]["dynamic"] = {r"-:.*\.(q|k|v|o)_proj$": {}}
     source = write_headers(config, tmp_path / "source")
     assert errors(check(source, engine="sglang", gpu="a100")) == set()
+
+
+@pytest.mark.parametrize(("tp", "codes"), [(2, set()), (4, {"expert-zero-points"})])
+def test_kimi_linear_pads_narrow_experts_and_not_their_zero_points(tp, codes, tmp_path):
+    source = write_headers(quantized(small_config("kimi_linear"), SCHEMES["awq"]), tmp_path / "a")
+    assert errors(check(source, gpu="gfx942", tp=tp)) == codes

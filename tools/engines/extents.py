@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import product
+from itertools import permutations, product
 from typing import get_args
 
 from repack.checkpoint.json_file import Json
@@ -32,15 +32,25 @@ EACH_METHOD = [
 
 def failing_extents(answers: Answers, chip: Chip, model_type: str) -> Row:
     row: Row = {}
+    config = small_config(model_type)
+
+    def fails(key: str, made: Json) -> bool:
+        if objections(check(Case(config=made, chip=chip.name), answers.release, answers.scratch)):
+            return False
+        tried.add(key)
+        if (found := observe(answers, chip, config=made)) and not found.is_sound:
+            row[key] = found
+        return key in row
+
     for choice in EACH_METHOD:
-        for key, config in _extents(small_config(model_type), choice):
-            case = Case(config=config, chip=chip.name)
-            if key in row or objections(check(case, answers.release, answers.scratch)):
-                continue
-            if (found := observe(answers, chip, config=config)) and not found.is_sound:
-                row[key] = found
-                if key == extent_key(choice[0]):
-                    break  # it holds for every config of this method
+        tried: set[str] = set()
+        for key, made in _extents(config, choice):
+            if key not in row and fails(key, made) and key == extent_key(choice[0]):
+                break  # it holds for every config of this method
+        else:
+            for key, made in list(_narrower(config, choice, tried)):
+                if key not in row:
+                    fails(key, made)
     return row
 
 
@@ -58,3 +68,12 @@ def _extents(config: Json, choice: Choice) -> Iterator[tuple[str, Json]]:
             if made not in seen:
                 seen.append(made)
                 yield extent_key(choice[0], floats, also), made
+
+
+def _narrower(config: Json, choice: Choice, tried: set[str]) -> Iterator[tuple[str, Json]]:
+    """Where `check` refuses some other block, a kind of floats is tried beside one block alone."""
+    for floats, only in permutations(get_args(BlockKind), 2):
+        if (key := extent_key(choice[0], floats)) not in tried:
+            with suppress(RepackError):
+                if quantized(config, choice, without=floats) != quantized(config, choice):
+                    yield key, quantized(config, choice, only=only)

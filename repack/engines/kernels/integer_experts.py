@@ -14,6 +14,7 @@ from repack.engines.kernels.sharded_layer import (
     Reaction,
     ShardedLayer,
 )
+from repack.engines.sharding import least_expert_width
 from repack.model.needs import ChannelScales, Convert, Need
 
 SMALLEST_GROUP = 32
@@ -124,7 +125,19 @@ def require_halved_groups(layer: ShardedLayer) -> bool:
         )
         layer.refuse("expert-zero-points", message, *layer.regroupings(), TO_COMPRESSED_TENSORS)
         return False
-    return True
+    return scheme.symmetric or _require_unpadded(layer)
+
+
+def _require_unpadded(layer: ShardedLayer) -> bool:
+    least = least_expert_width(layer.context.model_type, layer.target)
+    if layer.shard is None or layer.shard.inputs.size >= least:
+        return True
+    message = (
+        f"{layer.shard.inputs.share('inputs')}, which the model's class pads to {least}. The "
+        "loader for these experts does not pad their zero points, and stops."
+    )
+    layer.refuse("expert-zero-points", message, *layer.shard.inputs.padding(least))
+    return False
 
 
 def _triton(layer: ShardedLayer) -> str:

@@ -4,14 +4,12 @@ from math import prod
 
 from repack.checkpoint.tensor import DTYPE_BITS
 from repack.engines.layers import NOT_LINEAR, quantizes_at_load
-from repack.engines.sharding import cut_matrix
+from repack.engines.sharding import cut_matrix, least_expert_width
 from repack.engines.target import Target
 from repack.formats.reading import FORMATS, full_layout
 from repack.formats.spec import Encoding, Matrix, WeightSpec, ceil_div
 from repack.model.model import Model
 from repack.model.module import Module
-
-_KIMI_EXPERT_WIDTH = 256  # its class pads each rank's part of an expert to this
 
 
 def weight_bytes(model: Model, target: Target, float_bytes: int) -> int:
@@ -34,8 +32,8 @@ def _kind_bytes(kind: list[Module], model: Model, target: Target, float_bytes: i
         count = count * ceil_div(experts, target.tp) // experts
     shard = cut_matrix(slot.blueprint, architecture, target)
     shape = shard.width, shard.inputs.size
-    if experts and architecture.model_type == "kimi_linear" and not target.expert_parallel:
-        shape = max(shape[0], _KIMI_EXPERT_WIDTH), max(shape[1], _KIMI_EXPERT_WIDTH)
+    if experts and (least := least_expert_width(architecture.model_type, target)):
+        shape = max(shape[0], least), max(shape[1], least)
     encoding = module.spec.encoding if module.spec else module.declared
     if encoding.weights and encoding.format in FORMATS and all(shape):
         return count * _packed_bytes(shape, encoding)

@@ -151,7 +151,8 @@ config_rule.describe(
 
     Experts whose shape or group size Marlin declines go to another loader. Under expert parallelism
     it places zero points by each expert's number in the whole model, though a rank holds only some
-    of the experts. With `zero_point: false` it has no place for them at all.
+    of the experts. With `zero_point: false` it has no place for them at all. Nor does it pad them
+    where Kimi Linear's class pads a rank's part of an expert to 256.
     """,
     remedy="Convert it with `repack fix`.",
     blame="target",
