@@ -43,7 +43,7 @@ class _Reader:
             return listed
         if self._overrides_parts and layer.role != "experts":
             part = f"{fused_name.rpartition('.')[0]}.{module.name.rpartition('.')[2]}"
-            fused = [*self._spellings(part), *fused]
+            fused = (*self._spellings(part), *fused)
         return self._overrides.encoding_of(fused, "Linear")
 
     @cached_property
