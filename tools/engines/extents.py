@@ -33,25 +33,32 @@ EACH_METHOD = [
 def failing_extents(answers: Answers, chip: Chip, model_type: str) -> Row:
     row: Row = {}
     config = small_config(model_type)
-
-    def fails(key: str, made: Json) -> bool:
-        if objections(check(Case(config=made, chip=chip.name), answers.release, answers.scratch)):
-            return False
-        tried.add(key)
-        if (found := observe(answers, chip, config=made)) and not found.is_sound:
-            row[key] = found
-        return key in row
-
     for choice in EACH_METHOD:
-        tried: set[str] = set()
-        for key, made in _extents(config, choice):
-            if key not in row and fails(key, made) and key == extent_key(choice[0]):
-                break  # it holds for every config of this method
-        else:
-            for key, made in list(_narrower(config, choice, tried)):
-                if key not in row:
-                    fails(key, made)
+        for key, made in _passed_extents(answers, chip, config, choice):
+            if key in row:
+                continue
+            if (found := observe(answers, chip, config=made)) and not found.is_sound:
+                row[key] = found
+                if key == extent_key(choice[0]):
+                    break  # it holds for every config of this method
     return row
+
+
+def _passed_extents(
+    answers: Answers, chip: Chip, config: Json, choice: Choice
+) -> Iterator[tuple[str, Json]]:
+    def passes(made: Json) -> bool:
+        case = Case(config=made, chip=chip.name)
+        return not objections(check(case, answers.release, answers.scratch))
+
+    passed = set()
+    for key, made in _extents(config, choice):
+        if passes(made):
+            passed.add(key)
+            yield key, made
+    for key, made in _narrower(config, choice):
+        if key not in passed and passes(made):
+            yield key, made
 
 
 def _extents(config: Json, choice: Choice) -> Iterator[tuple[str, Json]]:
@@ -70,10 +77,9 @@ def _extents(config: Json, choice: Choice) -> Iterator[tuple[str, Json]]:
                 yield extent_key(choice[0], floats, also), made
 
 
-def _narrower(config: Json, choice: Choice, tried: set[str]) -> Iterator[tuple[str, Json]]:
+def _narrower(config: Json, choice: Choice) -> Iterator[tuple[str, Json]]:
     """Where `check` refuses some other block, a kind of floats is tried beside one block alone."""
     for floats, only in permutations(get_args(BlockKind), 2):
-        if (key := extent_key(choice[0], floats)) not in tried:
-            with suppress(RepackError):
-                if quantized(config, choice, without=floats) != quantized(config, choice):
-                    yield key, quantized(config, choice, only=only)
+        with suppress(RepackError):
+            if quantized(config, choice, without=floats) != quantized(config, choice):
+                yield extent_key(choice[0], floats), quantized(config, choice, only=only)
