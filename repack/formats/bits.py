@@ -1,10 +1,12 @@
 """Packs fields into rows of 32-bit words, low bits first, running across words where needed."""
 
 from functools import lru_cache
+from math import prod
 
 from repack.arrays import Array, np
 from repack.formats.spec import ceil_div, round_up
 
+CACHE_LINE = 64
 WORD_BITS = 32
 RUN = 32
 """This many fields fill whole words at any width, so column ranges start on multiples of it."""
@@ -34,14 +36,20 @@ def frozen(array: Array) -> Array:
     return view
 
 
+def aligned(shape: tuple[int, ...], dtype: str) -> Array:
+    """An empty array that starts on a cache line, so that no vector is stored across two."""
+    spare = np.empty(prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, spare, -spare.ctypes.data % CACHE_LINE)
+
+
 def in_rows(words: Array) -> Array:
     """`row_major` for many words, which a kernel transposes if they run down the columns."""
-    if words.strides[0] >= words.strides[1] or 1 in words.shape:
+    if words.strides[0] != words.itemsize or 1 in words.shape:
         return np.ascontiguousarray(words)
     from repack.formats import kernels
 
     unsigned = f"u{words.itemsize}"
-    rows, columns = np.empty(words.shape, unsigned), words.T.view(unsigned)
+    rows, columns = aligned(words.shape, unsigned), words.T.view(unsigned)
     columns.flags.writeable = False  # or Numba would compile it twice
     kernels.transpose(columns, rows)
     return rows

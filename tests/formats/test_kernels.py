@@ -6,7 +6,7 @@ import pytest
 
 from repack.checkpoint.tensor import numpy_dtype
 from repack.formats import kernels
-from repack.formats.bits import pack
+from repack.formats.bits import in_rows, pack
 from repack.formats.coded import E2M1, E4M3, F32, FLOATS, Coded, frozen
 
 
@@ -75,3 +75,14 @@ def test_counting_agrees_with_unpacked_fields(bits, most):
     zeros = sum(zero << shift for shift in range(0, 64, bits))
     found = kernels.count_nonzero(data, bits, np.uint64(zeros), ~np.uint64(0))
     assert found == (is_live.sum(), most > 2)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.uint32])
+@pytest.mark.parametrize("shape", [(2, 2), (15, 40), (16, 16), (40, 15), (33, 49), (128, 96)])
+def test_any_part_of_a_matrix_is_transposed(shape, dtype):
+    whole = np.random.default_rng(0).integers(np.iinfo(dtype).max, size=(200, 150), dtype=dtype)
+    part = whole[3 : 3 + shape[0], 5 : 5 + shape[1]]
+    for turned in (part.T, part[::-1].T, part[:, ::2].T):
+        rows = in_rows(turned)
+        assert rows.flags.c_contiguous
+        np.testing.assert_array_equal(rows, turned)

@@ -1,46 +1,20 @@
-"""Compiled loops over the values of weights. They release the interpreter's lock.
+"""Decodes weights, rounds them, and measures the error.
 
-Each takes a row through a few simple loops while it is in the first-level cache, so that every loop
-is vectorized. For that, integers are cast back to 32 bits, which Numba keeps widening.
-Importing this module takes a third of a second, so import it only to decode.
+Each kernel takes a row through a few simple loops while it is in the first-level cache, so that
+every loop is vectorized. For that, integers are cast back to 32 bits, which Numba keeps widening.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
-from numba import float32, int32, njit, uint8, uint16, uint32, uint64
+from numba import float32, int32, uint8, uint16, uint32, uint64
 
 from repack.arrays import Array
 from repack.formats.coded import BF16, E2M1, E4M3, F16, F32, INTEGER, Coded
+from repack.formats.kernels.compiler import kernel, reduction
 
 SIGN, INFINITY, QUIET_NAN = 0x8000_0000, 0x7F80_0000, 0x7FC0_0000
 HALF_STEP = 0.5001  # with room for float32's own rounding
-BAND = 8
-
-Function = TypeVar("Function", bound=Callable[..., object])
-
-
-def kernel(function: Function, **options: object) -> Function:
-    compiled = njit(nogil=True, error_model="numpy", **options)(function)
-    with suppress(RuntimeError):  # no folder can be written, as in a read-only container
-        compiled.enable_caching()
-    return cast(Function, compiled)
-
-
-def inlined(function: Function) -> Function:
-    return kernel(function, forceinline=True)
-
-
-def reduction(function: Function) -> Function:
-    """Its sums may be taken in any order."""
-    return kernel(function, fastmath={"reassoc"})
-
-
-def warm_up() -> None:
-    """Start Numba now, so that processes forked later need not each do it."""
-    _from_bits(0)
 
 
 @kernel
@@ -97,100 +71,6 @@ def round_to_bytes(values: Array, size: int, steps: Array, codes: Array) -> None
             source, target = values[row, span], codes[row, span]
             for column in range(len(source)):
                 target[column] = uint8(int32(np.rint(source[column] / step)) + 128)
-
-
-@kernel
-def count_nonzero(data: Array, bits: int, zeros: np.uint64, kept: np.uint64) -> tuple[int, bool]:
-    """How many fields are not zero, and whether over two in a block of four are not.
-
-    A field is zero if, in a 64-bit word of them, its `kept` bits are those of `zeros`.
-    Blocks are judged only if a word holds them whole.
-    """
-    words, width = data.view(np.uint64), uint64(bits)
-    fields = blocks = count = excess = uint64(0)
-    for shift in range(0, 64, bits):
-        fields |= uint64(1) << uint64(shift)
-    for shift in range(0, 64, 4 * bits):
-        blocks |= uint64(1) << uint64(shift)
-    low = ~(fields << width - uint64(1))
-    for at in range(len(words)):
-        word = (words[at] ^ zeros) & kept
-        flags = ((word & low) + low | word) >> width - uint64(1) & fields
-        count += _count_bits(flags)
-        pairs = flags + (flags >> width)
-        excess |= pairs + (pairs >> width >> width) + blocks  # 4 or more where 3 are set
-    return count, excess >> uint64(2) & blocks != 0
-
-
-@kernel
-def transpose(words: Array, out: Array) -> None:
-    """In bands that a few cache lines hold, as strides are often powers of two."""
-    for start in range(0, len(words), BAND):
-        band = words[start : start + BAND]
-        for column in range(words.shape[1]):
-            target = out[column, start : start + BAND]
-            for row in range(len(band)):
-                target[row] = band[row, column]
-
-
-@kernel
-def from_awq(words: Array, out: Array) -> None:
-    """From `[inputs, outputs / 8]`, in AWQ's order, to `[inputs / 8, outputs]`."""
-    for band in range(len(out)):
-        w, target = words[8 * band : 8 * band + 8], out[band]
-        for j in range(words.shape[1]):
-            square = w[0, j], w[1, j], w[2, j], w[3, j], w[4, j], w[5, j], w[6, j], w[7, j]
-            a, c, e, g, b, d, f, h = _transpose_nibbles(*square)
-            target[8 * j], target[8 * j + 1], target[8 * j + 2], target[8 * j + 3] = a, b, c, d
-            target[8 * j + 4], target[8 * j + 5], target[8 * j + 6], target[8 * j + 7] = e, f, g, h
-
-
-@kernel
-def to_awq(words: Array, out: Array) -> None:
-    """The inverse of `from_awq`."""
-    planes = np.empty((8, 64), np.uint32)  # its rows cannot overlap, which vectorizing needs
-    for band in range(len(words)):
-        source = words[band]
-        for start in range(0, out.shape[1], 64):
-            w, count = source[8 * start : 8 * start + 512], min(64, out.shape[1] - start)
-            for j in range(count):
-                evens = w[8 * j], w[8 * j + 2], w[8 * j + 4], w[8 * j + 6]
-                odds = w[8 * j + 1], w[8 * j + 3], w[8 * j + 5], w[8 * j + 7]
-                a, b, c, d, e, f, g, h = _transpose_nibbles(*(evens + odds))
-                planes[0, j], planes[1, j], planes[2, j], planes[3, j] = a, b, c, d
-                planes[4, j], planes[5, j], planes[6, j], planes[7, j] = e, f, g, h
-            for row in range(8):
-                target = out[8 * band + row, start:]
-                for j in range(count):
-                    target[j] = planes[row, j]
-
-
-@inlined
-def _transpose_nibbles(a: int, b: int, c: int, d: int, e: int, f: int, g: int, h: int) -> Any:
-    """Swaps nibble j of word i with nibble i of word j."""
-    (a, e), (b, f) = _swap(a, e, 16, 0x0000FFFF), _swap(b, f, 16, 0x0000FFFF)
-    (c, g), (d, h) = _swap(c, g, 16, 0x0000FFFF), _swap(d, h, 16, 0x0000FFFF)
-    (a, c), (b, d) = _swap(a, c, 8, 0x00FF00FF), _swap(b, d, 8, 0x00FF00FF)
-    (e, g), (f, h) = _swap(e, g, 8, 0x00FF00FF), _swap(f, h, 8, 0x00FF00FF)
-    (a, b), (c, d) = _swap(a, b, 4, 0x0F0F0F0F), _swap(c, d, 4, 0x0F0F0F0F)
-    (e, f), (g, h) = _swap(e, f, 4, 0x0F0F0F0F), _swap(g, h, 4, 0x0F0F0F0F)
-    return a, b, c, d, e, f, g, h
-
-
-@kernel
-def _swap(first: int, second: int, shift: int, mask: int) -> tuple[Any, Any]:
-    change = uint32((first >> shift ^ second) & mask)
-    return uint32(first ^ change << shift), uint32(second ^ change)
-
-
-@inlined
-def _count_bits(word: Any) -> Any:
-    """LLVM knows this loop for one instruction."""
-    count = uint64(0)
-    while word:
-        word &= word - uint64(1)
-        count += uint64(1)
-    return count
 
 
 @kernel
