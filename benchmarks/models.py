@@ -7,9 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from repack.arrays import Array
+from repack.checkpoint.places import fill_places
 from repack.checkpoint.source import open_checkpoint
 from repack.checkpoint.tensor import Tensor
-from repack.checkpoint.writer import Entry, create_shards, write_tensor
+from repack.checkpoint.writer import Entry, create_shards
 from repack.formats.methods.auto_round import PACKINGS
 from repack.formats.methods.modelopt import ALGORITHMS
 from repack.formats.spec import MXFP4, Encoding
@@ -93,7 +94,7 @@ def repeat_layer(seed: Path, folder: Path, layers: int, *, values: bool = True) 
     scattered = sorted(tensors, key=lambda name: name[::-1])  # so threads write to different files
     with ThreadPoolExecutor() as threads:
         copies = threads.map(
-            lambda n: write_tensor(places[n], _rotated(tensors[n], turns[n])),
+            lambda n: fill_places([(places[n], _rotated(tensors[n], turns[n]))]),
             scattered if values else (),
         )
         list(copies)

@@ -12,6 +12,7 @@ from repack.checkpoint.writer import DEFAULT_SHARD_BYTES
 from repack.engines.fleet import Fleet, parse_fleet
 from repack.engines.target import parse_target
 from repack.errors import UsageError
+from repack.gc_pause import collecting_rarely
 from repack.model.model import Model
 from repack.model.needs import OutputMethod
 from repack.model.opening import name_base, open_decodable, open_model, open_sound
@@ -50,6 +51,7 @@ def load(source: Source, *, revision: str | None = None) -> Model:
     return open_model(source, revision, download=True)
 
 
+@collecting_rarely()
 def check(
     source: Source | Checkpoint,
     *,
@@ -142,6 +144,7 @@ def _chosen_depth(depth: Stage | None, options: ProbeOptions, *, has_base: bool)
     return "probe" if wants_probe else depth
 
 
+@collecting_rarely()
 def fix(
     source: Source,
     out: Source,
@@ -232,6 +235,7 @@ def inspect(
     return Inspection(subject.model, subject.target, module_kinds(subject.model), cells, damage)
 
 
+@collecting_rarely()
 def diff(
     a: Source, b: Source, *, scheduler: str | None = None, progress: Progress = no_progress
 ) -> "Diff":

@@ -12,6 +12,7 @@ import click
 
 from repack import defaults, options
 from repack.errors import FixRefusedError, OutputError, RepackError
+from repack.gc_pause import RARELY
 from repack.model.needs import OUTPUT_METHODS
 from repack.signals import handle_signals
 from repack.version import __version__
@@ -71,8 +72,7 @@ def repack(context: click.Context) -> None:
 
 
 def main() -> None:
-    # Headers become hundreds of thousands of long-lived objects, which are not worth tracing.
-    gc.set_threshold(1_000_000)
+    gc.set_threshold(RARELY)
     endings: list[SystemExit] = []
     atexit.register(_leave_at_once, endings)  # the first to be registered is the last to run
     handle_signals()

@@ -43,13 +43,23 @@ class Workers:
 
         On a cluster the task and the items must too, and an item may run twice.
         """
+        return self.run_batched(label, partial(_run_each, task), items, nbytes)
+
+    def run_batched(
+        self,
+        label: str,
+        task: Callable[[list[Item]], list[Result]],
+        items: Iterable[Item],
+        nbytes: Callable[[Item], int],
+    ) -> list[Result]:
+        """As `run`, for a task that takes consecutive items together."""
         from concurrent.futures import ThreadPoolExecutor
 
         batches = list(_batches(items, nbytes))
         run_all = self.cluster.run if self.cluster else _run_here
         results: dict[int, list[Result]] = {}
         done, total = 0, sum(size for _, size in batches)
-        finished = run_all(partial(_run_batch, task), [batch for batch, _ in batches])
+        finished = run_all(task, [batch for batch, _ in batches])
         with ThreadPoolExecutor(1) as aside, closing(finished):
             for number, batch_results in finished:
                 if self.meanwhile and not results and len(batches) > 1:
@@ -109,5 +119,5 @@ def _batches(
         yield batch, size
 
 
-def _run_batch(task: Callable[[Item], Result], batch: Sequence[Item]) -> list[Result]:
+def _run_each(task: Callable[[Item], Result], batch: Sequence[Item]) -> list[Result]:
     return [task(item) for item in batch]

@@ -17,7 +17,7 @@ from repack.checkpoint.manifest import Manifest, is_weight_file
 from repack.checkpoint.store import Store
 from repack.checkpoint.tensor import Tensor
 from repack.errors import CheckpointError, SourceError
-from repack.gc_pause import without_collection
+from repack.gc_pause import collecting_rarely
 
 REMOTE_REQUESTS = 16
 
@@ -73,7 +73,7 @@ class Checkpoint:
         return [name for name in self.store.files if is_weight_file(name) and name not in taken]
 
 
-@without_collection()
+@collecting_rarely()
 def read_checkpoint(store: Store, config_only: bool = False) -> Checkpoint:
     """Read the config and every header. Damage is recorded, not raised."""
     if CONFIG not in store.files and not any(map(is_weight_file, store.files)):
@@ -124,7 +124,8 @@ def read_index(store: Store, limit: int = limits.INDEX_BYTES) -> dict[str, str]:
     if not isinstance(files, dict) or set(map(type, files.values())) != {str}:
         raise CheckpointError(f"{INDEX}: weight_map must give a file name for each tensor")
     plain = {file: PurePosixPath(file).as_posix() for file in set(files.values())}
-    return {name: plain[file] for name, file in files.items()}
+    is_plain = all(file == spelling for file, spelling in plain.items())
+    return files if is_plain else {name: plain[file] for name, file in files.items()}
 
 
 def _read_shards(checkpoint: Checkpoint, names: list[str]) -> None:
@@ -172,8 +173,8 @@ def _fetch_headers(checkpoint: Checkpoint, names: list[str]) -> dict[str, bytes]
 
 def _adopt_shards(checkpoint: Checkpoint, unlisted: list[str]) -> None:
     """Take the unlisted files that hold nothing but tensors which no listed file has."""
-    present = {tensor for shard in checkpoint.shards.values() for tensor in shard}
+    listed = [shard.keys() for shard in checkpoint.shards.values()]
     _read_shards(checkpoint, unlisted)
     for name in unlisted:
-        if not present.isdisjoint(checkpoint.shards.get(name, ())):
+        if any(not shard.isdisjoint(checkpoint.shards.get(name, {}).keys()) for shard in listed):
             del checkpoint.shards[name]

@@ -22,14 +22,14 @@ COLONS_PER_ENTRY = 4
 Size = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 
 
-class _Entry(msgspec.Struct, gc=False, forbid_unknown_fields=True):
+class HeaderEntry(msgspec.Struct, gc=False, forbid_unknown_fields=True):
     dtype: str
     shape: Annotated[tuple[Size, ...], msgspec.Meta(max_length=32)]
     data_offsets: tuple[Size, Size]
 
 
 _split_entries = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_decode_entry = msgspec.json.Decoder(_Entry).decode
+_decode_entry = msgspec.json.Decoder(HeaderEntry).decode
 _decode_metadata = msgspec.json.Decoder(dict[str, str] | None).decode
 
 

@@ -1,40 +1,32 @@
-"""Streams tensors into safetensors shards.
+"""Lays tensors out in safetensors shards.
 
 Every tensor's place is fixed before any value is known, so that tasks on any thread or machine
 can fill their own byte ranges in any order, and the same input gives the same bytes.
 """
 
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import prod
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
-from repack.arrays import Array, np
 from repack.checkpoint.checkpoint import Checkpoint
-from repack.checkpoint.header import LENGTH_BYTES, METADATA
+from repack.checkpoint.header import LENGTH_BYTES, METADATA, HeaderEntry
 from repack.checkpoint.json_file import dump_json
 from repack.checkpoint.manifest import INDEX, SINGLE_FILE
+from repack.checkpoint.places import Place
 from repack.checkpoint.tensor import DTYPE_BITS, Shape
 
 DEFAULT_SHARD_BYTES = 5_000_000_000
 
 
-class Entry(NamedTuple):
+class Entry(msgspec.Struct, frozen=True, gc=False):
     dtype: str
     shape: Shape
 
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * DTYPE_BITS[self.dtype] // 8
-
-
-class Place(NamedTuple):
-    path: Path
-    offset: int
-    nbytes: int
 
 
 def create_shards(
@@ -65,20 +57,6 @@ def index_of(checkpoint: Checkpoint) -> bytes:
     return dump_index({t.name: t.file.name for t in tensors}, sum(t.nbytes for t in tensors))
 
 
-def write_tensor(place: Place, pieces: Iterable[Array]) -> None:
-    """Fill a tensor's place with consecutive pieces of it."""
-    offset, file = place.offset, os.open(place.path, os.O_WRONLY)
-    try:
-        for piece in pieces:
-            data = piece.ravel().view(np.uint8).data
-            while data:
-                written = os.pwrite(file, data, offset)
-                data, offset = data[written:], offset + written
-    finally:
-        os.close(file)
-    assert offset == place.offset + place.nbytes, "a format wrote other sizes than it declared"
-
-
 def _fill_shards(
     groups: Iterable[Mapping[str, Entry]], shard_bytes: int
 ) -> Iterator[list[tuple[str, Entry]]]:
@@ -95,20 +73,17 @@ def _fill_shards(
 
 
 def _create_shard(path: Path, entries: Sequence[tuple[str, Entry]]) -> dict[str, Place]:
-    header: dict[str, object] = {METADATA: {"format": "pt"}}
-    spans: dict[str, tuple[int, int]] = {}
+    header: dict[str, HeaderEntry] = {}
     end = 0
     # Widest dtypes first, so that every tensor is aligned.
     for name, entry in sorted(entries, key=lambda item: -DTYPE_BITS[item[1].dtype]):
         begin, end = end, end + entry.nbytes
-        header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": (begin, end)}
-        spans[name] = begin, end
-    text = msgspec.json.encode(header)
+        header[name] = HeaderEntry(entry.dtype, entry.shape, (begin, end))
+    text = msgspec.json.encode({METADATA: {"format": "pt"}, **header})
     text += b" " * (-len(text) % LENGTH_BYTES)
     data_start = LENGTH_BYTES + len(text)
     with path.open("xb") as file:
         file.write(len(text).to_bytes(LENGTH_BYTES, "little") + text)
         file.truncate(data_start + end)
-    return {
-        name: Place(path, data_start + begin, end - begin) for name, (begin, end) in spans.items()
-    }
+    spans = ((name, *entry.data_offsets) for name, entry in header.items())
+    return {name: Place(path, data_start + begin, end - begin) for name, begin, end in spans}

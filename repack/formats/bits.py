@@ -29,6 +29,13 @@ def row_major(matrix: Array) -> Array:
     return np.ascontiguousarray(compact(matrix))
 
 
+def take_along(matrix: Array, index: Array, axis: int) -> Array:
+    """`take` that keeps the memory order. Turning a matrix costs more than picking from it."""
+    if matrix.strides[0] < matrix.strides[1]:
+        return matrix.T.take(index, 1 - axis).T
+    return matrix.take(index, axis)
+
+
 def frozen(array: Array) -> Array:
     """Contiguous and read-only, as Numba compiles anew for each kind of array."""
     view = np.ascontiguousarray(array).view()

@@ -12,7 +12,7 @@ from repack.checkpoint.tensor import FLOAT_DTYPES, Shape, Tensor, Values, numpy_
 from repack.errors import CheckpointError
 from repack.formats.derived import Transposed, reciprocal
 from repack.formats.spec import Encoding, Matrix, Quirk, Scheme, WeightSpec, ceil_div
-from repack.formats.weight import Weight
+from repack.formats.weight import Weight, groups_in_order
 
 Parts = Mapping[str, Tensor]
 """A module's tensors, by the last component of their names."""
@@ -146,14 +146,15 @@ class Format(Weight):
         if (suffix := self.index) is None or suffix not in self.parts:
             return None
         index = self.parts[suffix].array()
+        if index.tobytes() == groups_in_order(len(index), self.spec.tile[1], index.dtype).tobytes():
+            return None
         groups = self.spec.grid[1]
         if (stray := np.flatnonzero((index < 0) | (index >= groups))).size:
             raise CheckpointError(
                 f"{self.module}: {suffix} puts input {stray[0]} in group {index[stray[0]]}, "
                 f"and the groups are 0 to {groups - 1}"
             )
-        in_order = np.arange(len(index)) // self.spec.tile[1]
-        return None if np.array_equal(index, in_order) else index
+        return index
 
     def drop_midpoints(self, zero_points: Array) -> Array | None:
         return None if (zero_points == self.spec.scheme.midpoint).all() else zero_points

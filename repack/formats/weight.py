@@ -2,13 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING
 
 from repack.arrays import Array, np
 from repack.checkpoint.tensor import DTYPE_BITS, Values, numpy_dtype
-from repack.formats.bits import RUN, in_rows, row_major, unpack, word_count
+from repack.formats.bits import RUN, frozen, in_rows, row_major, unpack, word_count
 from repack.formats.derived import Reciprocal
 from repack.formats.spec import Quirk, WeightSpec, ceil_div, round_up
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 STRIP_BYTES = 2 << 20  # fits in cache, and dwarfs the cost of a NumPy call
 TILE_SIDE = 1040  # not a power of two, whose strides would crowd a few cache sets
@@ -19,6 +23,12 @@ BAND_COLUMNS = 512
 
 def every_byte() -> Array:
     return np.arange(256, dtype=np.uint8)
+
+
+@lru_cache(maxsize=64)
+def groups_in_order(columns: int, size: int, dtype: "DTypeLike") -> Array:
+    """Each column's group. The array is shared, and so is read-only."""
+    return frozen((np.arange(columns) // size).astype(dtype))
 
 
 def strips(length: int, bytes_each: float, multiple: int = 1) -> Iterator[slice]:
@@ -165,8 +175,7 @@ class Weight(ABC):
         """Each column's group, whether it is stored or follows from the order."""
         if self.group_index is not None:
             return self.group_index.astype(np.int32)
-        shape = self.spec.shape
-        return np.arange(shape[1], dtype=np.int32) // self.spec.scheme.tile(shape)[1]
+        return groups_in_order(self.spec.shape[1], self.spec.tile[1], np.int32)
 
     def spread(self, grid: Array, rows: slice, columns: slice | None = None) -> Array:
         """Scales or zero points, repeated so that they broadcast against a range of codes."""

@@ -15,7 +15,7 @@ from repack.formats.methods.detect import describe_origin, find_method, foreign_
 from repack.formats.methods.method import Method, ModuleClass, is_head
 from repack.formats.reading import FORMER_SUFFIXES, Reading, read_parts
 from repack.formats.spec import Encoding, Matrix
-from repack.gc_pause import without_collection
+from repack.gc_pause import collecting_rarely
 from repack.model.architecture import Architecture
 from repack.model.evidence import measured_settings
 from repack.model.identify import identify, text_config
@@ -120,7 +120,7 @@ class Model:
         return self.weight(module).dequantize()
 
 
-@without_collection()
+@collecting_rarely()
 def read_model(checkpoint: Checkpoint) -> Model:
     """Never raises for damage: it is recorded, for the rules to report."""
     model = _read_as(checkpoint, checkpoint.config)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import NamedTuple
 
 from repack.checkpoint.tensor import DTYPE_BITS, FLOAT_DTYPES, Tensor, Values
@@ -13,6 +14,8 @@ from repack.formats.reading import FORMATS, SUFFIXES, Reading, find_mismatches
 from repack.formats.spec import Encoding, Matrix, Scheme, WeightSpec
 from repack.model.slots import Blueprint, Slot
 from repack.model.stacks import Stack, unstacked_names
+
+_nbytes = attrgetter("nbytes")
 
 
 class Kind(NamedTuple):
@@ -73,7 +76,7 @@ class Module:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.parts.values())
+        return sum(map(_nbytes, self.parts.values()))
 
     def mismatched_parts(self, kind: str) -> tuple[str, ...]:
         """The suffixes of the tensors that have this kind of mismatch."""
@@ -89,7 +92,7 @@ class Module:
             fault = "is missing" if mismatch.kind == "missing" else f"has the wrong {mismatch.kind}"
             raise CheckpointError(f"{self.name}.{mismatch.suffix} {fault}")
         parts = self.parts
-        if unexpected := self.mismatched_parts("unexpected"):
+        if self.reading.mismatches and (unexpected := self.mismatched_parts("unexpected")):
             parts = {suffix: part for suffix, part in parts.items() if suffix not in unexpected}
         return FORMATS[spec.encoding.format](self.name, spec, parts)
 

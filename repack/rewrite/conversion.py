@@ -1,6 +1,7 @@
 """Changes how one weight is encoded. It knows nothing of the model around it."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from math import gcd
 
 from repack.formats.methods.detect import METHODS
@@ -40,11 +41,16 @@ class Conversion:
         elif self.shared_scheme:
             weight = Widened(weight, self.shared_scheme.bits, self.shared_scheme.symmetric)
             weight = Regrouped(weight, self.shared_scheme)
-        if (encoding := self._label(weight.spec.encoding)) != weight.spec.encoding:
-            weight = Relabelled(weight, encoding)
-        if encoding.weights and (scheme := self._regroup(encoding)) != encoding.weights:
-            weight = Regrouped(weight, scheme)
-        return weight
+        encoding, scheme = self._changes(weight.spec.encoding)
+        weight = Relabelled(weight, encoding) if encoding else weight
+        return Regrouped(weight, scheme) if scheme else weight
+
+    @lru_cache(maxsize=64)  # noqa: B019 (thousands of experts ask alike)
+    def _changes(self, before: Encoding) -> tuple[Encoding | None, Scheme | None]:
+        """The new label, and then the new groups. Each is None if it stays as it is."""
+        after = self._label(before)
+        scheme = after.weights and self._regroup(after)
+        return None if after == before else after, None if scheme == after.weights else scheme
 
     def _label(self, encoding: Encoding) -> Encoding:
         if encoding.weights is None:

@@ -1,11 +1,15 @@
 """Chains the transforms that a plan's choices call for on one module or tensor."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
+
+from msgspec import Struct
 
 from repack.arrays import Array
 from repack.checkpoint.tensor import Shape, Values
 from repack.formats.methods.detect import METHODS
+from repack.formats.spec import Scheme
 from repack.formats.weight import Weight
 from repack.model.axis_map import AxisMap, remap_tensor
 from repack.model.module import Module
@@ -17,8 +21,7 @@ from repack.rewrite.transforms.fold import SortedColumns, SortedRows, sorting_or
 from repack.rewrite.transforms.pad import Padded
 
 
-@dataclass(frozen=True)
-class ModuleJob:
+class ModuleJob(Struct, frozen=True, gc=False):
     """All that it takes to rewrite one module. It holds no values, and it pickles."""
 
     module: Module
@@ -73,6 +76,18 @@ def module_job(source_index: SourceIndex, choices: Choices, module: Module, kind
     )
     down = source_index.folds.get(module.name) if orders else None
     return ModuleJob(module, conversion, _padding(source_index, choices, module), down)
+
+
+def kind_jobs(source_index: SourceIndex, choices: Choices, kind: str) -> Iterator[ModuleJob]:
+    """The job of each module of a kind. Thousands of experts differ only in their tensors."""
+    jobs: dict[Scheme | None, ModuleJob] = {}
+    shared = source_index.shared_schemes if choices.matches_fused else {}
+    for module in source_index.kinds[kind]:
+        if (scheme := shared.get(module.name)) not in jobs:
+            jobs[scheme] = module_job(source_index, choices, module, kind)
+        job = jobs[scheme]
+        down = job.down and source_index.folds[module.name]
+        yield ModuleJob(module, job.conversion, job.padding, down)
 
 
 def padded_vector(source_index: SourceIndex, choices: Choices, name: str, stored: Values) -> Values:

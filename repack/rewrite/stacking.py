@@ -6,9 +6,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 from repack.arrays import Array
-from repack.checkpoint.writer import Entry, Place
+from repack.checkpoint.places import Place
+from repack.checkpoint.writer import Entry
 from repack.formats.bits import in_rows
 from repack.formats.spec import WeightSpec
 from repack.formats.weight import BAND_ROWS, strips
@@ -40,8 +42,7 @@ def can_stack(before: WeightSpec, after: WeightSpec) -> bool:
     return after.encoding.weights is None or after.encoding.format == before.encoding.format
 
 
-@dataclass(frozen=True)
-class Destination:
+class Destination(Struct, frozen=True, gc=False):
     """The tensor that one part of a module is written to, and the part's place within it."""
 
     name: str
@@ -57,10 +58,10 @@ class Destination:
         nbytes = whole.nbytes // self.entry.shape[0]
         return Place(whole.path, whole.offset + self.expert * nbytes, nbytes)
 
-    def arranged(self, pieces: Iterable[Array]) -> Iterator[Array]:
-        if not self.transposed:
-            yield from pieces
-            return
+    def arranged(self, pieces: Iterable[Array]) -> Iterable[Array]:
+        return self._turned(pieces) if self.transposed else pieces
+
+    def _turned(self, pieces: Iterable[Array]) -> Iterator[Array]:
         columns, rows = self.entry.shape[1:]
         matrix = np.concatenate([piece.ravel() for piece in pieces]).reshape(rows, columns)
         for span in strips(columns, rows * matrix.itemsize, multiple=BAND_ROWS):

@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cache
-from itertools import chain, islice
+from itertools import chain, islice, starmap
 from operator import itemgetter
 from pathlib import Path
 
+from msgspec import Struct
+
+from repack.checkpoint.places import Filling, Place, fill_places
 from repack.checkpoint.tensor import Values
-from repack.checkpoint.writer import Entry, Place, create_shards, write_tensor
+from repack.checkpoint.writer import Entry, create_shards
 from repack.errors import FixRefusedError, UnsupportedError
 from repack.formats.format import Pieces
 from repack.formats.reading import FORMATS, full_layout
@@ -19,15 +21,14 @@ from repack.rewrite.stacking import Destination, stacked_destination
 from repack.workers import Workers
 
 
-@dataclass(frozen=True)
-class Task:
+class Task(Struct, frozen=True, gc=False):
     """Tensors that stay in one shard: some are copied, and a module's may be encoded anew."""
 
     copies: Mapping[str, Values]
     jobs: Sequence[ModuleJob] = ()
     """One module's, or those of a gate and an up that become one matrix of a stack."""
 
-    destinations: Mapping[str, Destination] = field(default_factory=dict)
+    destinations: Mapping[str, Destination] = {}
     """Where each part of them goes, by suffix."""
 
     uses_kernels: bool = False
@@ -64,15 +65,19 @@ def write_tasks(tasks: Sequence[Task], folder: Path, shard_bytes: int, workers: 
         from repack.formats import kernels
 
         kernels.warm_up()
-    workers.run("Writing", _write, work, lambda item: sum(p.nbytes for p in item[1].values()))
+    workers.run_batched("Writing", _write, work, _placed_bytes)
 
 
-def _across_files(work: Sequence[PlacedTask]) -> list[PlacedTask]:
+def _placed_bytes(item: PlacedTask) -> int:
+    return sum(place.nbytes for place in item[1].values())
+
+
+def _across_files(work: Sequence[PlacedTask]) -> Sequence[PlacedTask]:
     """A file takes one writer at a time, so all files are begun together and ended together."""
     by_file: dict[Path, list[PlacedTask]] = defaultdict(list)
-    for task, places in work:
-        for first in islice(places.values(), 1):
-            by_file[first.path].append((task, places))
+    for item in work:
+        for first in islice(item[1].values(), 1):
+            by_file[first.path].append(item)
     shares = ((n / len(items), item) for items in by_file.values() for n, item in enumerate(items))
     return [item for _, item in sorted(shares, key=itemgetter(0))]
 
@@ -107,14 +112,18 @@ def _layout(spec: WeightSpec) -> list[tuple[str, Entry]]:
     return [(suffix, Entry(p.dtype, p.shape or ())) for suffix, p in full_layout(spec).items()]
 
 
-def _write(item: PlacedTask) -> None:
-    task, places = item
-    for name, tensor in task.copies.items():
-        write_tensor(places[name], [tensor.array()])
+def _write(batch: list[PlacedTask]) -> list[None]:
+    fill_places(chain.from_iterable(starmap(_fillings, batch)))
+    return []
+
+
+def _fillings(task: Task, places: Mapping[str, Place]) -> Iterator[Filling]:
+    for name, tensor in sorted(task.copies.items()):
+        yield places[name], [tensor.array()]
     encoded = [_encode(job) for job in task.jobs]
-    for suffix, destination in task.destinations.items():
+    for suffix, destination in sorted(task.destinations.items()):
         pieces = chain.from_iterable([each[suffix] for each in encoded])
-        write_tensor(places[destination.name], destination.arranged(pieces))
+        yield places[destination.name], destination.arranged(pieces)
 
 
 def _encode(job: ModuleJob) -> Pieces:

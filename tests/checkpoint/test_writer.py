@@ -3,7 +3,8 @@ import json
 import numpy as np
 from safetensors.numpy import load_file
 
-from repack.checkpoint.writer import Entry, create_shards, write_tensor
+from repack.checkpoint.places import fill_places
+from repack.checkpoint.writer import Entry, create_shards
 
 
 def test_the_safetensors_library_reads_shards_written_out_of_order(tmp_path):
@@ -16,8 +17,7 @@ def test_the_safetensors_library_reads_shards_written_out_of_order(tmp_path):
     entries = {name: Entry(dtypes[name], array.shape) for name, array in arrays.items()}
     groups = [{name: entries[name] for name in names} for names in (["a.codes", "a.scale"], ["b"])]
     places = create_shards(tmp_path, groups, shard_bytes=10)
-    for name in reversed(arrays):
-        write_tensor(places[name], np.array_split(arrays[name], 2))
+    fill_places((places[name], np.array_split(arrays[name], 2)) for name in reversed(arrays))
 
     files = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
     assert files["a.codes"] == files["a.scale"] != files["b"]

@@ -7,8 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from repack.checkpoint.json_file import dump_json
+from repack.checkpoint.places import fill_places
 from repack.checkpoint.tensor import numpy_dtype
-from repack.checkpoint.writer import Entry, create_shards, write_tensor
+from repack.checkpoint.writer import Entry, create_shards
 from repack.engines.layers import NOT_LINEAR
 from repack.formats.bits import pack, word_count
 from repack.formats.format import companion_layout
@@ -162,11 +163,11 @@ def write_checkpoint(folder, config, scheme="w4a16", shard_bytes=5_000_000_000):
             pieces[suffix] = [
                 np.float32([12000 if "global" in suffix else _COMPANIONS.get(suffix, 0.05)])
             ]
-        for suffix, tensor in pieces.items():
-            write_tensor(places[f"{name}.{suffix}"], tensor)
+        fill_places((places[f"{name}.{suffix}"], tensor) for suffix, tensor in pieces.items())
     for name, shape in shapes.items():
         noise = np.random.default_rng(zlib.crc32(name.encode())).normal(0, 0.05, shape)
-        write_tensor(places[name], [(noise + name.endswith("weight")).astype(numpy_dtype("BF16"))])
+        values = (noise + name.endswith("weight")).astype(numpy_dtype("BF16"))
+        fill_places([(places[name], [values])])
 
     if encoding.weights:
         config = config | {"quantization_config": METHODS[method].describe(linears, None)}

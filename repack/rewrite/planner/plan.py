@@ -13,7 +13,7 @@ from repack.formats.methods.detect import METHODS
 from repack.formats.methods.gptq import V1_ZERO_QUIRKS
 from repack.model import needs
 from repack.model.unstacking import unstacked
-from repack.rewrite.pipeline import ModuleJob, module_job
+from repack.rewrite.pipeline import ModuleJob, kind_jobs
 from repack.rewrite.planner.choices import Choices, apply_need
 from repack.rewrite.planner.draft import Draft
 from repack.rewrite.planner.search import Search
@@ -69,9 +69,9 @@ class Plan:
         """Each module's kind and job, in the model's order."""
         source_index, choices = self.draft.source_index, self.draft.choices
         jobs = {
-            module.name: (kind, module_job(source_index, choices, module, kind))
-            for kind, members in source_index.kinds.items()
-            for module in members
+            job.module.name: (kind, job)
+            for kind in source_index.kinds
+            for job in kind_jobs(source_index, choices, kind)
         }
         return [jobs[name] for name in source_index.modules]
 

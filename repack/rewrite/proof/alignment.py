@@ -33,8 +33,8 @@ class ModulePair(NamedTuple):
     @property
     def fits(self) -> bool:
         """Whether the weights have the shapes that their configs give."""
-        shapes = zip(self.weights, self.layouts, strict=True)
-        return all(weight.spec.shape == layout.shape for weight, layout in shapes)
+        a, b = self.weights
+        return (a.spec.shape, b.spec.shape) == _shapes(self.layouts)
 
 
 class Alignment:
@@ -86,6 +86,11 @@ class Alignment:
         for head in range(output.layouts[side].heads.heads):
             if not (is_blank(output, 1, head) and all(is_blank(q, 0, head) for q in queries)):
                 yield head
+
+
+@lru_cache(maxsize=64)
+def _shapes(layouts: Layouts) -> tuple[tuple[int, ...], ...]:
+    return tuple(layout.shape for layout in layouts)
 
 
 def are_comparable(a: Layout, b: Layout) -> bool:

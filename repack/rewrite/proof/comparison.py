@@ -173,6 +173,8 @@ def _compare_weights(a: Weight, b: Weight, rows: Pairing, columns: Pairing) -> D
 
 
 def _activations(weight: Weight) -> list[object]:
+    if weight.spec.encoding.activations is None:
+        return []
     scales = (t.array() for suffix, t in weight.companions.items() if "input" in suffix)
     return [weight.spec.encoding.activations, *(s.astype(np.float64).tobytes() for s in scales)]
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from repack.arrays import Array
-from repack.formats.bits import RUN, WORD_BITS, compact, constant_row, in_rows
+from repack.formats.bits import RUN, WORD_BITS, compact, constant_row, in_rows, take_along
 from repack.formats.format import zero_point_grid
 from repack.formats.weight import Weight
 from repack.rewrite.proof.pairing import Pairing, Range, matching_tiles
@@ -121,7 +121,7 @@ def _same_grids(a: Weight, b: Weight, rows: Pairing, columns: Pairing) -> bool:
         groups = _distinct_pairs(a.column_groups[columns.a], b.column_groups[columns.b])
 
     def agree(grid_a: Array, grid_b: Array) -> bool:
-        return _same(grid_a[row_tiles[0]][:, groups[0]], grid_b[row_tiles[1]][:, groups[1]])
+        return _same(*map(_picked, (grid_a, grid_b), row_tiles, groups))
 
     if a.zero_points is not None or b.zero_points is not None:
         zeros_a, zeros_b = (_signed(weight, zero_point_grid(weight)) for weight in (a, b))
@@ -130,6 +130,12 @@ def _same_grids(a: Weight, b: Weight, rows: Pairing, columns: Pairing) -> bool:
     if a.spec.dtype == b.spec.dtype and _read_scales_alike(a, b):
         return agree(_bits_of(a.scales), _bits_of(b.scales))
     return agree(a.factors, b.factors)
+
+
+def _picked(grid: Array, rows: Index, groups: Index) -> Array:
+    """In the grid's own memory order, which an index of columns would turn."""
+    grid = grid[rows]
+    return grid[:, groups] if isinstance(groups, slice) else take_along(grid, groups, 1)
 
 
 def _read_scales_alike(a: Weight, b: Weight) -> bool:

@@ -6,6 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from repack.arrays import Array
+from repack.formats.bits import take_along
 from repack.formats.spec import Scheme, WeightSpec
 from repack.formats.weight import Weight
 from repack.rewrite.transforms.view import View
@@ -20,7 +21,7 @@ class Regrouped(View):
         sides = zip(self.spec.shape, self.source.spec.tile, self.spec.tile, strict=True)
         for axis, (length, old, new) in enumerate(sides):
             if new != old:
-                grid = grid.take(_enclosing_tiles(length, old, new), axis)
+                grid = take_along(grid, _enclosing_tiles(length, old, new), axis)
         return grid
 
 

@@ -1,6 +1,6 @@
 """Modules that are not the base's, or that are another layer's. docs/base.md has the method."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from repack.arrays import np
@@ -90,8 +90,9 @@ def identical_layers(scanned: ScanResults) -> Iterator[Problem]:
     layers on purpose.
     """
     alike: dict[bytes, list[Module]] = defaultdict(list)
+    uses = Counter(scanned.first_bytes.values())
     for name, first_bytes in scanned.first_bytes.items():
-        if len(set(first_bytes)) >= _FEWEST_DISTINCT_BYTES:
+        if uses[first_bytes] > 1 and len(set(first_bytes)) >= _FEWEST_DISTINCT_BYTES:
             alike[first_bytes].append(scanned.model.modules[name])
     twins = [
         (first.name, other.name)

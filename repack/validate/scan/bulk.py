@@ -5,6 +5,7 @@ from math import prod
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from repack.arrays import Array
 from repack.checkpoint.tensor import DTYPE_BITS, Tensor
@@ -22,7 +23,7 @@ LARGEST_OTHER = 1e6  # norms and biases reach thousands in real models
 _ZERO_POINTS = (".qzeros", ".weight_zero_point")
 
 
-class Chunk(NamedTuple):
+class Chunk(Struct, frozen=True, gc=False):
     """A range of a tensor's bytes. `module` is set if they are its codes, and it decodes."""
 
     owner: str
@@ -57,7 +58,7 @@ def scan_chunk(chunk: Chunk) -> ChunkResult | None:
     if module and module.spec and module.spec.encoding.sparsity:
         counter = sparsity.SparsityCounter(module, chunk.start, chunk.stop)
     peak = 0
-    for block in blocks(data):  # each stays in cache for both
+    for block in blocks(data) if bits or counter else ():  # each stays in cache for both
         if bits:
             peak = max(peak, bits.peak(block))
         if counter:

@@ -4,10 +4,23 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from repack.arrays import Array
 from repack.checkpoint.tensor import Shape, numpy_dtype
 from repack.formats.weight import STRIP_BYTES
+
+
+class Extremes(Struct, frozen=True, gc=False):
+    """The least and the largest magnitude of some floats, as bits."""
+
+    least: int
+    most: int
+    has_negative: bool
+
+    def __or__(self, other: "Extremes") -> "Extremes":
+        least, most = min(self.least, other.least), max(self.most, other.most)
+        return Extremes(least, most, self.has_negative or other.has_negative)
 
 
 class FloatBits(NamedTuple):
@@ -30,6 +43,18 @@ class FloatBits(NamedTuple):
             return largest
         positive = int(np.maximum.reduce(bits.view(self.unsigned.replace("u", "i"))))
         return max(largest & self.magnitude, positive)
+
+    def extremes(self, rows: Array) -> list[Extremes]:
+        """Of each row of a matrix of bytes."""
+        values = rows.view(self.unsigned)
+        signed_most = most = values.max(axis=1)
+        if most.max() > self.magnitude:
+            values = values & self.magnitude
+            most = values.max(axis=1)
+        has_negative = signed_most > self.magnitude + 1
+        return list(
+            map(Extremes, values.min(axis=1).tolist(), most.tolist(), has_negative.tolist())
+        )
 
     def search(self, data: Array, least: int, most: int | None = None) -> tuple[int, int]:
         """The position of the first magnitude in this range, and how many there are."""

@@ -49,10 +49,10 @@ def check_zero_points(weight: Format) -> Iterator[Problem]:
 
 
 def _holds_only(weight: Format, field: int) -> bool:
-    words = weight.parts["qzeros"].array().view(np.uint32)
     if weight.spec.shape[0] * weight.bits % WORD_BITS and isinstance(weight, Gptq):
         return bool((weight.stored_zeros == field).all())
-    return bool((words == constant_row(field, weight.bits, weight.spec.shape[0])).all())
+    stored, row = weight.parts["qzeros"], constant_row(field, weight.bits, weight.spec.shape[0])
+    return stored.array().tobytes() == row.tobytes() * stored.shape[0]
 
 
 def _off_midpoint(weight: Gptq | Awq, usual: int) -> Iterator[Problem]:

@@ -1,7 +1,8 @@
 """What the scan saw, for the value rules to judge."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from repack.engines.problem import Problem
 from repack.model.model import Model
@@ -11,13 +12,13 @@ from repack.validate.subject import Subject
 ACTIVATION_SCALE_RANGE = (1e-9, 1e9)
 
 
-class ModuleStatistics(NamedTuple):
+class ModuleStatistics(Struct, frozen=True, gc=False):
     scale_max: float | None = None
     sparsity: float | None = None
     """The share of weights that are zero, for a module that is declared sparse."""
 
 
-class Scales(NamedTuple):
+class Scales(Struct, frozen=True, gc=False):
     """A module's weight scales, with any global scale applied."""
 
     largest: float

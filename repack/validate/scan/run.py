@@ -2,19 +2,15 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
 
 from repack.arrays import Array
 from repack.checkpoint.tensor import Tensor, Values
 from repack.engines.problem import Problem, merge
 from repack.errors import CheckpointError
 from repack.formats.bitmask import SparseVector
-from repack.formats.format import Format
 from repack.formats.reading import FORMATS
-from repack.formats.weight import strips
 from repack.model.model import Model
 from repack.model.module import Module
 from repack.model.names import KV_SUFFIXES
@@ -22,16 +18,13 @@ from repack.validate import catalog  # noqa: F401 (it registers the value rules)
 from repack.validate.finding import Finding
 from repack.validate.modules import is_factor
 from repack.validate.rule import judge
-from repack.validate.scan import damage, holes, integers, scales, sparsity
+from repack.validate.scan import damage, holes, integers, scales
 from repack.validate.scan.bulk import Chunk, ChunkResult, chunks, scan_chunk
 from repack.validate.scan.checksums import verify_checksums
-from repack.validate.scan.positions import check_positions
+from repack.validate.scan.modules import ModuleResult, scan_modules
 from repack.validate.scan.results import ModuleStatistics, Scales, ScanResults, value_rule
 from repack.validate.subject import Subject
 from repack.workers import Workers
-
-_FIRST_BYTES = 64
-_BYTES_OF_ZERO = 4  # packed zeros repeat this many different bytes at most
 
 
 @dataclass(frozen=True)
@@ -40,19 +33,13 @@ class Scan:
     statistics: dict[str, ModuleStatistics]
 
 
-class _ModuleResult(NamedTuple):
-    problems: list[Problem]
-    scales: Scales | None
-    first_bytes: bytes
-
-
 def scan_weights(subject: Subject, workers: Workers, *, checksums: bool = False) -> Scan:
     """Scans whatever decodes. `checksums` also hashes the files, which is several times slower."""
     model = subject.model
     if model.unknown_format:
         return Scan([], {})
     tasks = [t for t in _tasks(model) if not isinstance(t, Chunk) or t.tensor.is_fetched]
-    results = workers.run("Scanning values", _run_task, tasks, _task_bytes)
+    results = workers.run_batched("Scanning values", _run_tasks, tasks, _task_bytes)
 
     scanned = ScanResults(subject)
     found: list[Problem] = []
@@ -60,8 +47,10 @@ def scan_weights(subject: Subject, workers: Workers, *, checksums: bool = False)
     sound_scales: dict[str, Scales] = {}
     zero_runs: dict[tuple[str, Tensor], list[Array]] = defaultdict(list)
     for task, result in zip(tasks, results, strict=True):
-        found += result.problems if result else ()
-        if isinstance(task, Module) and isinstance(result, _ModuleResult):
+        if result is None:
+            continue
+        found += result.problems
+        if isinstance(task, Module) and isinstance(result, ModuleResult):
             scanned.first_bytes[task.name] = result.first_bytes
             if result.scales:
                 scanned.scales[task.name] = result.scales
@@ -83,8 +72,8 @@ def scan_weights(subject: Subject, workers: Workers, *, checksums: bool = False)
     for name, count in nonzero.items():
         spec = model.modules[name].spec
         assert spec
-        known = statistics.get(name, ModuleStatistics())
-        statistics[name] = known._replace(sparsity=1 - count / prod(spec.shape))
+        scale_max = statistics.get(name, ModuleStatistics()).scale_max
+        statistics[name] = ModuleStatistics(scale_max, 1 - count / prod(spec.shape))
     refined = list(value_rule.problems(scanned, has_geometry=model.architecture is not None))
     return Scan(judge([*scanned.problems, *refined], subject.target, "weights"), statistics)
 
@@ -118,34 +107,9 @@ def _task_bytes(task: Chunk | Module) -> int:
     return scales.nbytes if scales else 0
 
 
-def _run_task(task: Chunk | Module) -> ChunkResult | _ModuleResult | None:
-    return _scan_module(task) if isinstance(task, Module) else scan_chunk(task)
-
-
-def _scan_module(module: Module) -> _ModuleResult:
-    """Everything but the pass over the codes."""
-    weight = module.weight()
-    codes = weight.parts[weight.main]
-    first_bytes = codes.raw()[:_FIRST_BYTES].tobytes() if codes.is_fetched else b""
-    problems = [*integers.check_stored_shape(module, weight)]
-    problems += check_positions(weight) if first_bytes else ()
-    stored_scales = weight.parts.get(weight.scale)
-    check = scales.ScaleCheck(weight, stored_scales) if stored_scales else None
-    if check:
-        problems += integers.check_group_index(module, weight)
-        problems += integers.check_zero_points(weight)
-        problems += check.check_inputs()
-    # What stops a module from decoding is reported above, or by a header rule.
-    with suppress(CheckpointError):
-        problems += check.run() if check else ()
-        if not problems and 0 < len(set(first_bytes)) <= _BYTES_OF_ZERO and _is_all_zero(weight):
-            problems.append(damage.ALL_ZERO.at(module.name, f"{module.name} is all zeros"))
-    return _ModuleResult(problems, check.scales if check else None, first_bytes)
-
-
-def _is_all_zero(weight: Format) -> bool:
-    rows, columns = weight.spec.shape
-    return not any(sparsity.live_codes(weight, strip).any() for strip in strips(rows, columns, 8))
+def _run_tasks(tasks: list[Chunk | Module]) -> list[ChunkResult | ModuleResult | None]:
+    modules = scan_modules(task for task in tasks if isinstance(task, Module))
+    return [modules[task.name] if isinstance(task, Module) else scan_chunk(task) for task in tasks]
 
 
 def _check_vectors(model: Model) -> Iterator[Problem]:

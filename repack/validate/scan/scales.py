@@ -1,10 +1,12 @@
 """Every scale of every kind: of weights, of activations and of the KV cache."""
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, reduce
 from math import inf, isfinite, isinf, prod
+from operator import or_
 
 import numpy as np
+from msgspec import structs
 
 from repack.arrays import Array
 from repack.checkpoint.tensor import Tensor, Values
@@ -12,10 +14,10 @@ from repack.engines.problem import Problem
 from repack.formats.derived import as_stored
 from repack.formats.format import Format, companion_suffixes
 from repack.formats.spec import Scheme
-from repack.formats.weight import strips
+from repack.formats.weight import STRIP_BYTES, strips
 from repack.validate.scan import damage
 from repack.validate.scan.bulk import LARGEST_WEIGHT
-from repack.validate.scan.floats import FLOAT_BITS, blocks, quote
+from repack.validate.scan.floats import FLOAT_BITS, Extremes, blocks, quote
 from repack.validate.scan.results import ACTIVATION_SCALE_RANGE, Scales
 from repack.validate.scan.sparsity import live_codes
 
@@ -54,22 +56,35 @@ def compare_peaks(modules: Mapping[str, Scales]) -> Iterator[Problem]:
     least, most = PLAUSIBLE_PEAKS
     least = max(least, SMALLER_THAN_PEERS * min(usual, 1))  # padding's scale of 1 inflates it
     most = min(most, LARGER_THAN_PEERS * usual) if usual < UNREMARKABLE_WEIGHT else 0
-    for name, (_, least_peak, peak, *_) in modules.items():
-        is_plausible = least <= peak <= max(most, UNREMARKABLE_WEIGHT)
-        if peak and (not is_plausible or least_peak > max(LARGER_THROUGHOUT * usual, 1)):
+    most, most_throughout = max(most, UNREMARKABLE_WEIGHT), max(LARGER_THROUGHOUT * usual, 1)
+    for name, scales in modules.items():
+        peak = scales.peak
+        if peak and (not least <= peak <= most or scales.least_peak > most_throughout):
             detail = f"The scales of {name} give weights of up to {peak:.3g}"
             if least < usual < UNREMARKABLE_WEIGHT:
                 detail += f", where {usual:.3g} is usual"
             yield damage.OUTLYING_SCALE.at(name, detail)
 
 
+def find_extremes(tensors: Sequence[Tensor], dtype: str) -> Iterator[Extremes]:
+    """Of each of these scales, which have one size. Small ones are reduced together."""
+    bits, stored = FLOAT_BITS[dtype], [tensor.raw() for tensor in tensors]
+    if len(stored[0]) > STRIP_BYTES:
+        for data in stored:
+            yield reduce(or_, (bits.extremes(block[None])[0] for block in blocks(data)))
+    else:
+        for some in strips(len(stored), len(stored[0])):
+            yield from bits.extremes(np.concatenate(stored[some]).reshape(-1, len(stored[0])))
+
+
 class ScaleCheck:
     """A quantized module's weight scales. Codes are read only where a scale looks wrong."""
 
-    def __init__(self, weight: Format, tensor: Tensor) -> None:
+    def __init__(self, weight: Format, extremes: Extremes) -> None:
         self._weight = weight
+        self._extremes = extremes
         self._scheme = weight.spec.scheme
-        self._tensor = as_stored(tensor)
+        self._tensor = as_stored(weight.parts[weight.scale])
         self._bits = FLOAT_BITS[weight.spec.dtype]
         suffixes = _input_suffixes(type(weight))
         self._input_scales = [weight.parts[each] for each in suffixes if each in weight.parts]
@@ -77,18 +92,19 @@ class ScaleCheck:
 
     def run(self) -> Iterator[Problem]:
         """Sets `scales` if the scales are finite."""
-        bits, data = self._bits, self._tensor.raw()
-        least, most, has_negative = self._extremes(data)
+        bits, raw = self._bits, self._tensor.raw
+        least, most = self._extremes.least, self._extremes.most
         if most >= bits.non_finite:
-            yield self._problem(damage.NON_FINITE_SCALE, *bits.search(data, bits.non_finite))
+            yield self._problem(damage.NON_FINITE_SCALE, *bits.search(raw(), bits.non_finite))
             return
         if problem := self._check_global_scale():
             yield problem
             return
-        extremes = np.array([1, bits.value(least), bits.value(most)])
-        overall, *factors = self._weight.multipliers(extremes).tolist()
+        overall, *factors = stored = [1, bits.value(least), bits.value(most)]
+        if bits.dtype == "F64" or not self._weight.has_plain_scales:
+            overall, *factors = self._weight.multipliers(np.array(stored)).tolist()
         if least == 0 and isinf(factors[0]):
-            yield self._problem(damage.NON_FINITE_SCALE, *bits.search(data, 0, 0))
+            yield self._problem(damage.NON_FINITE_SCALE, *bits.search(raw(), 0, 0))
             return
         low, high = sorted(factors)
         code = _largest_code(self._scheme)
@@ -96,15 +112,15 @@ class ScaleCheck:
         peak, global_factor = high * code, overall if self._scheme.global_scale else None
         self.scales = Scales(high, least_peak, peak, global_factor, self._input_scale())
 
-        if has_negative and not _allows_negative_scales(self._weight):
-            negative = data.view(bits.unsigned) > bits.magnitude + 1
+        if self._extremes.has_negative and not _allows_negative_scales(self._weight):
+            negative = raw().view(bits.unsigned) > bits.magnitude + 1
             yield self._problem(damage.NEGATIVE_SCALE, int(negative.argmax()), int(negative.sum()))
         if least == 0:
             yield from self._check_zeros()
         is_even = high < OUTLIER_GAP * low and peak <= LARGEST_WEIGHT
         if peak > UNREMARKABLE_WEIGHT and not is_even:
             peaks = self._live_peaks()
-            self.scales = self.scales._replace(peak=float(peaks.max()))
+            self.scales = structs.replace(self.scales, peak=float(peaks.max()))
             yield from self._check_large(peaks)
 
     def check_inputs(self) -> Iterator[Problem]:
@@ -113,8 +129,10 @@ class ScaleCheck:
             yield from check_activation_scale(self._weight.module, tensor.name, tensor, kind)
 
     def _input_scale(self) -> float | None:
-        single = (tensor for tensor in self._input_scales if tensor.shape in ((), (1,)))
-        return next((_numbers(tensor)[0] for tensor in single), None)
+        for tensor in self._input_scales:
+            if tensor.shape in ((), (1,)):
+                return _numbers(tensor)[0]
+        return None
 
     def _check_global_scale(self) -> Problem | None:
         weight = self._weight
@@ -126,19 +144,6 @@ class ScaleCheck:
             return None
         kind = damage.ZERO_SCALE if isfinite(value) else damage.NON_FINITE_SCALE
         return kind.at(weight.module, quote(tensor.name, tensor.shape, 0, value))
-
-    def _extremes(self, data: Array) -> tuple[int, int, bool]:
-        bits = self._bits
-        least, most, has_negative = bits.magnitude, 0, False
-        for block in blocks(data):
-            values = block.view(bits.unsigned)
-            largest = int(np.maximum.reduce(values))
-            if largest > bits.magnitude:
-                has_negative |= largest > bits.magnitude + 1
-                values = values & bits.magnitude
-                largest = int(np.maximum.reduce(values))
-            least, most = min(least, int(np.minimum.reduce(values))), max(most, largest)
-        return least, most, has_negative
 
     def _check_zeros(self) -> Iterator[Problem]:
         zero = self._weight.scales.view(self._bits.unsigned) & self._bits.magnitude == 0

@@ -182,8 +182,8 @@ def test_cutting_tensors_into_chunks_changes_nothing(source, copy, monkeypatch):
 
 def test_tasks_and_results_pickle():
     for task in run._tasks(repack.load(CHECKPOINTS / "ct-nvfp4")):
-        result = run._run_task(pickle.loads(pickle.dumps(task)))
-        assert pickle.loads(pickle.dumps(result)) == run._run_task(task)
+        [result] = run._run_tasks([pickle.loads(pickle.dumps(task))])
+        assert [pickle.loads(pickle.dumps(result))] == run._run_tasks([task])
 
 
 def test_outliers_that_trail_off_are_left_alone(copy):
