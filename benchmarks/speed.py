@@ -17,6 +17,7 @@ from benchmarks.process import CommandError, Run, compile_repack, run_process
 from repack import wording
 
 ROOT = Path(__file__).parents[1]
+INTERFACES = ("CLI", "API")
 FLOORS = ("cat", "cp")
 PEERS = {
     "cat": "cat {source}/*.safetensors > /dev/null",
@@ -38,10 +39,10 @@ class Desk:
         words = vars(self) | {"python": sys.executable, "root": ROOT, "vllm": vllm}
         self._words = {key: shlex.quote(str(word)) for key, word in words.items()}
 
-    def ours(self, job: Job, interface: str) -> Run:
+    def ours(self, job: Job, interface: str, *, watches_memory: bool = False) -> Run:
         self._settle(job, self.source, self.out)
         command = job.through(interface, self.source, self.out)
-        return run_process(*command, watches_memory=interface == "API")
+        return run_process(*command, watches_memory=watches_memory)
 
     def peer(self, job: Job, name: str) -> Run:
         self._settle(job, self.out if name == "cp" else self.source, self.copy)
@@ -58,18 +59,20 @@ class Desk:
 def row(job: Job, large: Desk, small: Desk, arguments: argparse.Namespace) -> str:
     peers = [name for name in job.peers if name != "vLLM" or arguments.vllm]
     little = min(small.ours(job, "CLI").seconds for _ in range(2))  # the first may compile
-    times: dict[str, list[float]] = {name: [] for name in ("CLI", *peers)}
+    times: dict[str, list[float]] = {name: [] for name in (*INTERFACES, *peers)}
+    watched = large.ours(job, "API", watches_memory=True)  # watching slows it
     for _ in range(arguments.repeat):
-        times["CLI"].append(large.ours(job, "CLI").seconds)
+        for interface in INTERFACES:
+            times[interface].append(large.ours(job, interface).seconds)
         for name in peers:
             times[name].append(large.peer(job, name).seconds)
-    api, ours = large.ours(job, "API"), min(times["CLI"])
+    ours, api = (min(times[interface]) for interface in INTERFACES)
     folder = large.out if job.command == "fix" else large.source
     cells = [
         str(job),
         wording.size(sum(path.stat().st_size for path in folder.iterdir())),
-        *(f"{seconds:.2f} s" for seconds in (ours, api.seconds, little)),
-        wording.size(api.anonymous),
+        *(f"{seconds:.2f} s" for seconds in (ours, api, little)),
+        wording.size(watched.anonymous),
         "; ".join(against(name, min(times[name]), ours) for name in peers),
     ]
     return f"| {' | '.join(cells)} |"

@@ -52,7 +52,7 @@ class Workers:
         items: Iterable[Item],
         nbytes: Callable[[Item], int],
     ) -> list[Result]:
-        """As `run`, for a task that takes consecutive items together."""
+        """As `run`, for a task that takes consecutive items together. Its results are joined."""
         from concurrent.futures import ThreadPoolExecutor
 
         batches = list(_batches(items, nbytes))

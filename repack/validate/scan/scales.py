@@ -100,9 +100,7 @@ class ScaleCheck:
         if problem := self._check_global_scale():
             yield problem
             return
-        overall, *factors = stored = [1, bits.value(least), bits.value(most)]
-        if bits.dtype == "F64" or not self._weight.has_plain_scales:
-            overall, *factors = self._weight.multipliers(np.array(stored)).tolist()
+        overall, *factors = self._multipliers([1, bits.value(least), bits.value(most)])
         if least == 0 and isinf(factors[0]):
             yield self._problem(damage.NON_FINITE_SCALE, *bits.search(raw(), 0, 0))
             return
@@ -127,6 +125,11 @@ class ScaleCheck:
         for tensor in self._input_scales:
             kind = damage.BAD_ACTIVATION_SCALE
             yield from check_activation_scale(self._weight.module, tensor.name, tensor, kind)
+
+    def _multipliers(self, scales: list[float]) -> list[float]:
+        if self._weight.has_plain_scales and self._bits.dtype != "F64":  # float32 holds them
+            return scales
+        return list(self._weight.multipliers(np.array(scales)).tolist())
 
     def _input_scale(self) -> float | None:
         for tensor in self._input_scales:

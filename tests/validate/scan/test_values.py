@@ -180,6 +180,25 @@ def test_cutting_tensors_into_chunks_changes_nothing(source, copy, monkeypatch):
     assert scan(folder) == whole
 
 
+@pytest.mark.parametrize("scheme", ["w4a16", "gptq", "fp8-block", "nvfp4"])
+@pytest.mark.parametrize("strip_bytes", [8, 1024, 2 << 20])
+def test_each_expert_answers_for_its_own_scales(tmp_path, monkeypatch, scheme, strip_bytes):
+    for module in ("validate.scan.floats", "validate.scan.scales", "formats.weight"):
+        monkeypatch.setattr(f"repack.{module}.STRIP_BYTES", strip_bytes)
+    config = family_config("qwen3_moe", num_experts=8, moe_intermediate_size=256)
+    folder = write_checkpoint(tmp_path / "model", config, scheme)
+    broken = [f"model.layers.1.mlp.experts.{expert}.up_proj" for expert in (2, 7)]
+    model = repack.load(folder)
+    largest = {name: model.weight(name).factors.max() for name in model.modules if "expert" in name}
+    found = scan(folder).statistics
+    assert {name: found[name].scale_max for name in largest} == largest
+
+    with edit_tensors(folder) as tensors:
+        for name, corner in zip(broken, (0, -1), strict=True):
+            tensors[f"{name}.{model.weight(name).scale}"][corner, corner] = NAN
+    assert list(sole_fault(folder, "non-finite-scale", "error").modules) == broken
+
+
 def test_tasks_and_results_pickle():
     for task in run._tasks(repack.load(CHECKPOINTS / "ct-nvfp4")):
         [result] = run._run_tasks([pickle.loads(pickle.dumps(task))])
