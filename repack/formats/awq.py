@@ -1,12 +1,12 @@
 """AWQ's gemm layout: 4-bit codes and zero points, transposed and packed along the outputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from repack.arrays import Array, np
 from repack.checkpoint.tensor import numpy_dtype
-from repack.formats.bits import frozen, pack, unpack
+from repack.formats.bits import frozen, holds_only, pack, unpack
 from repack.formats.format import (
     Format,
     Layout,
@@ -21,8 +21,9 @@ from repack.formats.format import (
 from repack.formats.spec import Encoding, Matrix, Scheme, WeightSpec, ceil_div
 from repack.formats.weight import Weight, strips
 
-OUTPUT_OF_NIBBLE = [0, 2, 4, 6, 1, 3, 5, 7]
 NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]
+_SWAPS = ((0x00F0_00F0, 4), (0x0000_FF00, 8))
+"""The bits that trade places, and how far apart, to put eight nibbles in that order."""
 
 
 class Awq(Format):
@@ -79,10 +80,13 @@ class Awq(Format):
         stored = self.parts["qweight"].array().view(np.uint32)
         return stored[columns, rows.start // 8 : ceil_div(rows.stop, 8)]
 
+    def zeros_are_all(self, field: int) -> bool:
+        return holds_only(self.parts["qzeros"].array(), field, 4, self.spec.shape[0])
+
     @cached_property
     def zero_points(self) -> Array | None:
-        fields = unpack(self.parts["qzeros"].array(), 4, self.spec.shape[0])
-        return self.drop_midpoints(_reorder(fields, NIBBLE_OF_OUTPUT).T)
+        words = _swapped(self.parts["qzeros"].array().view(np.uint32), _SWAPS[::-1])
+        return self.drop_midpoints(unpack(words, 4, self.spec.shape[0]).T)
 
     @classmethod
     def objection(cls, spec: WeightSpec) -> str | None:
@@ -98,10 +102,9 @@ class Awq(Format):
 
     @classmethod
     def encode(cls, weight: Weight, spec: WeightSpec) -> Pieces:
-        zeros = _reorder(zero_point_grid(weight).T, OUTPUT_OF_NIBBLE)
         return {
             "qweight": _output_words(weight),
-            "qzeros": [pack(zeros, 4)],
+            "qzeros": [_swapped(pack(zero_point_grid(weight).T, 4), _SWAPS)],
             "scales": [weight.scales.T.astype(numpy_dtype(spec.dtype), copy=False)],
         }
 
@@ -123,5 +126,8 @@ def _encode(words: Array) -> Array:
     return stored
 
 
-def _reorder(fields: Array, order: list[int]) -> Array:
-    return fields.reshape(len(fields), -1, 8).take(order, axis=2).reshape(fields.shape)
+def _swapped(words: Array, swaps: Sequence[tuple[int, int]]) -> Array:
+    for mask, distance in swaps:
+        change = (words >> distance ^ words) & mask
+        words = words ^ change ^ change << distance
+    return words

@@ -111,6 +111,11 @@ def constant_row(code: int, bits: int, count: int) -> Array:
     return pack(np.full((1, count), code, f"u{max(bits // 8, 1)}"), bits)
 
 
+def holds_only(words: Array, code: int, bits: int, count: int) -> bool:
+    """Whether each row of words is `count` fields of this code."""
+    return words.tobytes() == constant_row(code, bits, count).tobytes() * len(words)
+
+
 def _lane_mask(ones: int, period: int) -> "np.uint64":
     return np.uint64(sum(((1 << ones) - 1) << shift for shift in range(0, 64, period)))
 

@@ -11,7 +11,7 @@ from functools import cached_property
 from repack.arrays import Array, np
 from repack.checkpoint.tensor import numpy_dtype
 from repack.errors import CheckpointError, UnsupportedError
-from repack.formats.bits import WORD_BITS, pack, unpack, word_count, word_span
+from repack.formats.bits import WORD_BITS, holds_only, pack, unpack, word_count, word_span
 from repack.formats.format import (
     Format,
     Layout,
@@ -84,21 +84,26 @@ class Gptq(Format):
         """The fields of `qzeros` as they are on disk, shaped `[groups, outputs]`."""
         return unpack(self.parts["qzeros"].array(), self.bits, self.spec.shape[0])
 
+    def zeros_are_all(self, field: int) -> bool:
+        """Whether `qzeros` holds nothing else."""
+        if (outputs := self.spec.shape[0]) * self.bits % WORD_BITS:  # a row's last bits are spare
+            return bool((self.stored_zeros == field).all())
+        return holds_only(self.parts["qzeros"].array(), field, self.bits, outputs)
+
     @cached_property
     def zero_points(self) -> Array | None:
-        quirks, fields = self.spec.encoding.quirks, self.stored_zeros
-        midpoint = self.spec.scheme.midpoint
+        quirks, midpoint = self.spec.encoding.quirks, self.spec.scheme.midpoint
         if Quirk.V2_ZEROS in quirks:
-            return self.drop_midpoints(fields.T)
-        if (fields == midpoint - 1).all():
+            return None if self.zeros_are_all(midpoint) else self.stored_zeros.T
+        if self.zeros_are_all(midpoint - 1):
             return None
         if Quirk.UNLABELLED in quirks:
-            if (fields == midpoint).all():
+            if self.zeros_are_all(midpoint):
                 return None
             raise CheckpointError(
                 f"{self.module}: qzeros may follow GPTQ v1 or v2, and no config says which"
             )
-        by_field = (fields + np.uint8(1)) & np.uint8(2 * midpoint - 1)
+        by_field = (self.stored_zeros + np.uint8(1)) & np.uint8(2 * midpoint - 1)
         if self.bits == 3 or Quirk.CLOBBERING_ZEROS in quirks or by_field.all():
             return by_field.T
         ones = np.uint32(0xFFFFFFFF // (2 * midpoint - 1))

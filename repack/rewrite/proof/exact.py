@@ -57,9 +57,7 @@ def is_zero(weight: Weight, rows: slice, columns: slice) -> bool:
     """Whether every code in a range is the one for zero, under a finite scale."""
     zeros, midpoint = weight.zero_points, weight.spec.midpoint
     if weight.spec.encoding.weights:
-        tile_rows = weight.spec.tile[0]
-        tiles = slice(rows.start // tile_rows, (rows.stop - 1) // tile_rows + 1)
-        groups = np.unique(weight.column_groups[columns])
+        tiles, groups = _tiles_of(rows, weight.spec.tile[0]), _groups_of(weight, columns)
         if not np.isfinite(weight.scales[tiles, groups].astype(np.float32)).all():
             return False
         zeros = None if zeros is None or (zeros[tiles, groups] == midpoint).all() else zeros
@@ -74,6 +72,16 @@ def is_zero(weight: Weight, rows: slice, columns: slice) -> bool:
         elif (weight.codes(band, span) != weight.zero_codes(band, span)).any():
             return False
     return True
+
+
+def _groups_of(weight: Weight, columns: slice) -> Index:
+    if weight.group_index is not None:
+        return np.unique(weight.group_index[columns])
+    return _tiles_of(columns, weight.spec.tile[1])
+
+
+def _tiles_of(span: slice, size: int) -> slice:
+    return slice(span.start // size, (span.stop - 1) // size + 1)
 
 
 def _number_type(weight: Weight) -> tuple[str, int]:

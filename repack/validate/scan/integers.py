@@ -8,7 +8,7 @@ from repack.checkpoint.tensor import Tensor
 from repack.engines.problem import Problem
 from repack.errors import CheckpointError
 from repack.formats.awq import Awq
-from repack.formats.bits import WORD_BITS, constant_row
+from repack.formats.bits import WORD_BITS
 from repack.formats.format import Format, Parts
 from repack.formats.gptq import Gptq
 from repack.formats.spec import Quirk, WeightSpec
@@ -37,22 +37,15 @@ def check_zero_points(weight: Format) -> Iterator[Problem]:
     is_v1 = isinstance(weight, Gptq) and Quirk.V2_ZEROS not in quirks
     as_v1, as_v2 = scheme.midpoint - 1, scheme.midpoint
     usual, other = (as_v1, as_v2) if is_v1 else (as_v2, as_v1)
-    if _holds_only(weight, usual):
+    if weight.zeros_are_all(usual):
         return
-    if isinstance(weight, Gptq) and scheme.symmetric and _holds_only(weight, other):
+    if isinstance(weight, Gptq) and scheme.symmetric and weight.zeros_are_all(other):
         kind = damage.V2_ZEROS if is_v1 else damage.V1_ZEROS
         yield kind.at(name, f"{name}.qzeros holds {other} throughout")
     elif scheme.symmetric:
         yield from _off_midpoint(weight, usual)
     elif isinstance(weight, Gptq) and is_v1:
         yield from _check_wrapping(weight)
-
-
-def _holds_only(weight: Format, field: int) -> bool:
-    if weight.spec.shape[0] * weight.bits % WORD_BITS and isinstance(weight, Gptq):
-        return bool((weight.stored_zeros == field).all())
-    stored, row = weight.parts["qzeros"], constant_row(field, weight.bits, weight.spec.shape[0])
-    return stored.array().tobytes() == row.tobytes() * stored.shape[0]
 
 
 def _off_midpoint(weight: Gptq | Awq, usual: int) -> Iterator[Problem]:
