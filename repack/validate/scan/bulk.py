@@ -15,7 +15,7 @@ from repack.formats.spec import round_up
 from repack.model.module import Module
 from repack.validate.scan import damage, sparsity
 from repack.validate.scan.floats import FLOAT_BITS, blocks, quote
-from repack.validate.scan.holes import CELL, blank_cells, join_cells
+from repack.validate.scan.holes import CELL, blank_cells, join_cells, may_have_blanks
 
 CHUNK_BYTES = 32 << 20
 LARGEST_WEIGHT = 1e4
@@ -57,18 +57,19 @@ def scan_chunk(chunk: Chunk) -> ChunkResult | None:
     counter = None
     if module and module.spec and module.spec.encoding.sparsity:
         counter = sparsity.SparsityCounter(module, chunk.start, chunk.stop)
-    peak = 0
-    for block in blocks(data) if bits or counter else ():  # each stays in cache for both
+    peak, is_suspect = 0, False
+    for block in blocks(data):  # each stays in cache for all three
         if bits:
             peak = max(peak, bits.peak(block))
         if counter:
             counter.add(block)
+        is_suspect = is_suspect or may_have_blanks(block)
     problems = counter.finish() if counter else []
     if peak:
         problems += _judge_peak(chunk, data, peak)
     if module and module.spec and module.spec.midpoint and chunk.tensor.dtype == "I8":
         problems += _check_range(chunk, module, data.view(np.int8))
-    cells, erased = blank_cells(data)
+    cells, erased = blank_cells(data) if is_suspect else (None, None)
     zero_runs = None if cells is None else join_cells(cells) + chunk.start
     if erased is not None and not bits and (module or chunk.tensor.name.endswith(_ZERO_POINTS)):
         start = chunk.tensor.offset + chunk.start + int(erased[0]) * CELL

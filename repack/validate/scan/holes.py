@@ -28,17 +28,23 @@ CHANCE_ZEROS = 64  # bytes next to a row of zeros that may be zero by chance
 WITNESS_ROWS = 64
 
 
+def may_have_blanks(data: Array) -> bool:
+    """Whether a cell starts as a blank one does. That one word rules out nearly all."""
+    firsts = _cells(data)[:, 0] + 1  # as unsigned numbers, both fills are now below 2
+    return len(firsts) > 0 and np.minimum.reduce(firsts.view(np.uint64)) < 2
+
+
 def blank_cells(data: Array) -> tuple[Array | None, Array | None]:
-    """The cells that are all 0x00, and those that are all 0xFF. One word rules out nearly all."""
-    cells = np.ndarray((len(data) // CELL, CELL // 8), np.int64, data)
-    firsts = cells[:, 0] + 1  # as unsigned numbers, both fills are now below 2
-    if not len(cells) or np.minimum.reduce(firsts.view(np.uint64)) > 1:
-        return None, None
-    return _filled(cells, firsts == 1, 0), _filled(cells, firsts == 0, -1)
+    """The cells that are all 0x00, and those that are all 0xFF."""
+    return _filled(_cells(data), 0), _filled(_cells(data), -1)
 
 
-def _filled(cells: Array, is_candidate: Array, word: int) -> Array | None:
-    candidates = np.flatnonzero(is_candidate)
+def _cells(data: Array) -> Array:
+    return np.ndarray((len(data) // CELL, CELL // 8), np.int64, data)
+
+
+def _filled(cells: Array, word: int) -> Array | None:
+    candidates = np.flatnonzero(cells[:, 0] == word)
     batches = np.array_split(candidates, len(candidates) // 1024 + 1)
     filled = np.concatenate([batch[(cells[batch] == word).all(axis=1)] for batch in batches])
     return filled.astype(np.int64) if filled.size else None
