@@ -173,8 +173,10 @@ def _fetch_headers(checkpoint: Checkpoint, names: list[str]) -> dict[str, bytes]
 
 def _adopt_shards(checkpoint: Checkpoint, unlisted: list[str]) -> None:
     """Take the unlisted files that hold nothing but tensors which no listed file has."""
-    listed = [shard.keys() for shard in checkpoint.shards.values()]
+    if not unlisted:
+        return
+    present = {tensor for shard in checkpoint.shards.values() for tensor in shard}
     _read_shards(checkpoint, unlisted)
     for name in unlisted:
-        if any(not shard.isdisjoint(checkpoint.shards.get(name, {}).keys()) for shard in listed):
+        if not present.isdisjoint(checkpoint.shards.get(name, ())):
             del checkpoint.shards[name]

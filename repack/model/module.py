@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from operator import attrgetter
 from typing import NamedTuple
 
 from repack.checkpoint.tensor import DTYPE_BITS, FLOAT_DTYPES, Tensor, Values
@@ -14,8 +13,6 @@ from repack.formats.reading import FORMATS, SUFFIXES, Reading, find_mismatches
 from repack.formats.spec import Encoding, Matrix, Scheme, WeightSpec
 from repack.model.slots import Blueprint, Slot
 from repack.model.stacks import Stack, unstacked_names
-
-_nbytes = attrgetter("nbytes")
 
 
 class Kind(NamedTuple):
@@ -76,7 +73,7 @@ class Module:
 
     @property
     def nbytes(self) -> int:
-        return sum(map(_nbytes, self.parts.values()))
+        return sum(tensor.nbytes for tensor in self.parts.values())
 
     def mismatched_parts(self, kind: str) -> tuple[str, ...]:
         """The suffixes of the tensors that have this kind of mismatch."""

@@ -72,12 +72,12 @@ def _placed_bytes(item: PlacedTask) -> int:
     return sum(place.nbytes for place in item[1].values())
 
 
-def _across_files(work: Sequence[PlacedTask]) -> Sequence[PlacedTask]:
+def _across_files(work: Sequence[PlacedTask]) -> list[PlacedTask]:
     """A file takes one writer at a time, so all files are begun together and ended together."""
     by_file: dict[Path, list[PlacedTask]] = defaultdict(list)
-    for item in work:
-        for first in islice(item[1].values(), 1):
-            by_file[first.path].append(item)
+    for task, places in work:
+        for first in islice(places.values(), 1):
+            by_file[first.path].append((task, places))
     shares = ((n / len(items), item) for items in by_file.values() for n, item in enumerate(items))
     return [item for _, item in sorted(shares, key=itemgetter(0))]
 

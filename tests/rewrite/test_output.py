@@ -50,19 +50,19 @@ def names_in(folder):
     ("function", "nth", "number"),
     [
         ("pwrite", 1, signal.SIGKILL),
-        ("pwrite", 2, signal.SIGKILL),
+        ("pwrite", 9, signal.SIGKILL),
         ("fsync", 1, signal.SIGKILL),
         ("rename", 1, signal.SIGKILL),
-        ("pwrite", 2, signal.SIGINT),
+        ("pwrite", 9, signal.SIGINT),
         ("fsync", 1, signal.SIGINT),
-        ("pwrite", 2, signal.SIGTERM),
-        ("pwrite", 2, signal.SIGHUP),
+        ("pwrite", 9, signal.SIGTERM),
+        ("pwrite", 9, signal.SIGHUP),
     ],
 )
 def test_a_signal_leaves_no_output_and_a_rerun_succeeds(source, tmp_path, function, nth, number):
     out = tmp_path / "out"
     arguments = [function, str(nth), str(int(number)), "fix", source, out, "--tp", "2"]
-    arguments += ["--max-shard-size", "10kB"]  # for several writes
+    arguments += ["--max-shard-size", "1kB"]  # neighbours in one shard share a write
     child = subprocess.run([sys.executable, "-c", SIGNALLED, *arguments], capture_output=True)
     assert child.returncode == (-number if number == signal.SIGKILL else 130)
     assert b"Traceback" not in child.stderr

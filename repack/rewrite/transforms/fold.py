@@ -6,7 +6,7 @@ import numpy as np
 
 from repack.arrays import Array
 from repack.formats.bits import pack, unpack, word_span
-from repack.formats.weight import Weight
+from repack.formats.weight import Weight, groups_in_order
 from repack.rewrite.transforms.view import View
 
 
@@ -18,7 +18,7 @@ def sorting_order(down: Weight, length: int) -> Array:
 
 def can_sort(down: Weight) -> bool:
     """Whether every group has as many columns as it would have in order."""
-    in_order = np.arange(down.spec.shape[1]) // down.spec.scheme.group_size
+    in_order = groups_in_order(down.spec.shape[1], down.spec.scheme.group_size, np.int32)
     return np.array_equal(np.sort(down.column_groups), in_order)
 
 

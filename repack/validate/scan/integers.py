@@ -12,6 +12,7 @@ from repack.formats.bits import WORD_BITS
 from repack.formats.format import Format, Parts
 from repack.formats.gptq import Gptq
 from repack.formats.spec import Quirk, WeightSpec
+from repack.formats.weight import groups_in_order
 from repack.model.module import Module
 from repack.validate.scan import damage
 from repack.validate.scan.holes import LEAST_STRETCH
@@ -99,7 +100,7 @@ def check_group_index(module: Module, weight: Format) -> Iterator[Problem]:
         if declared and declared.act_order:
             yield damage.UNUSED_ORDER.at(module.name, f"{name} is in natural order")
         return
-    in_order = np.arange(len(index)) // weight.spec.tile[1]
+    in_order = groups_in_order(len(index), weight.spec.tile[1], np.int32)
     wanted = np.bincount(in_order)
     sizes = np.bincount(index, minlength=len(wanted))
     if (uneven := np.flatnonzero(sizes != wanted)).size:
